@@ -1,0 +1,1 @@
+"""The definition of every answer, written against the Array API standard."""

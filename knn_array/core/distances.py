@@ -1,0 +1,111 @@
+"""The contract's distance in the Array API: in tiles, and for chosen pairs."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import numpy as np
+
+from .devices import Array, Place
+from .folds import Fold
+from .rows import Rows
+from .selection import ABSENT
+from .threads import checkpoint, spans
+
+# Elements of one temporary: within the cache on the host, and worth a launch on a device.
+HOST_ELEMENTS = 1 << 15
+DEVICE_ELEMENTS = 1 << 24
+# With fewer pairs than this, a NumPy call for each feature costs more than the arithmetic.
+FEW_PAIRS = 2048
+
+
+class Arithmetic(Protocol):
+    """Evaluates a fold. Every implementation gives the same bits."""
+
+    def dense(self, queries: Rows, references: Rows, out: Array | None = None) -> Array:
+        """Every query against every reference. `out` is an offer, which may be ignored."""
+
+    def pairs(self, queries: Rows, references: Rows, ids: Array) -> Array:
+        """Query i against references ids[i]. An ABSENT id gives infinity."""
+
+
+def left_to_right(place: Place, terms: Array, largest: bool = False) -> Array:
+    """Combine the last axis strictly in order, which `sum` does not promise."""
+    if largest:
+        return place.xp.max(terms, axis=-1)
+    if place.is_host and (terms.shape[-1] > 12 or terms.size < 256):
+        return np.add.accumulate(terms, axis=-1)[..., -1].copy()
+    total = terms[..., 0]
+    for column in range(1, terms.shape[-1]):
+        total = total + terms[..., column]
+    return total
+
+
+class PortableArithmetic:
+    def __init__(self, place: Place, fold: Fold, weights: Array | None = None) -> None:
+        self.place, self.fold = place, fold
+        self.weights = None if weights is None else place.put(weights)
+        self.elements = HOST_ELEMENTS if place.is_host else DEVICE_ELEMENTS
+
+    def _finish(self, width: int, totals: list[Array]) -> Array:
+        return self.fold.finish(self.place.xp, float(width), *totals)
+
+    def _rowwise(self, a: Array, b: Array) -> Array:
+        terms = self.fold.terms(self.place.xp, a, b, self.weights)
+        totals = [left_to_right(self.place, term, self.fold.largest) for term in terms]
+        return self._finish(a.shape[-1], totals)
+
+    def _featurewise(self, a: Array, b: Array) -> Array:
+        """One tile, from operands that have their features on the first axis."""
+        xp = self.place.xp
+        totals: list[Array] = []
+        for feature in range(a.shape[0]):
+            weight = None if self.weights is None else self.weights[feature]
+            terms = self.fold.terms(xp, a[feature, :, None], b[feature, None, :], weight)
+            if not totals:
+                totals = list(terms)
+            elif self.fold.largest:
+                totals = [xp.maximum(totals[0], terms[0])]
+            else:
+                for total, term in zip(totals, terms, strict=True):
+                    total += term
+        return self._finish(a.shape[0], totals)
+
+    def _by_feature(self, rows: Rows) -> Array:
+        xp, turned = self.place.xp, rows.read().T
+        return xp.reshape(xp.reshape(turned, (-1,)), turned.shape)  # a contiguous copy
+
+    def dense(self, queries: Rows, references: Rows, out: Array | None = None) -> Array:
+        count, total, width = len(queries), len(references), references.width
+        few = count * total < FEW_PAIRS or (count < 4 and width > 12)
+        if few and count * total * width <= self.elements:
+            return self._rowwise(queries.read()[:, None, :], references.read()[None, :, :])
+        if out is None:
+            out = self.place.full((count, total), 0.0)
+        if few:
+            for columns in spans(total, self.elements // width):
+                b = references[columns].read()[None, :, :]
+                for rows in spans(count, self.elements // b.size):
+                    out[rows, columns] = self._rowwise(queries[rows].read()[:, None, :], b)
+            return out
+        operand = 32 * self.elements // width
+        for columns in spans(total, min(self.elements // min(count, 8), operand)):
+            b = self._by_feature(references[columns])
+            for rows in spans(count, min(self.elements // b.shape[1], operand)):
+                checkpoint()
+                out[rows, columns] = self._featurewise(self._by_feature(queries[rows]), b)
+        return out
+
+    def pairs(self, queries: Rows, references: Rows, ids: Array) -> Array:
+        xp = self.place.xp
+        present = ids != ABSENT
+        owners, chosen = xp.nonzero(present)[0], ids[present]
+        out = self.place.full(ids.shape, xp.inf)
+        values = []
+        for chunk in spans(chosen.shape[0], 2 * self.elements // references.width):
+            checkpoint()
+            a, b = queries[owners[chunk]], references[chosen[chunk]]
+            values.append(self._rowwise(a.read(), b.read()))
+        if values:
+            out[present] = xp.concat(values)
+        return out

@@ -1,0 +1,119 @@
+"""The arithmetic of each distance: terms by feature, combined left to right, then finished.
+
+`xp` is an Array API namespace or the vector namespace of the CPU kernels, so one definition
+serves both. `w` is the feature's weight, and `d` the number of features.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .devices import Array
+
+Terms = Callable[[Any, Array, Array, Array], tuple[Array, ...]]
+# Powers up to this are repeated multiplications, which round alike on every device.
+LARGEST_MULTIPLIED_POWER = 16
+
+
+@dataclass(frozen=True)
+class Fold:
+    name: str
+    terms: Terms
+    finish: Callable[..., Array] = lambda xp, d, total: total
+    largest: bool = False  # combine by maximum, not by sum
+    weighted: bool = False
+    compilable: bool = True  # only correctly rounded operations
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return fold_named, (self.name,)
+
+
+def _ratio(xp: Any, above: Array, below: Array) -> Array:
+    """above / below, where 0 / 0 is 0."""
+    return above / xp.where(below == 0.0, 1.0, below)
+
+
+def _count(xp: Any, condition: Array) -> Array:
+    return xp.astype(condition, xp.float64)
+
+
+def _squares(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array]:
+    difference = a - b
+    difference *= difference
+    return (difference,)
+
+
+def _gaps(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array]:
+    return (xp.abs(a - b),)
+
+
+def _jaccard(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array, Array]:
+    a, b = a != 0.0, b != 0.0
+    return _count(xp, a ^ b), _count(xp, a | b)
+
+
+def _present_squares(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array, Array]:
+    (square,) = _squares(xp, a, b, w)
+    present = square == square
+    return xp.where(present, square, 0.0), _count(xp, present)
+
+
+def _root(xp: Any, d: Array, total: Array) -> Array:
+    return xp.sqrt(total)
+
+
+def _quotient(xp: Any, d: Array, above: Array, below: Array) -> Array:
+    return _ratio(xp, above, below)
+
+
+def _scaled_root(xp: Any, d: Array, total: Array, present: Array) -> Array:
+    return xp.where(present == 0.0, math.inf, xp.sqrt(_ratio(xp, total, present) * d))
+
+
+_FOLDS = {
+    fold.name: fold
+    for fold in (
+        Fold("sqeuclidean", _squares),
+        Fold("euclidean", _squares, _root),
+        Fold("half_squares", _squares, lambda xp, d, total: total * 0.5),
+        Fold("manhattan", _gaps),
+        Fold("chebyshev", _gaps, largest=True),
+        Fold("inner_product", lambda xp, a, b, w: (a * b,), lambda xp, d, total: 0.0 - total),
+        Fold("hamming", lambda xp, a, b, w: (_count(xp, a != b),), lambda xp, d, n: n / d),
+        Fold("jaccard", _jaccard, _quotient),
+        Fold("canberra", lambda xp, a, b, w: (_ratio(xp, xp.abs(a - b), xp.abs(a) + xp.abs(b)),)),
+        Fold("braycurtis", lambda xp, a, b, w: (xp.abs(a - b), xp.abs(a) + xp.abs(b)), _quotient),
+        Fold("nan_euclidean", _present_squares, _scaled_root),
+    )
+}
+
+
+def _power(p: float) -> Fold:
+    """The sum of |a - b| ** p. The root needs `pow`, so the metric takes it afterwards."""
+    whole = p.is_integer() and p <= LARGEST_MULTIPLIED_POWER
+
+    def terms(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array]:
+        gap = xp.abs(a - b)
+        return (functools.reduce(lambda x, y: x * y, [gap] * int(p)) if whole else gap**p,)
+
+    return Fold(f"power_{p!r}", terms, compilable=whole)
+
+
+def _weighted(plain: Fold) -> Fold:
+    def terms(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array]:
+        return (w * plain.terms(xp, a, b, w)[0],)
+
+    name = f"weighted_{plain.name}"
+    return Fold(name, terms, plain.finish, plain.largest, True, plain.compilable)
+
+
+@functools.lru_cache(maxsize=128)
+def fold_named(name: str) -> Fold:
+    kind, _, rest = name.partition("_")
+    if kind == "weighted":
+        return _weighted(fold_named(rest))
+    return _power(float(rest)) if kind == "power" else _FOLDS[name]

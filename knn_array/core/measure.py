@@ -1,0 +1,122 @@
+"""A metric at work on one device: it prepares rows, and gives the contract's distances."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .devices import HOST, Array, Place
+from .distances import Arithmetic, PortableArithmetic
+from .folds import Fold, fold_named
+from .metrics import Metric
+from .rows import Rows
+from .selection import ABSENT
+from .threads import checkpoint, map_blocks
+
+Backend = Callable[[Place, Fold, Array | None], Arithmetic]
+# Rows shorter than this lose bits of their squares to underflow, so they are measured enlarged.
+FAINT = 1e-140
+ENLARGE = 2.0**600
+
+
+class Measure:
+    def __init__(self, metric: Metric, place: Place, backend: Backend = PortableArithmetic) -> None:
+        self.metric, self.place, self.backend = metric, place, backend
+        if metric.fold is not None:
+            self.arithmetic = backend(place, metric.fold, metric.weights)
+
+    def prepare(self, values: Array) -> Rows:
+        rows = Rows(self.place, values)
+        if not len(rows):
+            return rows
+        if self.metric.transform is not None:
+            transform = Rows(self.place, self.place.put(self.metric.transform))
+            products = self.backend(self.place, fold_named("inner_product"), None)
+            return Rows(self.place, self._by_block(rows, lambda b: products.dense(b, transform)))
+        if self.metric.lift == "sphere":
+            return Rows(self.place, self._by_block(rows, self._on_sphere))
+        if self.metric.normalise is None:
+            return rows
+        xp = self.place.xp
+        scaling = self._by_block(rows, self._scaling)
+        blank = scaling[:, 1] == 0.0
+        if not xp.any(blank):
+            return Rows(self.place, values, scaling)
+        scaling[:, 1] = xp.where(blank, 1.0, scaling[:, 1])
+        return Rows(self.place, values, scaling, blank)
+
+    def _by_block(self, rows: Rows, function: Callable[[Rows], Array]) -> Array:
+        blocks = map_blocks(lambda b: function(rows[b]), len(rows), rows.width, self.place.is_host)
+        return blocks[0] if len(blocks) == 1 else self.place.xp.concat(blocks)
+
+    def _on_sphere(self, rows: Rows) -> Array:
+        xp, angles = self.place.xp, rows.read()
+        sines, cosines = xp.sin(angles + 0.0), xp.cos(angles + 0.0)
+        axes = cosines[:, 0] * cosines[:, 1], cosines[:, 0] * sines[:, 1], sines[:, 0]
+        return xp.stack(axes, axis=1)
+
+    def _against_constant(self, fold: str, value: float, rows: Rows) -> Array:
+        constant = Rows(self.place, self.place.full((1, rows.width), value))
+        return self.backend(self.place, fold_named(fold), None).dense(constant, rows)[0, :]
+
+    def _scaling(self, rows: Rows) -> Array:
+        place, xp = self.place, self.place.xp
+        scaling = place.full((len(rows), 2), 0.0)
+        if self.metric.normalise == "mean_and_length":
+            mean = self._against_constant("inner_product", -1.0, rows) / float(rows.width)
+            # A constant row has no direction, even where its mean is rounded.
+            constant = xp.all(rows.values == rows.values[:, :1], axis=1)
+            scaling[:, 0] = xp.where(constant, place.widen(rows.values[:, 0]), mean)
+            scaling[:, 1] = 1.0
+            rows = Rows(place, rows.values, scaling)
+        length = self._against_constant("euclidean", 0.0, rows)
+        faint = length < FAINT
+        if xp.any(faint):
+            enlarged = Rows(place, rows[xp.nonzero(faint)[0]].read() * ENLARGE)
+            length[faint] = self._against_constant("euclidean", 0.0, enlarged) / ENLARGE
+        scaling[:, 1] = length
+        return scaling
+
+    def dense(self, queries: Rows, references: Rows, out: Array | None = None) -> Array:
+        if self.metric.function is not None:
+            return self._call_back(self.metric.function, queries, references)
+        distances = self._outer(self.arithmetic.dense(queries, references, out))
+        if queries.blank is not None:
+            distances = self.place.xp.where(queries.blank[:, None], 1.0, distances)
+        if references.blank is not None:
+            distances = self.place.xp.where(references.blank, 1.0, distances)
+        return distances
+
+    def pairs(self, queries: Rows, references: Rows, ids: Array) -> Array:
+        xp = self.place.xp
+        distances = self._outer(self.arithmetic.pairs(queries, references, ids))
+        if self.metric.lift == "sphere":
+            distances = xp.where(ids == ABSENT, xp.inf, distances)
+        if queries.blank is not None:
+            distances = xp.where(queries.blank[:, None] & (ids != ABSENT), 1.0, distances)
+        if references.blank is not None:
+            blank = self.place.gather(references.blank, xp.where(ids == ABSENT, 0, ids))
+            distances = xp.where(blank & (ids != ABSENT), 1.0, distances)
+        return distances
+
+    def _outer(self, totals: Array) -> Array:
+        """The last step of the metrics that need a function which is not correctly rounded."""
+        xp = self.place.xp
+        if self.metric.root is not None:
+            return (totals + 0.0) ** (1 / self.metric.root)
+        if self.metric.lift == "sphere":
+            return 2.0 * xp.asin(xp.where(totals < 2.0, totals * 0.5, 1.0))
+        return totals
+
+    def _call_back(
+        self, function: Callable[[Array, Array], float], queries: Rows, references: Rows
+    ) -> Array:
+        a, b = (np.array(HOST.put(rows.read())) for rows in (queries, references))
+        distances = np.empty((len(a), len(b)))
+        for position, query in enumerate(a):
+            checkpoint()
+            distances[position] = [function(query, reference) for reference in b]
+        if np.isnan(distances).any():
+            raise ValueError("The metric function returned NaN; make it return a number.")
+        return self.place.put(distances)

@@ -1,0 +1,178 @@
+"""The metrics: for each name, its fold, how rows are prepared, and the geometry screens see."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from .devices import HOST, Array
+from .folds import Fold, fold_named
+from .validation import as_numbers, as_weights, check_number, check_option, check_values
+
+ALIASES = {
+    "l2": "euclidean",
+    "l1": "manhattan",
+    "cityblock": "manhattan",
+    "infinity": "chebyshev",
+    "p": "minkowski",
+    "matching": "hamming",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    """A distance, bound to its parameters.
+
+    Screens may assume that it equals `unit * r ** exponent`, up to rounding, where r is the
+    weighted `norm`-norm of the difference between two prepared rows. `lift` names a change of
+    coordinates that comes first. With no `norm`, there is no screen.
+    """
+
+    name: str
+    fold: Fold | None = None
+    norm: float | None = None
+    exponent: float = 1.0
+    unit: float = 1.0
+    weights: Array | None = None
+    lift: Literal["inner_product", "sphere", "binary"] | None = None
+    normalise: Literal["length", "mean_and_length"] | None = None
+    transform: Array | None = None  # rows are multiplied by its transpose
+    root: float | None = None  # the fold's result is raised to 1 / root
+    function: Callable[[Array, Array], float] | None = None
+
+    @property
+    def allows_nan(self) -> bool:
+        return self.name == "nan_euclidean" or self.function is not None
+
+    def limit(self, width: int) -> float:
+        """The largest magnitude at which no sum over `width` features can overflow."""
+        if self.name in ("hamming", "jaccard", "precomputed") or self.function is not None:
+            return sys.float_info.max
+        power = self.norm or (2 if self.allows_nan else 1)
+        heaviest = 1.0 if self.weights is None else max(1.0, float(self.weights.max()))
+        limit = (1e308 / width / heaviest) ** (1 / max(1, 1 if math.isinf(power) else power)) / 2
+        if self.transform is not None:
+            limit /= max(1.0, float(np.abs(self.transform).sum(axis=1).max()))
+        return float(limit)
+
+
+def _vector(value: Any, name: str, width: int) -> Array:
+    vector = np.array(HOST.put(as_weights(value, name)))
+    if vector.shape != (width,):
+        raise ValueError(f"{name} has shape {vector.shape}; pass one for each of {width} features.")
+    return vector
+
+
+def _minkowski(width: int, p: Any = 2, w: Any = None) -> Metric:
+    p = check_number(p, "p")
+    special = {1.0: "manhattan", 2.0: "euclidean", math.inf: "chebyshev"}.get(p)
+    fold = special or f"power_{p!r}"
+    root = None if special else p
+    if w is None:
+        return Metric(special or "minkowski", fold_named(fold), p, root=root)
+    w = _vector(w, "w", width)
+    weights = np.sign(w) if math.isinf(p) else w
+    return Metric("minkowski", fold_named(f"weighted_{fold}"), p, weights=weights, root=root)
+
+
+def _seuclidean(width: int, V: Any = None) -> Metric:
+    if V is None:
+        raise ValueError('seuclidean needs variances: pass metric_params={"V": X.var(axis=0)}.')
+    variances = _vector(V, "V", width)
+    if variances.min() < 1e-290:
+        raise ValueError("V has a variance of 0; drop the constant columns.")
+    return replace(_minkowski(width, 2, 1 / variances), name="seuclidean")
+
+
+def _mahalanobis(width: int, V: Any = None, VI: Any = None) -> Metric:
+    if V is None and VI is None:
+        raise ValueError('mahalanobis needs a covariance: pass metric_params={"V": np.cov(X.T)}.')
+    name = "V" if VI is None else "VI"
+    matrix = np.atleast_2d(HOST.widen(HOST.put(as_numbers(V if VI is None else VI, name)[0])))
+    if matrix.shape != (width, width):
+        raise ValueError(f"{name} has shape {matrix.shape}; pass a {width} x {width} matrix.")
+    check_values(matrix, name, 1e150)
+    factor = _cholesky((matrix + matrix.T) / 2, name, may_be_singular=VI is not None)
+    transform = _inverse_of_lower(factor) if VI is None else factor.T.copy()
+    return Metric("mahalanobis", fold_named("euclidean"), 2.0, transform=transform)
+
+
+def _cholesky(matrix: Array, name: str, may_be_singular: bool) -> Array:
+    """By elementwise steps, because LAPACK's last bits change with the CPU and the threads."""
+    rest, factor = matrix.copy(), np.zeros_like(matrix)
+    noise = 1e-13 * len(matrix) * np.abs(matrix.diagonal())
+    for j in range(len(matrix)):
+        if rest[j, j] > noise[j]:
+            factor[j:, j] = rest[j:, j] / math.sqrt(rest[j, j])
+            rest[j:, j:] -= factor[j:, j, None] * factor[j:, j]
+        elif not may_be_singular or np.any(
+            np.abs(rest[j:, j]) > 1e4 * np.sqrt(noise[j] * noise[j:])
+        ):
+            raise ValueError(
+                f"{name} is not positive definite; drop dependent columns or add to its diagonal."
+            )
+    return factor
+
+
+def _inverse_of_lower(factor: Array) -> Array:
+    inverse = np.eye(len(factor))
+    for j in range(len(factor)):
+        inverse[j] /= factor[j, j]
+        inverse[j + 1 :] -= factor[j + 1 :, j, None] * inverse[j]
+    return inverse
+
+
+def _haversine(width: int) -> Metric:
+    if width != 2:
+        raise ValueError(f"haversine got {width} columns; pass latitude and longitude in radians.")
+    return Metric("haversine", fold_named("euclidean"), 2.0, lift="sphere")
+
+
+def _plain(name: str, fold: str | None = None, **geometry: Any) -> Callable[[int], Metric]:
+    metric = Metric(name, fold_named(fold or name), **geometry)
+    return lambda width: metric
+
+
+_ANGULAR: dict[str, Any] = {"fold": "half_squares", "norm": 2.0, "exponent": 2.0, "unit": 0.5}
+_METRICS: dict[str, tuple[Callable[..., Metric], tuple[str, ...]]] = {
+    "minkowski": (_minkowski, ("p", "w")),
+    "euclidean": (_plain("euclidean", norm=2.0), ()),
+    "sqeuclidean": (_plain("sqeuclidean", norm=2.0, exponent=2.0), ()),
+    "manhattan": (_plain("manhattan", norm=1.0), ()),
+    "chebyshev": (_plain("chebyshev", norm=math.inf), ()),
+    "cosine": (_plain("cosine", normalise="length", **_ANGULAR), ()),
+    "correlation": (_plain("correlation", normalise="mean_and_length", **_ANGULAR), ()),
+    "inner_product": (_plain("inner_product", norm=2.0, lift="inner_product"), ()),
+    "seuclidean": (_seuclidean, ("V",)),
+    "mahalanobis": (_mahalanobis, ("V", "VI")),
+    "hamming": (_plain("hamming", norm=2.0, lift="binary"), ()),
+    "jaccard": (_plain("jaccard"), ()),
+    "canberra": (_plain("canberra"), ()),
+    "braycurtis": (_plain("braycurtis"), ()),
+    "nan_euclidean": (_plain("nan_euclidean"), ()),
+    "haversine": (_haversine, ()),
+    "precomputed": (lambda width: Metric("precomputed"), ()),
+}
+METRIC_NAMES = (*_METRICS, *ALIASES)
+
+
+def resolve_metric(metric: Any, p: Any, params: Mapping[str, Any] | None, width: int) -> Metric:
+    if not (params is None or isinstance(params, Mapping)):
+        raise TypeError(f"metric_params={params!r} is not a dict; pass a dict or None.")
+    params = dict(params or {})
+    if callable(metric):
+        return Metric("callable", function=lambda a, b: metric(a, b, **params))
+    check_option(metric, "metric", METRIC_NAMES)
+    build, accepted = _METRICS[ALIASES.get(metric, metric)]
+    for name in params:
+        if name not in accepted:
+            takes = ", ".join(accepted) or "none"
+            raise ValueError(f"metric_params has {name!r}, but {metric} takes {takes}; remove it.")
+    if "p" in accepted:
+        params.setdefault("p", p)
+    return build(width, **params)

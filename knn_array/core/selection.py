@@ -1,0 +1,192 @@
+"""The one ordering: by value, then by index.
+
+Neighbours travel as rectangles, a row for each query. Short rows end in ABSENT at infinity.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .devices import Array, Place
+
+ABSENT = 1 << 62
+# Rows no longer than this many times k are sorted whole: grouping would not shorten them.
+SORT_WHOLE = 16
+# A rectangle this small is sorted faster than it can be inspected for a short cut.
+TINY = 256
+
+
+class Neighbors(NamedTuple):
+    distances: Array
+    indices: Array
+
+
+def ordered(place: Place, values: Array, ids: Array, k: int) -> Neighbors:
+    """The first k of each row by (value, id), where ids come in any order."""
+    if not place.is_host or values.size <= TINY:
+        return _sort_both(place, values, ids, k)
+    # Host short cuts: a row that strictly rises is in order, whatever its ids are.
+    if values.shape[1] > k:
+        order = np.argsort(values, axis=1)[:, : k + 1]
+        head = place.pick(values, order)
+        found = Neighbors(head[:, :k], place.pick(ids, order[:, :k]))
+    else:
+        head, found = values, Neighbors(values, ids)
+    unsure = _not_rising(head)
+    if unsure.size:
+        found.distances[unsure], found.indices[unsure] = _sort_both(
+            place, values[unsure], ids[unsure], k
+        )
+    return found
+
+
+def _not_rising(values: Array) -> Array:
+    flat, width = values.reshape(-1), values.shape[1]
+    falls = flat[1:] <= flat[:-1]
+    falls[width - 1 :: width] = False
+    marked = np.zeros(len(values), bool)
+    marked[np.flatnonzero(falls) // width] = True
+    return np.flatnonzero(marked)
+
+
+def _sort_both(place: Place, values: Array, ids: Array, k: int) -> Neighbors:
+    xp = place.xp
+    k = min(k, values.shape[1])
+    if place.is_host and values.size <= TINY:
+        order = np.lexsort((ids, values))[:, :k]
+    else:
+        by_id = xp.argsort(ids, axis=1, stable=False)
+        by_value = xp.argsort(place.pick(values, by_id), axis=1, stable=True)
+        order = place.pick(by_id, by_value[:, :k])
+    return Neighbors(place.pick(values, order), place.pick(ids, order))
+
+
+def smallest(place: Place, values: Array, k: int) -> Neighbors:
+    """The k smallest of each row and their columns. The lower column wins a tie."""
+    xp = place.xp
+    count, length = values.shape
+    if k == 1:
+        columns = xp.argmin(values, axis=1, keepdims=True)
+    elif place.is_host and values.size > TINY and length > 2 * k:
+        columns = _at_most_kth(values, k)
+        order = np.argsort(place.pick(values, columns), axis=1, stable=True)
+        columns = place.pick(columns, order)
+    elif length <= SORT_WHOLE * k:
+        columns = xp.argsort(values, axis=1, stable=True)[:, :k]
+    else:
+        # The k best groups, by (minimum, position), hold the k best values.
+        size = math.isqrt(length // k)
+        whole = length // size * size
+        minima = xp.min(xp.reshape(values[:, :whole], (count, whole // size, size)), axis=2)
+        groups = xp.sort(xp.argsort(minima, axis=1, stable=True)[:, :k], axis=1)
+        members = xp.reshape(groups[:, :, None] * size + place.arange(0, size), (count, k * size))
+        rest = xp.broadcast_to(place.arange(whole, length), (count, length - whole))
+        columns = xp.concat([members, rest], axis=1)
+        order = xp.argsort(place.pick(values, columns), axis=1, stable=True)
+        columns = place.pick(columns, order[:, :k])
+    columns = xp.astype(columns, xp.int64, copy=False)
+    return Neighbors(place.pick(values, columns), columns)
+
+
+def _at_most_kth(values: Array, k: int) -> Array:
+    """The columns of each row's k smallest, in rising order of column. NumPy only."""
+    count, length = values.shape
+    kth = np.partition(values, k - 1, axis=1)[:, k - 1 : k]
+    positions = np.flatnonzero(values <= kth)
+    if positions.size > count * k:  # keep only as many of the last value's ties as there is room
+        owners = positions // length
+        tied = values.reshape(-1)[positions] == kth[owners, 0]
+        ties_so_far = np.cumsum(tied)
+        ends = np.searchsorted(owners, np.arange(1, count + 1))
+        last_kept = ties_so_far[ends - 1] - (np.diff(ends, prepend=0) - k)
+        positions = positions[~tied | (ties_so_far <= last_kept[owners])]
+    return positions.reshape(count, k) - np.arange(0, count * length, length)[:, None]
+
+
+def padded(place: Place, found: Neighbors, width: int) -> Neighbors:
+    count, short = found.indices.shape[0], width - found.indices.shape[1]
+    if short <= 0:
+        return found
+    xp = place.xp
+    return Neighbors(
+        xp.concat([found.distances, place.full((count, short), xp.inf)], axis=1),
+        xp.concat([found.indices, place.full((count, short), ABSENT, xp.int64)], axis=1),
+    )
+
+
+def side_by_side(place: Place, parts: Sequence[Neighbors]) -> Neighbors:
+    return Neighbors(*(place.xp.concat(list(both), axis=1) for both in zip(*parts, strict=True)))
+
+
+def merged(place: Place, parts: Sequence[Neighbors], k: int | None) -> Neighbors:
+    """Join ordered answers over disjoint references. With k=None all are kept."""
+    if len(parts) == 1:
+        return parts[0]
+    values, ids = side_by_side(place, parts)
+    if k is None:
+        return ordered(place, *kept(place, values, ids, ids != ABSENT), ids.shape[1])
+    return ordered(place, values, ids, k)
+
+
+def rectangle(place: Place, counts: Array, values: Array, ids: Array) -> Neighbors:
+    """Lay out flat entries, of which the first counts[0] belong to row 0, and so on."""
+    xp = place.xp
+    width = max(1, int(xp.max(counts))) if counts.shape[0] else 1
+    filled = place.arange(0, width) < counts[:, None]
+    out = Neighbors(place.full(filled.shape, xp.inf), place.full(filled.shape, ABSENT, xp.int64))
+    out.distances[filled] = xp.astype(values, xp.float64, copy=False)
+    out.indices[filled] = ids
+    return out
+
+
+def kept(place: Place, values: Array, ids: Array, keep: Array) -> Neighbors:
+    """The marked entries, moved left in order, in a rectangle that just holds them."""
+    return rectangle(place, place.xp.count_nonzero(keep, axis=1), values[keep], ids[keep])
+
+
+def renumbered(place: Place, ids: Array, numbers: Array | int) -> Array:
+    """Local ids as global ones, given a table or an offset. ABSENT stays."""
+    xp, absent = place.xp, ids == ABSENT
+    if isinstance(numbers, int):
+        return xp.where(absent, ids, ids + numbers)
+    return xp.where(absent, ids, place.gather(numbers, xp.where(absent, 0, ids)))
+
+
+def without_self(place: Place, found: Neighbors, own: Array, k: int | None) -> Neighbors:
+    """Drop each query's own row from k + 1 neighbours, or the last one where it is not there."""
+    xp = place.xp
+    if k is None:
+        return kept(place, *found, (found.indices != own[:, None]) & (found.indices != ABSENT))
+    seen = xp.cumulative_sum(xp.astype(found.indices == own[:, None], xp.int64), axis=1)
+    columns = place.arange(0, k) + seen[:, :k]
+    return Neighbors(place.pick(found.distances, columns), place.pick(found.indices, columns))
+
+
+def marked(place: Place, values: Array, mask: Array) -> Neighbors:
+    """The few marked values of a wide array, and their columns."""
+    xp, (count, length) = place.xp, values.shape
+    cells = xp.nonzero(xp.reshape(mask, (count * length,)))[0]
+    ends = xp.searchsorted(cells, place.arange(0, (count + 1) * length, length))
+    chosen = place.gather(xp.reshape(values, (count * length,)), cells)
+    return rectangle(place, ends[1:] - ends[:-1], chosen, cells % length)
+
+
+def stacked(place: Place, parts: Sequence[Neighbors]) -> Neighbors:
+    """Join the answers for successive queries."""
+    if len(parts) == 1:
+        return parts[0]
+    width = max(part.indices.shape[1] for part in parts)
+    both = zip(*(padded(place, part, width) for part in parts), strict=True)
+    return Neighbors(*(place.xp.concat(list(arrays)) for arrays in both))
+
+
+def replaced(place: Place, found: Neighbors, mask: Array, better: Neighbors) -> Neighbors:
+    """`found`, which may be overwritten, with its marked rows taken from `better`."""
+    width = max(found.indices.shape[1], better.indices.shape[1])
+    found, better = padded(place, found, width), padded(place, better, width)
+    found.distances[mask], found.indices[mask] = better
+    return found
