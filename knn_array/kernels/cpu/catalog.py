@@ -1,0 +1,19 @@
+"""The CPU kernels by the names that the planner knows them by."""
+
+from __future__ import annotations
+
+from .byte_screen import best_tile, byte_kernels
+from .compiling import Kernel
+from .exact import exact_kernel
+from .tree_screen import tree_kernels
+
+
+def kernels_for(need: str) -> list[Kernel] | None:
+    """The kernels for "exact:<fold>", "tree:<norm>" or "bytes:<norm>", if this CPU has them."""
+    kind, variant = need.split(":")
+    if kind == "exact":
+        return [exact_kernel(variant)]
+    if kind == "tree":
+        return tree_kernels(float(variant))
+    tile = best_tile(float(variant))
+    return None if tile is None else byte_kernels(tile)

@@ -1,0 +1,140 @@
+"""The tree screen: a k-d tree over float32 coordinates, for data with few effective dimensions."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...core.devices import HOST, Array
+from ...core.rows import Rows, scattered
+from ...core.selection import renumbered
+from ...core.threads import map_blocks, parallel_map, spans, thread_count
+from ..protocol import Candidates, Request, leaf_rows
+from ..spaces import BOX, Space
+from .byte_screen import aligned_bytes
+from .compiling import Kernel
+from .sources import source_of
+from .tree_building import (
+    BLOCK,
+    descend_kernel,
+    fill_kernel,
+    order_kernel,
+    points_kernel,
+    split_kernel,
+)
+from .tree_search import FAN, search_kernel
+
+# Sampled rows for each leaf. More would even out the leaves, and cost more than that saves.
+SAMPLED_PER_LEAF = 6
+# Below this many rows, a step of the build is not worth sharing between threads.
+SHARED_ROWS = 1 << 14
+
+
+def _norm_name(norm: float) -> str:
+    return f"{norm:g}"
+
+
+def tree_kernels(norm: float) -> list[Kernel]:
+    builders = points_kernel, split_kernel, descend_kernel, order_kernel, fill_kernel
+    return [*(builder("") for builder in builders), search_kernel(_norm_name(norm))]
+
+
+class TreeScreen:
+    divisible = False
+
+    def __init__(
+        self, space: Space, references: Rows, members: Array | None, leaf: int | None = None
+    ) -> None:
+        self.space, self.members = space, members
+        count, width = len(references) if members is None else len(members), space.width
+        points = np.empty((count, width), np.float32)
+        map_blocks(
+            lambda part: self._read(references.among(members, part), False, points[part]),
+            count, references.width, True,
+        )  # fmt: skip
+        depth = max(0, round(math.log2(count / (leaf or leaf_rows(width)))))
+        self._split(points, depth)
+
+        homes = np.empty(count, np.uint32)
+        descend = descend_kernel("").run
+        parallel_map(
+            lambda part: descend(points[part], self.splits, self.sampled, homes[part]),
+            spans(count, 4 * SHARED_ROWS),
+        )
+        sizes = -(-np.bincount(homes, minlength=1 << depth) // BLOCK)
+        self.starts = np.cumulative_sum(sizes, include_initial=True)
+        self.rows = np.full(self.starts[-1] * BLOCK, -1, np.int32)
+        order_kernel("").run(homes, self.starts * BLOCK, self.rows)
+
+        self.blocks = aligned_bytes((self.starts[-1], width, 4 * BLOCK)).view(np.float32)
+        boxes = np.empty((1 << depth, 2, width), np.float32)
+        fill = fill_kernel("").run
+        parallel_map(
+            lambda part: fill(
+                points, self.rows, self.starts[part.start :], self.blocks, boxes[part]
+            ),
+            spans(1 << depth, (SHARED_ROWS << depth) // count),
+        )
+        self._stack(boxes)
+
+    def _read(self, rows: Rows, as_queries: bool, out: Array) -> None:
+        space = self.space
+        source = source_of(space.lift(rows, as_queries))
+        points_kernel("").run(*source, space.centre, space.factors, -BOX, BOX, out)
+
+    def _split(self, points: Array, depth: int) -> None:
+        self.sampled = min(len(points), SAMPLED_PER_LEAF << depth)
+        sample = points.take(scattered(HOST, self.sampled, len(points)), axis=0)
+        keys = np.arange(self.sampled)
+        self.splits = np.zeros((1 << depth, 2), np.int64)
+
+        def split(root: int, level: int, stop: int) -> None:
+            sums = np.empty((2, points.shape[1]), np.float32)
+            split_kernel("").run(sample, keys, root, level, stop, self.splits, sums)
+
+        top = min(depth, (thread_count() - 1).bit_length()) if len(points) > SHARED_ROWS else 0
+        split(1, 0, top)
+        parallel_map(lambda root: split(root, top, depth), range(1 << top, 2 << top))
+
+    def _stack(self, boxes: Array) -> None:
+        """Group the boxes FAN to a node, level by level, as (node, feature, side, child)."""
+        levels = []
+        while len(boxes) > 1 or not levels:
+            empty = np.empty((-len(boxes) % FAN, *boxes.shape[1:]), np.float32)
+            empty[:, 0], empty[:, 1] = np.inf, -np.inf
+            grouped = np.concatenate([boxes, empty]).reshape(-1, FAN, *boxes.shape[1:])
+            levels.append(grouped.transpose(0, 3, 2, 1))
+            by_child = np.ascontiguousarray(grouped.swapaxes(0, 1))
+            boxes = np.stack([by_child[:, :, 0].min(axis=0), by_child[:, :, 1].max(axis=0)], axis=1)
+        self.boxes = np.ascontiguousarray(np.concatenate(levels))
+        self.levels = np.cumsum([0] + [len(level) for level in levels[:-1]])
+
+    def candidates(self, queries: Rows, request: Request) -> Candidates:
+        return self.search(queries, request)[0]
+
+    def search(self, queries: Rows, request: Request) -> tuple[Candidates, int]:
+        """The candidates, and the number of rows and boxes measured to find them."""
+        count, k = len(queries), request.k
+        points, homes = np.empty((count, self.space.width), np.float32), np.empty(count, np.uint32)
+        self._read(queries, True, points)
+        descend_kernel("").run(points, self.splits, self.sampled, homes)
+        order = np.arange(count, dtype=np.int32)
+        if 16 * count > len(self.splits) > 64:  # neighbouring queries share leaves in the cache
+            sizes = np.bincount(homes)
+            order_kernel("").run(homes, np.cumsum(sizes) - sizes, order)
+
+        first_try = request.reach is None
+        horizons = np.full(count, np.inf) if first_try else np.array(request.reach)
+        room = k if first_try else max(k, request.room)
+        found, counts = np.empty((count, room), np.int64), np.empty(count, np.int64)
+        depth = len(self.levels)
+        work = search_kernel(_norm_name(self.space.norm)).run(
+            self.blocks, self.rows, self.starts, self.boxes, self.levels, points, homes, order, k,
+            horizons, found, counts, np.empty(max(room, 2 * k) + 2 * BLOCK, np.int64),
+            np.empty(BLOCK, np.float32), np.empty((depth, FAN), np.float32), np.empty(depth, np.int64),
+        )  # fmt: skip
+        ids = found[:, : max(1, counts.max())]
+        if self.members is not None:
+            ids = renumbered(HOST, ids, self.members)
+        return Candidates(ids, horizons), work

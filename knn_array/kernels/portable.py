@@ -1,0 +1,102 @@
+"""The portable screen: one matrix product, in any Array API library."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from ..core.devices import Array
+from ..core.rows import Rows
+from ..core.threads import map_blocks, matmul, spans
+from .bounds import BEYOND, FLOAT32, FLOAT64, TF32, ProductBound, product_error
+from .groups import Bound, Chunk, GroupScreen
+from .protocol import Request
+from .spaces import Space
+
+# Scores held at once on the host: they are read again, so they should stay in the cache.
+HOST_SCORES = 1 << 21
+# Chunks are multiples of this, so that groups of any power of two up to it divide them.
+LARGEST_GROUP = 256
+
+
+class PortableScreen(GroupScreen):
+    """With `stored` off, it keeps nothing, and converts the references again for each batch."""
+
+    def __init__(
+        self,
+        space: Space,
+        references: Rows,
+        members: Array | None,
+        *,
+        fine: bool = False,
+        stored: bool = True,
+    ) -> None:
+        super().__init__(space, references, members)
+        xp = self.place.xp
+        self.dtype = xp.float64 if fine else xp.float32
+        operands = 0.0 if fine or self.place.is_host else TF32
+        self.error = product_error(space.width, FLOAT64 if fine else FLOAT32, operands)
+        self.padded = -(-self.count // LARGEST_GROUP) * LARGEST_GROUP
+        self.table = self._table(slice(0, self.padded)) if stored else None
+        self.longest = BEYOND
+        if self.table is not None:
+            self.longest = math.sqrt(float(xp.max(self.table[: self.count, -1]))) * 1.001
+
+    def _table(self, rows: slice) -> Array:
+        """Each row's coordinates, then its squared length."""
+        place, xp, width = self.place, self.place.xp, self.space.width
+        table = xp.empty((rows.stop - rows.start, width + 1), dtype=self.dtype, device=place.device)
+        filled = min(rows.stop, self.count) - rows.start
+
+        def fill(block: slice) -> None:
+            source = slice(rows.start + block.start, rows.start + block.stop)
+            points = self.space.coordinates(self.references.among(self.members, source), False)
+            table[block, :width] = points if place.is_host else xp.astype(points, self.dtype)
+            table[block, width] = xp.astype(xp.vecdot(points, points), self.dtype)
+
+        map_blocks(fill, filled, 4 * self.references.width, place.is_host)
+        if filled < table.shape[0]:
+            table[filled:, :] = 0.0
+        return table
+
+    def scan(self, queries: Rows, request: Request) -> tuple[Bound, Iterator[Chunk]]:
+        place, xp = self.place, self.place.xp
+        points = self.space.coordinates(queries, as_queries=True)
+        left = xp.concat([-2.0 * points, place.full((len(queries), 1), 1.0)], axis=1)
+        bound = ProductBound(place, points, self.error, self.longest)
+        return bound, self._chunks(xp.astype(left, self.dtype), request)
+
+    def _chunks(self, left: Array, request: Request) -> Iterator[Chunk]:
+        count, (part, parts) = left.shape[0], request.share
+        units = self.padded // LARGEST_GROUP
+        first, last = units * part // parts, units * (part + 1) // parts
+        held = count if self.table is not None else max(count, left.shape[1])
+        scores = min(request.memory // 32, HOST_SCORES if self.place.is_host else 2**31)
+        most = max(1, scores // held // LARGEST_GROUP, 8 * request.k // LARGEST_GROUP)
+        pieces = -(-(last - first) // most)
+        for piece in spans(last - first, -(-(last - first) // pieces)):
+            rows = slice(
+                (first + piece.start) * LARGEST_GROUP, (first + piece.stop) * LARGEST_GROUP
+            )
+            yield self._chunk(left, rows, request.k or request.room // 8)
+
+    def _chunk(self, left: Array, rows: slice, wanted: int) -> Chunk:
+        place, xp = self.place, self.place.xp
+        table = self._table(rows) if self.table is None else self.table[rows, :]
+        scores = matmul(left, table.T) if place.is_host else left @ table.T
+        count, length = scores.shape
+        if rows.stop > self.count:
+            scores[:, self.count - rows.start :] = xp.inf
+        # Members of a group are far apart, so that sorted data spreads its best over many groups.
+        real = min(length, self.count - rows.start)
+        size = min(2 ** int(math.log2(max(1, real // (4 * max(1, wanted)))) / 2), LARGEST_GROUP)
+        groups = length // size
+        minima = xp.min(xp.reshape(scores, (count, size, groups)), axis=1)
+        offsets = place.arange(0, length, groups)
+
+        def open_groups(owners: Array, chosen: Array) -> tuple[Array, Array]:
+            columns = chosen[:, None] + offsets
+            cells = columns + owners[:, None] * length
+            return place.gather(xp.reshape(scores, (-1,)), cells), columns + rows.start
+
+        return Chunk(minima, open_groups)

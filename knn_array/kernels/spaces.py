@@ -1,0 +1,159 @@
+"""The coordinates that screens work in: centred, scaled and clipped to suit low precision."""
+
+from __future__ import annotations
+
+import copy
+import math
+
+import numpy as np
+
+from ..core.devices import HOST, Array
+from ..core.metrics import Metric
+from ..core.rows import Rows
+from ..core.threads import map_blocks
+
+# Coordinates are clipped to this box, so that float32 holds their squares. Clipping never
+# lengthens a distance, so lower bounds stay true.
+BOX = 2.0**32
+# Rows that place the centre and the scale. Neither has to be accurate.
+SAMPLE = 128
+# Lengths are raised to this before they divide, because shorter ones may have underflowed.
+SHORTEST = 1e-140
+
+
+def screen_norm(p: float) -> float:
+    """The norm, of the three that screens know, that bounds the p-norm best."""
+    return p if p in (1.0, math.inf) else 1.0 if p < 1 else 2.0
+
+
+class Space:
+    """Row x sits at clip((lift(x) - centre) * factors), and distances there use `norm`.
+
+    `reach` is the link to the metric: a row at metric distance d or less from a query is at
+    reach(d) or less from it in the space. Where `surplus` is 1, the converse nearly holds too.
+    """
+
+    lifts = False  # whether `lift` changes the rows
+    surplus = 1.0  # how many candidates the space's looseness leaves for each neighbour
+
+    def __init__(self, metric: Metric, references: Rows, members: Array | None = None) -> None:
+        assert metric.norm is not None
+        self.metric, self.place, self.features = metric, references.place, references.width
+        p = metric.norm
+        self.norm = screen_norm(p)
+        self.stretch = self.features ** (1 / self.norm - 1 / p) if p > self.norm else 1.0
+        self._frame(self.lift(references.sample(SAMPLE, members), as_queries=False))
+
+    def _frame(self, sample: Rows) -> None:
+        xp, metric = self.place.xp, self.metric
+        assert metric.norm is not None
+        points = sample.read()
+        count, self.width = points.shape
+        middle = xp.sort(points, axis=0, stable=False)[count // 4 : count - count // 4, :]
+        self.centre = xp.mean(middle, axis=0)
+        weights = np.ones(self.width)
+        if metric.weights is not None and not self.lifts:
+            weights = metric.weights ** (1.0 if math.isinf(metric.norm) else 1 / metric.norm)
+        weights = self.place.put(weights)
+        extents = np.sort(HOST.put(xp.max(xp.abs(points - self.centre) * weights, axis=1)))
+        typical = float(extents[count // 2] or extents[-1] or 1.0)
+        self.scale = 2.0 ** min(max(-math.frexp(typical)[1], -500), 500)
+        self.factors = weights * self.scale
+
+    def centred_on(self, queries: Rows) -> Space:
+        """The same space about another centre: rounding is finest near it."""
+        moved = copy.copy(self)
+        moved._frame(self.lift(queries.sample(SAMPLE), as_queries=True))
+        return moved
+
+    def lift(self, rows: Rows, as_queries: bool) -> Rows:
+        return rows
+
+    def coordinates(self, rows: Rows, as_queries: bool, box: float = BOX) -> Array:
+        points = self.lift(rows, as_queries).read() - self.centre
+        with np.errstate(over="ignore"):
+            points *= self.factors
+        if self.place.is_host:
+            return points.clip(-box, box, out=points)
+        return self.place.xp.clip(points, -box, box)
+
+    def reach(self, distances: Array, queries: Rows) -> Array:
+        with np.errstate(over="ignore"):
+            return self._radius(distances, queries) * (self.stretch * self.scale)
+
+    def _radius(self, distances: Array, queries: Rows) -> Array:
+        xp, metric = self.place.xp, self.metric
+        assert metric.norm is not None
+        if metric.lift == "sphere":
+            distances = xp.where(
+                distances < 3.14, 2.0 * xp.sin(xp.clip(distances, 0.0, 4.0) / 2), 4.0
+            )
+        elif metric.exponent == 2.0:
+            distances = xp.sqrt(distances / metric.unit)
+        power = 1.0 if math.isinf(metric.norm) else metric.norm
+        heaviest = 1.0 if metric.weights is None else max(1.0, float(metric.weights.max()))
+        rounding = (1e-12 + self.features * 2.0**-50) / min(1.0, power)
+        underflow = (self.features * heaviest * 2.0**-1020) ** (1 / power)
+        return distances * (1 + rounding) + underflow
+
+
+class InnerProductSpace(Space):
+    """One more coordinate puts every reference on the unit sphere, and queries are put there too.
+
+    The squared distance is then 2 - 2 q.x / (|q| * longest): the largest product is the nearest.
+    """
+
+    lifts = True
+
+    def __init__(self, metric: Metric, references: Rows, members: Array | None = None) -> None:
+        place = references.place
+
+        def longest(block: slice) -> float:
+            return float(place.xp.max(_lengths(references[block])))
+
+        self.longest = max(map_blocks(longest, len(references), references.width, place.is_host))
+        super().__init__(metric, references, members)
+
+    def lift(self, rows: Rows, as_queries: bool) -> Rows:
+        xp = self.place.xp
+        if as_queries:
+            points, rest = rows.read() / _lengths(rows)[:, None], self.place.full(len(rows), 0.0)
+        else:
+            points = rows.read() / self.longest
+            rest = xp.sqrt(xp.abs(1.0 - xp.vecdot(points, points)))
+        return Rows(self.place, xp.concat([points, rest[:, None]], axis=1))
+
+    def _radius(self, distances: Array, queries: Rows) -> Array:
+        xp = self.place.xp
+        cosines = distances / _lengths(queries) / self.longest
+        return xp.sqrt(xp.abs(2.0 + 2.0 * cosines) + (self.features + 8) * 2.0**-47)
+
+
+def _lengths(rows: Rows) -> Array:
+    xp, points = rows.place.xp, rows.read()
+    return xp.clip(xp.sqrt(xp.vecdot(points, points)), SHORTEST, None)
+
+
+class BinarySpace(Space):
+    """For the Hamming distance. Values clipped to [0, 1] differ by at most 1 where they differ."""
+
+    lifts = True
+
+    def lift(self, rows: Rows, as_queries: bool) -> Rows:
+        return Rows(self.place, self.place.xp.clip(rows.read(), 0.0, 1.0))
+
+    def _radius(self, distances: Array, queries: Rows) -> Array:
+        return self.place.xp.sqrt(distances * float(self.features)) * (1 + 1e-12)
+
+
+def space_for(metric: Metric, references: Rows, members: Array | None) -> Space | None:
+    """The space for a metric, or None where none bounds it usefully."""
+    if metric.norm is None:
+        return None
+    if metric.lift == "inner_product":
+        return InnerProductSpace(metric, references, members)
+    if metric.lift == "binary":
+        sample = references.sample(SAMPLE).read()
+        binary = references.place.xp.all((sample == 0.0) | (sample == 1.0))
+        return BinarySpace(metric, references, members) if binary else None
+    return Space(metric, references, members)
