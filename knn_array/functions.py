@@ -1,0 +1,268 @@
+"""The public functions. They need no scikit-learn, and keep nothing between calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .core import votes
+from .core.devices import Array, Origin, unwrap, work_place
+from .core.labels import Classes, as_labels, encode
+from .core.metrics import resolve_metric
+from .core.selection import Neighbors, smallest
+from .core.threads import map_blocks
+from .core.validation import (
+    as_matrix,
+    as_numbers,
+    check_k,
+    check_lengths,
+    check_option,
+    check_same_columns,
+    check_shape,
+    checked,
+    column_names,
+)
+from .search.pairwise import all_distances
+from .search.references import References
+from .search.request import Settings, Want
+
+
+class TopK(NamedTuple):
+    values: Array
+    indices: Array
+
+
+class Probabilities(NamedTuple):
+    classes: Array
+    probabilities: Array
+
+
+class _Queries(NamedTuple):
+    """Queries as a matrix, and how to hand their results back."""
+
+    values: Array
+    origin: Origin
+    single: bool
+
+    def give(self, result: Array) -> Array:
+        if self.single and self.origin.wrap is None and hasattr(result, "item"):
+            return self.origin.give(result)[0]
+        return self.origin.give(result[0, ...] if self.single else result)
+
+
+def _as_queries(given: Any, name: str, references: Any, width: int) -> _Queries:
+    check_same_columns(column_names(references), given)
+    values, origin = as_numbers(given, name)
+    single = values.ndim == 1 and values.shape[0] > 0
+    if values.ndim == 1:
+        values = origin.place.xp.reshape(values, (1, -1) if single else (0, width))
+    check_shape(values.shape, name, may_be_empty=True)
+    if values.shape[1] != width:
+        raise ValueError(
+            f"{name} has {values.shape[1]} features, but the references have {width}; "
+            "pass the same columns, with one row for each query."
+        )
+    return _Queries(values, origin, single)
+
+
+def _metric(metric: Any, p: float, params: Mapping[str, Any] | None, width: int) -> Any:
+    if isinstance(metric, str) and metric == "precomputed":
+        raise ValueError('metric="precomputed" is for estimators; use top_k on your distances.')
+    return resolve_metric(metric, p, params, width)
+
+
+def pairwise_distances(
+    A: Any,
+    B: Any = None,
+    *,
+    metric: Any = "euclidean",
+    p: float = 2,
+    metric_params: Mapping[str, Any] | None = None,
+    device: Any = None,
+) -> Array:
+    """Float64 distances of shape (len(A), len(B)). Without B, between the rows of A.
+
+    The work happens on `device`, or else where B is. The result has A's array type and device.
+    """
+    b, home = as_matrix(A if B is None else B, "A" if B is None else "B", may_be_empty=True)
+    a = _Queries(b, home, False) if B is None else _as_queries(A, "A", B, b.shape[1])
+    bound, place = _metric(metric, p, metric_params, b.shape[1]), work_place(device, home.place)
+
+    def ready(values: Array, name: str) -> Array:
+        limit = bound.limit(values.shape[1])
+        return checked(place.put(values), name, limit, bound.allows_nan, copy=False)
+
+    with place.active():
+        left = ready(a.values, "A")
+        return a.give(all_distances(left, left if B is None else ready(b, "B"), bound, place))
+
+
+def top_k(values: Any, k: int, *, largest: bool = False) -> TopK:
+    """The k smallest, or largest, values on the last axis, and their int64 indices, best first.
+
+    The lower index wins a tie. Values keep their dtype.
+    """
+    array, origin = as_numbers(values, "values")
+    place, xp = origin.place, origin.place.xp
+    if not array.ndim:
+        raise ValueError("values is a single number; pass an array with at least one axis.")
+    check_option(largest, "largest", (True, False))
+    *leading, length = array.shape
+    k = check_k(k, length, what="values on the last axis")
+    floating = xp.isdtype(array.dtype, "real floating")
+
+    def select(block: slice) -> Array:
+        keys = rows[block, :]
+        if floating and xp.any(xp.isnan(keys)):
+            raise ValueError("values contains NaN, which has no rank; replace it, say by infinity.")
+        if keys.dtype == xp.bool:
+            keys = xp.astype(keys, xp.uint8)
+        elif floating and place.is_cuda:
+            keys = place.widen(keys) + 0.0  # its sort tells -0.0 from 0.0
+        if largest:
+            keys = -keys if floating else ~keys  # negation overflows integers
+        return smallest(place, keys, k).indices
+
+    with place.active():
+        rows = xp.reshape(array, (math.prod(leading), length))
+        blocks = map_blocks(select, rows.shape[0], length, place.is_host)
+        indices = xp.concat(blocks) if blocks else place.full((0, k), 0, xp.int64)
+        results = place.pick(rows, indices), indices
+        return TopK(*(origin.give(xp.reshape(result, (*leading, k))) for result in results))
+
+
+def _ballots(
+    labels: Any, distances: Any, weights: Any, temperature: float
+) -> tuple[_Queries, Classes, Array | None]:
+    """The labels as codes, their classes, and their weights."""
+    votes.check_weighting(weights, temperature)
+    origin, array = unwrap(labels)[1], as_labels(labels, "labels")
+    if array.ndim not in (1, 2) or not array.shape[-1]:
+        raise ValueError(
+            f"labels has shape {array.shape}; pass (queries, k), or (k,) for one query."
+        )
+    place, xp = origin.place, origin.place.xp
+    classes, codes = encode(array, place)
+    ballots = _Queries(xp.reshape(codes, (-1, array.shape[-1])), origin, array.ndim == 1)
+    if distances is None:
+        if weights not in ("uniform", None):
+            raise ValueError(f"weights={weights!r} needs the neighbours' distances; pass them too.")
+        return ballots, classes, None
+    distances = place.widen(place.put(as_numbers(distances, "distances")[0]))
+    if distances.shape != array.shape:
+        raise ValueError(
+            f"distances has shape {distances.shape}; pass one for each label, {array.shape}."
+        )
+    if xp.any(xp.isnan(distances)) or (weights == "distance" and xp.any(distances < 0)):
+        raise ValueError("distances contains NaN or negative values; pass real distances.")
+    distances = xp.reshape(distances, ballots.values.shape)
+    return ballots, classes, votes.neighbour_weights(place, distances, weights, temperature)
+
+
+def vote(
+    labels: Any,
+    distances: Any = None,
+    *,
+    weights: Any = "uniform",
+    temperature: float = 1.0,
+    tie_break: str = "smallest",
+) -> Array:
+    """Each query's winning label, from its neighbours' labels, of shape (queries, k), nearest first."""
+    check_option(tie_break, "tie_break", votes.TIE_BREAKS)
+    with unwrap(labels)[1].place.active():
+        ballots, classes, weighed = _ballots(labels, distances, weights, temperature)
+        winners = votes.winners(
+            classes.place, ballots.values, weighed, max(1, len(classes)), tie_break
+        )
+        return ballots.give(classes.decode(winners))
+
+
+def vote_proba(
+    labels: Any, distances: Any = None, *, weights: Any = "uniform", temperature: float = 1.0
+) -> Probabilities:
+    """The sorted classes found in `labels`, and each query's share of the votes for each."""
+    with unwrap(labels)[1].place.active():
+        ballots, classes, weighed = _ballots(labels, distances, weights, temperature)
+        shares = votes.shares(classes.place, ballots.values, weighed, len(classes))
+        return Probabilities(ballots.origin.give(classes.values), ballots.give(shares))
+
+
+def _fit(
+    references: Any, queries: Any, k: int, metric: Any, p: float,
+    params: Mapping[str, Any] | None, device: Any, settings: Settings,
+) -> tuple[References, _Queries, Want]:  # fmt: skip
+    values, home = as_matrix(references, "references")
+    count, width = values.shape
+    if queries is None:
+        asked = _Queries(None, home, False)
+        want = Want(check_k(k, count - 1, what="other reference rows"))
+    else:
+        asked = _as_queries(queries, "queries", references, width)
+        want = Want(check_k(k, count, what="reference rows"))
+    bound, place = _metric(metric, p, params, width), work_place(device, home.place)
+    return References.fit(values, bound, place, settings, "references", copy=False), asked, want
+
+
+def kneighbors(
+    references: Any,
+    queries: Any,
+    k: int,
+    *,
+    metric: Any = "euclidean",
+    p: float = 2,
+    metric_params: Mapping[str, Any] | None = None,
+    algorithm: str = "auto",
+    device: Any = None,
+    n_jobs: int | None = None,
+    working_memory: float | None = None,
+    progress: bool = True,
+) -> Neighbors:
+    """Each query's k nearest references, as (distances, indices), ordered by both.
+
+    A 1-D query is one query. With `queries=None`, each reference is a query, and is left out of
+    its own neighbours.
+    """
+    settings = Settings(algorithm, n_jobs, working_memory, progress)
+    fitted, asked, want = _fit(references, queries, k, metric, p, metric_params, device, settings)
+    results = fitted.collect(asked.values, want, settings, tuple, asked.origin.place)
+    return Neighbors(*map(asked.give, results))
+
+
+def knn_classify(
+    references: Any,
+    labels: Any,
+    queries: Any,
+    k: int,
+    *,
+    weights: Any = "uniform",
+    temperature: float = 1.0,
+    tie_break: str = "smallest",
+    metric: Any = "euclidean",
+    p: float = 2,
+    metric_params: Mapping[str, Any] | None = None,
+    algorithm: str = "auto",
+    device: Any = None,
+    n_jobs: int | None = None,
+    working_memory: float | None = None,
+    progress: bool = True,
+) -> Array:
+    """Each query's label, by a vote of its k nearest references. A 1-D query is one query."""
+    settings = Settings(algorithm, n_jobs, working_memory, progress)
+    check_option(tie_break, "tie_break", votes.TIE_BREAKS)
+    fitted, asked, want = _fit(references, queries, k, metric, p, metric_params, device, settings)
+    votes.check_weighting(weights, temperature, fitted.metric.name)
+    place, labels = fitted.place, as_labels(labels, "labels")
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim != 1:
+        raise ValueError(f"labels has shape {labels.shape}; pass one label for each reference.")
+    check_lengths(fitted.count, labels.shape[0], "labels")
+    classes, codes = encode(labels, place)
+
+    def classify(found: Neighbors) -> tuple[Array]:
+        weighed = votes.neighbour_weights(place, found.distances, weights, temperature)
+        ballots = place.gather(codes, found.indices)
+        return (classes.decode(votes.winners(place, ballots, weighed, len(classes), tie_break)),)
+
+    return asked.give(fitted.collect(asked.values, want, settings, classify, asked.origin.place)[0])

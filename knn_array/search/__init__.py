@@ -1,0 +1,1 @@
+"""Plans searches, runs them in batches, and checks every screened answer."""

@@ -1,0 +1,174 @@
+"""Run a search over any number of queries in bounded memory, and gather the results."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.devices import HOST, Array, Place, place_of
+from ..core.metrics import Metric
+from ..core.selection import ABSENT, Neighbors, without_self
+from ..core.threads import parallel_map, spans, using
+from .progress import Progress
+from .request import Settings, TooWideError, Want
+from .transfer import ahead, upload
+
+Reduce = Callable[[Neighbors], tuple[Array, ...]]
+Sink = Callable[[slice, Neighbors], None]
+
+
+class Schedule(NamedTuple):
+    size: int  # queries in a batch
+    threaded: bool  # whether batches run side by side
+    search: Callable[[Array], Neighbors]
+
+
+class Ragged(NamedTuple):
+    """Flat neighbours, of which the first counts[0] belong to query 0, and so on."""
+
+    counts: Array
+    distances: Array
+    indices: Array
+
+
+class Searcher(ABC):
+    """Fitted references. Where `queries` is None, they are their own queries, less themselves."""
+
+    place: Place
+    metric: Metric
+    count: int
+    width: int
+    is_sharded = False
+
+    @property
+    @abstractmethod
+    def values(self) -> Any:
+        """The references as they were fitted."""
+
+    @abstractmethod
+    def schedule(
+        self, queries: Any, want: Want, settings: Settings, row_bytes: int
+    ) -> Schedule: ...
+
+    @abstractmethod
+    def check(self, block: Any) -> None:
+        """Refuse queries whose values cannot be searched."""
+
+    def load(self, queries: Any, rows: slice) -> Any:
+        block = queries[rows, :]
+        self.check(block)
+        return (
+            block if self.place is HOST and type(block) is np.ndarray else upload(self.place, block)
+        )
+
+    def run(
+        self, queries: Any, want: Want, settings: Settings, sink: Sink, row_bytes: int = 0
+    ) -> None:
+        """Pass each batch's neighbours to `sink`, which may use `row_bytes` for each query."""
+        place, own = self.place, queries is None
+        queries = self.values if own else queries
+        count = queries.shape[0]
+        asked = Want(want.k + 1) if own and want.k is not None else want
+        if not count:
+            shape = 0, want.k or 1
+            sink(
+                slice(0, 0), Neighbors(place.full(shape, 1.0), place.full(shape, 0, place.xp.int64))
+            )
+            return
+
+        def answer(rows: slice, block: Any) -> None:
+            try:
+                found = schedule.search(block)
+            except TooWideError:
+                for half in spans(block.shape[0], (block.shape[0] + 1) // 2):
+                    answer(slice(rows.start + half.start, rows.start + half.stop), block[half, :])
+                return
+            if own:
+                found = without_self(place, found, place.arange(rows.start, rows.stop), want.k)
+            sink(rows, found)
+
+        def step(rows: slice, block: Any) -> None:
+            answer(rows, block)
+            progress.advance(rows.stop - rows.start)
+
+        with using(settings.n_jobs), place.active():
+            schedule = self.schedule(queries, asked, settings, row_bytes)
+            if count <= schedule.size:
+                answer(slice(0, count), self.load(queries, slice(0, count)))
+                return
+            batches, progress = spans(count, schedule.size), Progress(count, settings.progress)
+            try:
+                if schedule.threaded:
+                    parallel_map(lambda rows: step(rows, self.load(queries, rows)), batches)
+                elif place.is_host or not isinstance(queries, np.ndarray):
+                    for rows in batches:
+                        step(rows, self.load(queries, rows))
+                else:
+                    for rows, block in ahead(lambda rows: self.load(queries, rows), batches):
+                        step(rows, block)
+            finally:
+                progress.close()
+
+    def collect(
+        self,
+        queries: Any,
+        want: Want,
+        settings: Settings,
+        reduce: Reduce,
+        target: Place,
+        row_bytes: int = 0,
+    ) -> list[Array]:
+        """Arrays on `target` with a row for each query, from those that `reduce` makes of a batch."""
+        count = self.count if queries is None else queries.shape[0]
+        outputs: list[Array] = []
+        lock = threading.Lock()
+
+        def sink(rows: slice, found: Neighbors) -> None:
+            results = [_moved(result, target) for result in reduce(found)]
+            if rows.stop - rows.start == count:
+                outputs.extend(_compact(result) for result in results)
+                return
+            with lock:
+                if not outputs:
+                    outputs.extend([_empty_like(result, count) for result in results])
+            for output, result in zip(outputs, results, strict=True):
+                output[rows, ...] = result
+
+        self.run(queries, want, settings, sink, row_bytes)
+        return outputs
+
+    def collect_ragged(self, queries: Any, want: Want, settings: Settings, target: Place) -> Ragged:
+        pieces: dict[int, Ragged] = {}
+
+        def sink(rows: slice, found: Neighbors) -> None:
+            pieces[rows.start] = flattened(self.place, found, target)
+
+        self.run(queries, want, settings, sink)
+        arrays = zip(*(pieces[start] for start in sorted(pieces)), strict=True)
+        return Ragged(*(target.xp.concat(list(parts)) for parts in arrays))
+
+
+def flattened(place: Place, found: Neighbors, target: Place) -> Ragged:
+    xp, present = place.xp, found.indices != ABSENT
+    counts = xp.astype(xp.count_nonzero(present, axis=1), xp.int64, copy=False)
+    return Ragged(*map(target.put, (counts, found.distances[present], found.indices[present])))
+
+
+def _moved(result: Array, target: Place) -> Array:
+    if isinstance(result, np.ndarray) and (target is HOST or result.dtype.kind not in "biuf"):
+        return result
+    return target.put(result)
+
+
+def _compact(result: Array) -> Array:
+    return np.ascontiguousarray(result) if isinstance(result, np.ndarray) else result
+
+
+def _empty_like(result: Array, count: int) -> Array:
+    place = place_of(result)
+    with place.active():
+        return place.xp.empty((count, *result.shape[1:]), dtype=result.dtype, device=place.device)

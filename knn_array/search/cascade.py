@@ -1,0 +1,188 @@
+"""Screen, refine, check; and hand what is left to a wider or a finer screen, or to direct search."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+from ..core.devices import Array
+from ..core.rows import Rows
+from ..core.selection import (
+    ABSENT,
+    Neighbors,
+    kept,
+    ordered,
+    padded,
+    replaced,
+    smallest,
+    stacked,
+)
+from ..core.threads import parallel_map, spans
+from ..kernels.portable import PortableScreen
+from ..kernels.protocol import Candidates, Request, Screen
+from .direct import ENTRY_BYTES, check_width, search_directly
+from .index import Index
+from .planner import Plan
+from .request import Want
+
+# A retry is first tried on this many queries, and skipped if most of them fail.
+PILOT = 8
+# Past this share of the references, measuring candidates one by one is slower than tiles.
+WIDEST_SHARE = 1 / 12
+# Unsettled queries that justify a search for duplicates, which costs about as much as they do.
+STUBBORN = 16
+# Queries that justify a finer screen, with portable and with compiled direct distances.
+WORTH_FINER = {False: 4, True: 48}
+
+
+class Cascade:
+    """Answers one batch of queries from one index."""
+
+    def __init__(self, index: Index, plan: Plan, want: Want, memory: int) -> None:
+        self.index, self.plan, self.want, self.memory = index, plan, want, memory
+        self.place, self.measure = index.place, index.measure(plan.tuned)
+        self.references = index.prepare(plan.tuned)
+
+    def search(self, values: Array) -> Neighbors:
+        queries, xp, want = self.measure.prepare(values), self.place.xp, self.want
+        blanks = queries.blank is not None or self.references.blank is not None
+        if self.plan.screen is None or (blanks and want.k is None and want.radius >= 1):
+            return self._directly(queries)
+        if queries.blank is None:
+            return self._screened(queries)
+        # A blank query is at distance 1 from every row, so the first rows are its answer.
+        first = self.references[0 : want.k or 1]
+        found = search_directly(self.measure, queries, first, want, self.memory)
+        others = xp.nonzero(~queries.blank)[0]
+        if not others.shape[0]:
+            return found
+        return replaced(self.place, found, ~queries.blank, self._screened(queries[others]))
+
+    def _directly(self, queries: Rows) -> Neighbors:
+        return search_directly(
+            self.measure, queries, self.references, self.want, self.memory, self.plan.shares
+        )
+
+    def _primary(self) -> Screen:
+        assert self.plan.screen is not None
+        return self.index.screen(self.plan.screen, self.index.copies_for(self.want.k))
+
+    def _screened(self, queries: Rows) -> Neighbors:
+        place, xp, k = self.place, self.place.xp, self.want.k
+        bound = place.full(len(queries), self.want.radius) if k is None else None
+        found, sure = self._attempt_at_once(self._primary(), queries, bound, self.plan.room)
+        if xp.all(sure):
+            return found
+        if bound is None:
+            bound = xp.asarray(found.distances[:, -1], copy=True)
+        for screen, room, fresh in self._retries(lambda: queries[xp.nonzero(~sure)[0]]):
+            unsure = ~sure
+            left, known = queries[xp.nonzero(unsure)[0]], None if fresh and k else bound[unsure]
+            if len(left) > 4 * PILOT:
+                few = slice(0, len(left), len(left) // PILOT)
+                settled = self._attempt(
+                    screen, left[few], None if known is None else known[few], room
+                )[1]
+                if 2 * int(xp.count_nonzero(settled)) < PILOT:
+                    continue
+            better, sure[unsure] = self._attempt(screen, left, known, room)
+            check_width(len(queries), 0 if k else better.indices.shape[1], self.memory)
+            found = replaced(place, found, unsure, better)
+            if xp.all(sure):
+                return found
+            if k is not None:
+                bound = xp.minimum(bound, found.distances[:, -1])
+        better = self._directly(queries[xp.nonzero(~sure)[0]])
+        check_width(len(queries), 0 if k else better.indices.shape[1], self.memory)
+        return replaced(place, found, ~sure, better)
+
+    def _retries(self, unsettled: Callable[[], Rows]) -> Iterator[tuple[Screen, int, bool]]:
+        """(screen, room, whether to forget the distances found so far), cheapest first."""
+        index, plan, k = self.index, self.plan, self.want.k
+        if k is not None:
+            yield self._primary(), 2 * plan.room, False
+            index.stubborn += len(unsettled())
+            if index.stubborn >= STUBBORN:
+                index.find_copies(plan.tuned)
+            if index.copies_for(k) is not None:
+                yield self._primary(), 2 * plan.room, False
+        room, widest = 2 * plan.room, int(index.count * WIDEST_SHARE)
+        while room < widest:
+            room = min(16 * room, widest)
+            yield self._primary(), room, False
+
+        space, copies = index.space, index.copies_for(k)
+        assert space is not None
+        if space.norm != 2:
+            return
+        if (
+            plan.screen in ("bytes", "projected", "tensor")
+            and len(unsettled()) >= WORTH_FINER[plan.tuned]
+        ):
+            yield index.screen("portable", copies), room, True
+        left = unsettled()
+        if len(left) >= WORTH_FINER[plan.tuned]:
+            members = index.members(copies)
+            yield (
+                PortableScreen(
+                    space.centred_on(left), self.references, members, fine=True, stored=False
+                ),
+                room,
+                True,
+            )
+
+    def _attempt(
+        self, screen: Screen, queries: Rows, bound: Array | None, room: int
+    ) -> tuple[Neighbors, Array]:
+        """An answer for each query, and whether it is proven. `bound` caps the distances wanted."""
+        size = max(1, self.memory // (room * ENTRY_BYTES))
+        if len(queries) <= size:
+            return self._attempt_at_once(screen, queries, bound, room)
+        answers = []
+        for rows in spans(len(queries), size):
+            known = None if bound is None else bound[rows]
+            answers.append(self._attempt_at_once(screen, queries[rows], known, room))
+            check_width(
+                len(queries), 0 if self.want.k else answers[-1][0].indices.shape[1], self.memory
+            )
+        found, sure = zip(*answers, strict=True)
+        return stacked(self.place, found), self.place.xp.concat(list(sure))
+
+    def _attempt_at_once(
+        self, screen: Screen, queries: Rows, bound: Array | None, room: int
+    ) -> tuple[Neighbors, Array]:
+        place, xp, k, space = self.place, self.place.xp, self.want.k, screen.space
+        reach = None if bound is None else space.reach(bound, queries)
+        asked = 0 if k is None else math.ceil(k * space.surplus)
+        ids, horizon, floors = self._candidates(
+            screen, queries, Request(asked, reach, room, self.memory)
+        )
+        if k is None:
+            distances = self.measure.pairs(queries, self.references, ids)
+            within = kept(place, distances, ids, (distances <= self.want.radius) & (ids != ABSENT))
+            return ordered(place, *within, ids.shape[1]), reach <= horizon
+        if floors is not None and ids.shape[1] > 2 * k:
+            # The most promising few give a distance that rules most of the others out.
+            first = place.pick(ids, smallest(place, floors, 2 * k).indices)
+            kth = xp.sort(self.measure.pairs(queries, self.references, first), axis=1)[:, k - 1]
+            ids = kept(place, floors, ids, floors <= space.reach(kth, queries)[:, None]).indices
+        blank = self.index.blank_ids
+        if blank is not None:
+            first = blank[: min(k, blank.shape[0])]
+            ids = xp.concat([ids, xp.broadcast_to(first, (len(queries), first.shape[0]))], axis=1)
+        distances = self.measure.pairs(queries, self.references, ids)
+        found = padded(place, ordered(place, distances, ids, k), k)
+        return found, space.reach(found.distances[:, -1], queries) <= horizon
+
+    def _candidates(self, screen: Screen, queries: Rows, request: Request) -> Candidates:
+        shares = self.plan.shares if screen.divisible else 1
+        if shares == 1:
+            return screen.candidates(queries, request)
+        request = request._replace(memory=request.memory // shares)
+        parts = parallel_map(
+            lambda share: screen.candidates(queries, request._replace(share=(share, shares))),
+            range(shares),
+        )
+        xp, (ids, horizons, floors) = self.place.xp, zip(*parts, strict=True)
+        lowest = None if floors[0] is None else xp.concat(floors, axis=1)
+        return Candidates(xp.concat(ids, axis=1), xp.min(xp.stack(horizons), axis=0), lowest)

@@ -1,0 +1,130 @@
+"""One block of references on one device, and whatever has been built from it so far."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from ..core.devices import Array, place_of
+from ..core.distances import PortableArithmetic
+from ..core.measure import Backend, Measure
+from ..core.metrics import Metric
+from ..core.rows import Rows
+from ..core.threads import build_lock
+from ..kernels.portable import PortableScreen
+from ..kernels.protocol import Screen
+from ..kernels.spaces import Space, space_for
+from .duplicates import copy_numbers
+
+T = TypeVar("T")
+
+
+class Index:
+    """Everything is built on first use, and kept. `allowance` caps a screen's bytes."""
+
+    def __init__(self, values: Array, metric: Metric, allowance: float = math.inf) -> None:
+        self.values, self.metric, self.allowance = values, metric, allowance
+        self.place = place_of(values)
+        self.count, self.width = values.shape
+        self.built: dict[Hashable, Any] = {}
+        self.plans: dict[Hashable, Any] = {}
+        self.served = 0  # queries so far, over which a screen's cost can be spread
+        self.stubborn = 0  # queries that a screen could not settle
+
+    def once(self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self.built:
+            with build_lock():
+                if key not in self.built:
+                    self.built[key] = build()
+        result: T = self.built[key]
+        return result
+
+    def measure(self, tuned: bool) -> Measure:
+        return self.once(
+            ("measure", tuned), lambda: Measure(self.metric, self.place, self._backend(tuned))
+        )
+
+    def _backend(self, tuned: bool) -> Backend:
+        if not tuned:
+            return PortableArithmetic
+        if not self.place.is_host:
+            from ..kernels.cuda.arithmetic import device_arithmetic
+
+            return device_arithmetic
+        from ..kernels.cpu.exact import compiled_arithmetic
+
+        return compiled_arithmetic
+
+    def prepare(self, tuned: bool) -> Rows:
+        """Either arithmetic gives the same rows, so the first to be asked for prepares them."""
+        return self.once("rows", lambda: self.measure(tuned).prepare(self.values))
+
+    @property
+    def rows(self) -> Rows:
+        return self.prepare(tuned=False)
+
+    @property
+    def blank_ids(self) -> Array | None:
+        blank = self.rows.blank
+        return (
+            None if blank is None else self.once("blank", lambda: self.place.xp.nonzero(blank)[0])
+        )
+
+    def members(self, copies: int | None = None) -> Array | None:
+        """The rows that screens hold: none that is blank, and at most `copies` of any one."""
+
+        def choose() -> Array | None:
+            keep = None if copies is None else self.built["copy numbers"] < copies
+            if self.rows.blank is not None:
+                keep = ~self.rows.blank if keep is None else keep & ~self.rows.blank
+            return None if keep is None else self.place.xp.nonzero(keep)[0]
+
+        return self.once(("members", copies), choose)
+
+    def find_copies(self, tuned: bool) -> None:
+        self.once("copy numbers", lambda: copy_numbers(self.rows, self._backend(tuned)))
+
+    def copies_for(self, k: int | None) -> int | None:
+        """How many copies of a row a search must keep, or None if dropping some is no known gain."""
+        if k is None or "copy numbers" not in self.built:
+            return None
+        copies = 1 << (k - 1).bit_length()
+        xp, numbers = self.place.xp, self.built["copy numbers"]
+        many = self.once(("many", copies), lambda: bool(xp.max(numbers) >= 2 * copies + 16))
+        return copies if many else None
+
+    @property
+    def space(self) -> Space | None:
+        def build() -> Space | None:
+            members = self.members()
+            if members is not None and not members.shape[0]:
+                return None
+            return space_for(self.metric, self.rows, members)
+
+        return self.once("space", build)
+
+    def screen(self, kind: str, copies: int | None = None) -> Screen:
+        return self.once((kind, copies), lambda: self._build(kind, self.members(copies)))
+
+    def _build(self, kind: str, members: Array | None) -> Screen:
+        space, rows = self.space, self.rows
+        assert space is not None
+        if kind == "portable":
+            stored = 4 * self.count * (space.width + 1) <= self.allowance
+            return PortableScreen(space, rows, members, stored=stored)
+        if kind == "tensor":
+            from ..kernels.cuda.screens import device_screen
+
+            return device_screen(space, rows, members)
+        if kind == "tree":
+            from ..kernels.cpu.tree_screen import TreeScreen
+
+            return TreeScreen(space, rows, members)
+        from ..kernels.cpu.byte_screen import ByteScreen, best_tile
+
+        tile = best_tile(space.norm)
+        assert tile is not None
+        return ByteScreen(
+            self.built["projection"] if kind == "projected" else space, rows, members, tile
+        )

@@ -1,0 +1,39 @@
+"""Look at a sample of the data, to see whether a tree would prune it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..core.rows import Rows
+from ..core.threads import matmul
+from ..kernels.protocol import Request
+from ..kernels.spaces import Space
+from .index import Index
+
+PROBE_QUERIES = 32
+GLANCE_ELEMENTS = 1 << 16
+TREE_ROWS = 4096
+# Splitting a feature prunes little once neighbours are this many of its deviations apart.
+HOPELESS = 2.5
+
+
+def tree_is_plausible(index: Index, space: Space, queries: Rows) -> bool:
+    """A glance that needs no kernel."""
+    count = min(max(GLANCE_ELEMENTS // space.width, 128), 1024)
+    points = space.coordinates(index.rows.sample(count, index.members()), as_queries=False)
+    probes = space.coordinates(queries, as_queries=True)
+    squares = np.vecdot(points, points) - 2 * matmul(probes, points.T)
+    nearest = np.partition(squares, 1, axis=1)[:, 1] + np.vecdot(probes, probes)
+    return bool(np.sort(nearest)[len(nearest) // 2] < HOPELESS**2 * points.var(axis=0).max())
+
+
+def tree_share(index: Index, space: Space, queries: Rows, k: int) -> float:
+    """The share of the rows that a query would measure, from a tree over a sample."""
+    from ..kernels.cpu.tree_screen import TreeScreen
+
+    sample = index.rows.sample(min(TREE_ROWS, 16 * GLANCE_ELEMENTS // space.width), index.members())
+    thinning = len(sample) / index.count
+    request = Request(max(1, int(k * thinning)), None, 0, 0)
+    work = TreeScreen(space, sample, None, leaf=32).search(queries, request)[1]
+    share = min(1.0, work / len(queries) / len(sample))
+    return float(share * thinning ** (0.35 * (1 - share)))  # more rows bring neighbours closer

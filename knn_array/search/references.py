@@ -1,0 +1,238 @@
+"""Fitted references: one or more parts, searched one by one and merged by (distance, index)."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..core.devices import HOST, Array, Place, nearest_place, place_of
+from ..core.growing import appended
+from ..core.metrics import Metric
+from ..core.rows import Rows
+from ..core.selection import Neighbors, merged, renumbered, stacked
+from ..core.threads import parallel_map, spans, thread_count, using
+from ..core.validation import check_values, checked, is_read_only_map
+from .batches import Schedule, Searcher
+from .cascade import Cascade
+from .direct import ENTRY_BYTES, check_width
+from .index import Index
+from .planner import WORTH_THREADS, Plan, plan_for, require_tuned
+from .request import Settings, Want
+
+# A batch should take this long: far above its overhead, and short enough to balance threads.
+BATCH_SECONDS = 0.04
+# Fewer queries than this share each read of the references too little...
+EFFICIENT_BATCH = 256
+# ...unless they would take longer than this, and so delay Ctrl-C.
+LONGEST_BATCH_SECONDS = 0.4
+DEVICE_BATCH = 1 << 14
+# Device bytes for each value of resident references, beyond the value itself: the screens.
+DEVICE_INDEX_BYTES = 6
+
+
+class Part:
+    """Successive references. Without an `index`, they are too large to keep one."""
+
+    def __init__(self, values: Array, metric: Metric, place: Place, settings: Settings) -> None:
+        self.values, self.count = values, values.shape[0]
+        self.index: Index | None = None
+        memory, elements = settings.memory(place), math.prod(values.shape)
+        free, at_home = place.free_bytes(), place_of(values) == place
+        if place.is_host and is_read_only_map(values):
+            rewritten = metric.transform is not None or metric.lift == "sphere"
+            if elements * (12 if rewritten else 1) + 64 * self.count <= memory // 2:
+                self.index = Index(values, metric, allowance=memory // 2)
+        elif free is None:
+            self.index = Index(place.put(values), metric)
+        elif elements * (DEVICE_INDEX_BYTES + (0 if at_home else 8)) <= 0.6 * free:
+            self.values = place.put(values)
+            self.index = Index(self.values, metric)
+        if self.index is not None:
+            self.values = self.index.values
+
+
+class References(Searcher):
+    def __init__(self, parts: Sequence[Part], metric: Metric, place: Place) -> None:
+        self.parts, self.metric, self.place = tuple(parts), metric, place
+        self.count, self.width = sum(part.count for part in parts), parts[0].values.shape[1]
+        self.limit = metric.limit(self.width)
+
+    @classmethod
+    def fit(
+        cls,
+        values: Array,
+        metric: Metric,
+        place: Place,
+        settings: Settings,
+        name: str,
+        *,
+        copy: bool,
+    ) -> References:
+        source = place_of(values)
+        with using(settings.n_jobs), source.active():
+            copy = copy and not is_read_only_map(values)
+            limit = metric.limit(values.shape[1])
+            kept = checked(values, name, limit, metric.allows_nan, copy=copy and source == place)
+            part = Part(kept, metric, place, settings)
+            shares_memory = part.values is values or (
+                source != place and not place.is_cuda and not source.is_cuda
+            )
+            if copy and shares_memory:
+                own = place_of(part.values).xp.asarray(part.values, copy=True)
+                part = Part(own, metric, place, settings)
+        if settings.algorithm == "tuned":
+            require_tuned(metric, place)
+        return cls([part], metric, place)
+
+    def extended(self, more: References, settings: Settings) -> References:
+        """These references and then those."""
+
+        def join(first: Part, second: Part) -> Part | None:
+            if any(part.index is None or is_read_only_map(part.values) for part in (first, second)):
+                return None
+            return Part(_joined([first, second]), self.metric, self.place, settings)
+
+        return References(appended(self.parts, more.parts[0], join), self.metric, self.place)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only Dask pickles these. Screens are rebuilt, and a GPU means the worker's own."""
+        return _arrived, (HOST.put(self.values), self.metric, self.place.is_cuda)
+
+    def __sizeof__(self) -> int:
+        """Tells Dask that moving these references is dear."""
+        return self.count * self.width * 8
+
+    @property
+    def values(self) -> Array:
+        return self.parts[0].values if len(self.parts) == 1 else _joined(self.parts)
+
+    def check(self, block: Array) -> None:
+        with place_of(block).active():
+            check_values(block, "The query array", self.limit, self.metric.allows_nan)
+
+    def _plan(
+        self, index: Index, queries: Array, want: Want, settings: Settings
+    ) -> tuple[Plan, Want]:
+        def sample(count: int) -> Array:
+            source = place_of(queries)
+            with source.active():
+                block = Rows(source, queries).sample(count).values
+            self.check(block)
+            return self.place.put(block)
+
+        want = want if want.k is None or want.k <= index.count else Want(index.count)
+        return plan_for(index, settings.algorithm, want, queries.shape[0], sample), want
+
+    def explain(self, queries: Array, want: Want, settings: Settings) -> str:
+        with using(settings.n_jobs), self.place.active():
+            return "\n".join(
+                "in blocks, each planned as it is loaded"
+                if part.index is None
+                else self._plan(part.index, queries, want, settings)[0].describe()
+                for part in self.parts
+            )
+
+    def schedule(self, queries: Array, want: Want, settings: Settings, row_bytes: int) -> Schedule:
+        memory, count = settings.memory(self.place), queries.shape[0]
+        indexes = [part.index for part in self.parts if part.index is not None]
+        if len(indexes) < len(self.parts):
+            row_bytes += 8 * self.width + 2 * ENTRY_BYTES * (want.k or 32)
+            search = functools.partial(
+                self._search_in_blocks, want=want, settings=settings, memory=memory
+            )
+            return Schedule(max(1, memory // 4 // row_bytes), False, search)
+
+        plans = [self._plan(index, queries, want, settings) for index in indexes]
+        size, threads = self._batching([plan for plan, _ in plans], want, count, memory, row_bytes)
+        cascades = [
+            Cascade(index, *plan, memory // threads)
+            for index, plan in zip(indexes, plans, strict=True)
+        ]
+        if len(cascades) == 1:
+            return Schedule(size, threads > 1, cascades[0].search)
+        searches = [(cascade.search, cascade.index.count) for cascade in cascades]
+        return Schedule(size, threads > 1, lambda block: self._merge(block, searches, want, memory))
+
+    def _batching(
+        self, plans: list[Plan], want: Want, count: int, memory: int, row_bytes: int
+    ) -> tuple[int, int]:
+        """The queries in a batch, and the threads that run batches side by side."""
+        if count == 1:
+            return 1, 1
+        seconds = sum(plan.seconds for plan in plans)
+        threaded = seconds * count > 2 * WORTH_THREADS and all(plan.shares == 1 for plan in plans)
+        threads = thread_count() if threaded and self.metric.function is None else 1
+        entries = max(plan.entries for plan in plans) + (want.k or 0) * len(plans)
+        size = memory // threads // (row_bytes + 32 * self.width + ENTRY_BYTES * entries)
+        if self.place.is_host:
+            efficient = min(EFFICIENT_BATCH, max(24, LONGEST_BATCH_SECONDS / seconds))
+            size = min(size, int(max(BATCH_SECONDS / seconds, efficient)))
+        else:
+            size = min(size, DEVICE_BATCH)
+        batches = -(-count // max(1, size))
+        batches += -batches % threads
+        return -(-count // batches), threads
+
+    def _merge(
+        self,
+        block: Array,
+        searches: Sequence[tuple[Callable[[Array], Neighbors], int]],
+        want: Want,
+        memory: int,
+    ) -> Neighbors:
+        best, offset = None, 0
+        for search, count in searches:
+            distances, ids = search(block)
+            found = Neighbors(distances, renumbered(self.place, ids, offset))
+            best = found if best is None else merged(self.place, [best, found], want.k)
+            check_width(block.shape[0], 0 if want.k else best.indices.shape[1], memory)
+            offset += count
+        assert best is not None
+        return best
+
+    def _search_in_blocks(
+        self, queries: Array, want: Want, settings: Settings, memory: int
+    ) -> Neighbors:
+        """Load, index, search and drop each block of references in turn."""
+
+        def search(source: Index | Array, block: Array) -> Neighbors:
+            index = (
+                source if isinstance(source, Index) else Index(self.place.put(source), self.metric)
+            )
+            plan, asked = self._plan(index, block, want, settings)
+            size, threads = self._batching([plan], asked, block.shape[0], memory // 4, 0)
+            cascade = Cascade(index, plan, asked, memory // 4 // threads)
+            with using(threads if threads > 1 or plan.shares == 1 else settings.n_jobs):
+                answers = parallel_map(
+                    lambda rows: cascade.search(block[rows, :]), spans(block.shape[0], size)
+                )
+            check_width(
+                block.shape[0], 0 if want.k else max(a.indices.shape[1] for a in answers), memory
+            )
+            return stacked(self.place, answers)
+
+        block_rows = max(1, memory // 2 // (14 * self.width + 64))
+        searches: list[tuple[Any, int]] = []
+        for part in self.parts:
+            if part.index is not None:
+                searches.append((functools.partial(search, part.index), part.count))
+            else:
+                blocks = (part.values[rows, :] for rows in spans(part.count, block_rows))
+                searches += [(functools.partial(search, block), block.shape[0]) for block in blocks]
+        return self._merge(queries, searches, want, memory)
+
+
+def _joined(parts: Sequence[Part]) -> Array:
+    place = place_of(parts[0].values)
+    with place.active():
+        arrays = [place.put(part.values) for part in parts]
+        if any(array.dtype != arrays[0].dtype for array in arrays):
+            arrays = [place.widen(array) for array in arrays]
+        return place.xp.concat(arrays)
+
+
+def _arrived(values: Array, metric: Metric, on_gpu: bool) -> References:
+    place = nearest_place("cuda" if on_gpu else "cpu")
+    return References([Part(values, metric, place, Settings())], metric, place)

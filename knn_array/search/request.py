@@ -1,0 +1,55 @@
+"""What a search is asked for, and the settings that it runs under."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..core.devices import Place
+from ..core.validation import check_number, check_option
+
+ALGORITHMS = ("auto", "portable", "tuned", "brute", "kd_tree", "ball_tree")
+MIB = 1 << 20
+HOST_MEMORY = 256 * MIB
+# Larger batches than this allows gain nothing on a GPU.
+DEVICE_MEMORY = 8192 * MIB
+
+
+class Want(NamedTuple):
+    """The k nearest or, where k is None, everything within the radius."""
+
+    k: int | None
+    radius: float = 0.0
+
+
+class TooWideError(Exception):
+    """A batch's neighbours within a radius do not fit the working memory. Split it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """Choices that change time and memory, and never an answer."""
+
+    algorithm: str = "auto"
+    n_jobs: int | None = None
+    working_memory: float | None = None
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        check_option(self.algorithm, "algorithm", ALGORITHMS)
+        check_option(self.progress, "progress", (True, False))
+        if self.working_memory is not None:
+            check_number(self.working_memory, "working_memory")
+        n_jobs: Any = self.n_jobs
+        if n_jobs is not None and (not isinstance(n_jobs, numbers.Integral) or n_jobs == 0):
+            raise ValueError(
+                f"n_jobs={n_jobs!r} is not valid; pass a count, or None for all cores."
+            )
+
+    def memory(self, place: Place) -> int:
+        """Bytes of working memory for one call, across all its threads."""
+        if self.working_memory is not None:
+            return int(min(self.working_memory * MIB, 2**60))
+        free = place.free_bytes()
+        return HOST_MEMORY if free is None else min(free // 3, DEVICE_MEMORY)
