@@ -1,0 +1,150 @@
+"""Classification by a vote of the neighbours."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+
+from ..core import votes
+from ..core.devices import HOST, Array
+from ..core.labels import as_labels
+from ..core.validation import as_weights, check_lengths, check_option
+from ..search.batches import Searcher
+from .base import Fitted
+from .searches import KSearch, RadiusSearch, to_host
+from .supervised import Supervised
+from .targets import Targets, checked_class_weight, label_targets
+from .voting import Voting
+
+
+def correct(predicted: Array, y: Any) -> Array:
+    """Whether every output of each row is right."""
+    truth = as_labels(to_host(y)[0], "y")
+    check_lengths(len(predicted), len(truth), "y")
+    kinds = {truth.dtype.kind, predicted.dtype.kind}
+    if kinds & set("UST") and kinds & set("biuf"):
+        raise ValueError(
+            f"y is {truth.dtype}, but the fitted labels are {predicted.dtype}; use one type."
+        )
+    return (truth.reshape(predicted.shape) == predicted).reshape(len(truth), -1).all(axis=1)
+
+
+@dataclass(repr=False, eq=False)
+class Classifier(ClassifierMixin, Supervised):  # type: ignore[misc]
+    _: KW_ONLY
+    class_weight: Any = None
+    tie_break: str = "smallest"
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_option(self.tie_break, "tie_break", votes.TIE_BREAKS)
+
+    def _targets_from(
+        self, y: Any, sample_weight: Any, searcher: Searcher, adding: bool
+    ) -> Targets:
+        targets = label_targets(y, sample_weight, searcher.count, searcher.place)
+        targets.class_weight = checked_class_weight(
+            self.class_weight, targets.classes or [], not adding
+        )
+        return targets
+
+    def _attributes(self, fitted: Fitted) -> dict[str, Any]:
+        targets = fitted.targets
+        assert targets is not None
+        assert targets.classes is not None
+        classes = targets.classes[0] if targets.flat else targets.classes
+        return super()._attributes(fitted) | {"classes_": classes, "outputs_2d_": not targets.flat}
+
+    def _voting(self) -> Voting:
+        self._check_parameters()
+        outliers = getattr(self, "outlier_label_", None)
+        return Voting(
+            self.weights, self.temperature, isinstance(self, RadiusSearch), self.tie_break, outliers
+        )
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Add rows. The answers equal those of one fit on all of them; new labels are welcome.
+
+        `classes` is accepted for scikit-learn's sake, and is not needed.
+        """
+        return self._fit(X, y, sample_weight, adding=True)
+
+    def predict(self, X: Any) -> Array:
+        """Each query's label. With X=None, each fitted row's, with that row left out."""
+        return self._answer(X, self._want(X is None), self._voting().labels, 1024)[0]
+
+    def predict_proba(self, X: Any) -> Any:
+        """Each class's share of the votes, in the order of `classes_`; a list for many outputs."""
+        want = self._want(X is None)
+        columns = sum(map(len, self.classes_)) if self.outputs_2d_ else len(self.classes_)
+        shares = self._answer(X, want, self._voting().probabilities, 32 * columns)
+        return shares if self.outputs_2d_ else shares[0]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of queries whose label is right."""
+        weights = (
+            None
+            if sample_weight is None
+            else as_weights(to_host(sample_weight)[0], "sample_weight")
+        )
+        return float(np.average(correct(to_host(self.predict(X))[0], y), weights=weights))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+@dataclass(repr=False, eq=False)
+class KNeighborsClassifier(KSearch, Classifier):
+    """Classifies each query by a vote of its `n_neighbors` nearest rows.
+
+    It takes scikit-learn's parameters. docs/api.md describes those that it adds.
+    """
+
+
+@dataclass(repr=False, eq=False)
+class RadiusNeighborsClassifier(RadiusSearch, Classifier):
+    """Classifies each query by a vote of the rows within `radius`.
+
+    A query with none is an error, unless `outlier_label` is a label or "most_frequent".
+    """
+
+    _: KW_ONLY
+    outlier_label: Any = None
+
+    def _attributes(self, fitted: Fitted) -> dict[str, Any]:
+        assert fitted.targets is not None
+        return super()._attributes(fitted) | {
+            "outlier_label_": self._outlier_labels(fitted.targets)
+        }
+
+    def _outlier_labels(self, targets: Targets) -> list[Any] | None:
+        given, classes = self.outlier_label, targets.classes or []
+        if given is None:
+            return None
+        if isinstance(given, str) and given == "most_frequent":
+            columns = HOST.put(targets.whole().columns)
+            return [
+                c[np.bincount(codes).argmax()] for c, codes in zip(classes, columns, strict=True)
+            ]
+        labels = list(given) if np.ndim(given) else [given] * len(classes)
+        if len(labels) != len(classes):
+            raise ValueError(
+                f"outlier_label has {len(labels)} labels; pass one for each of {len(classes)} outputs."
+            )
+        for label, known in zip(labels, classes, strict=True):
+            if np.ndim(label) or not _holds(known.dtype, label):
+                raise TypeError(
+                    f"outlier_label={label!r} does not suit labels of {known.dtype}; use that type."
+                )
+        return labels
+
+
+def _holds(dtype: np.dtype[Any], label: Any) -> bool:
+    if dtype.kind == "O" or isinstance(label, str) or dtype.kind == "U":
+        return dtype.kind == "O" or isinstance(label, str) == (dtype.kind == "U")
+    return bool(np.array(label).astype(dtype) == label)

@@ -1,0 +1,73 @@
+"""Regression by a weighted mean of the neighbours."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, Self
+
+from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
+
+from ..core.devices import Array, place_of, unwrap
+from ..search.batches import Searcher
+from .base import is_dask
+from .searches import KSearch, RadiusSearch, to_host
+from .supervised import Supervised
+from .targets import Targets, number_targets
+from .voting import Voting
+
+
+@dataclass(repr=False, eq=False)
+class Regressor(RegressorMixin, Supervised):  # type: ignore[misc]
+    def _targets_from(
+        self, y: Any, sample_weight: Any, searcher: Searcher, adding: bool
+    ) -> Targets:
+        return number_targets(y, sample_weight, searcher.count, searcher.place)
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add rows. The answers equal those of one fit on all of them."""
+        return self._fit(X, y, sample_weight, adding=True)
+
+    def predict(self, X: Any) -> Array:
+        """Each query's float64 estimate. With X=None, each fitted row's, with that row left out."""
+        self._check_parameters()
+        voting = Voting(self.weights, self.temperature, isinstance(self, RadiusSearch))
+        want, targets = self._want(X is None), self._model.targets
+        assert targets is not None
+        return self._answer(X, want, voting.averages, 32 * (want.k or 32) * targets.outputs)[0]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination, R squared."""
+        truth, predicted, weights = (to_host(a)[0] for a in (y, self.predict(X), sample_weight))
+        return float(r2_score(truth, predicted, sample_weight=weights))
+
+
+@dataclass(repr=False, eq=False)
+class KNeighborsRegressor(KSearch, Regressor):
+    """Estimates each query's target from its `n_neighbors` nearest rows.
+
+    It takes scikit-learn's parameters. docs/api.md describes those that it adds.
+    """
+
+
+@dataclass(repr=False, eq=False)
+class RadiusNeighborsRegressor(RadiusSearch, Regressor):
+    """Estimates each query's target from the rows within `radius`."""
+
+    def predict(self, X: Any) -> Array:
+        """As in scikit-learn, a query with no neighbour gets NaN, with a warning."""
+        predicted = super().predict(X)
+        if not is_dask(predicted) and _has_nan(unwrap(predicted)[0]):
+            warnings.warn(
+                "One or more samples have no neighbors within specified radius; predicting NaN. "
+                "Raise radius to avoid it.",
+                stacklevel=2,
+            )
+        return predicted
+
+
+def _has_nan(values: Array) -> bool:
+    place = place_of(values)
+    with place.active():
+        return bool(place.xp.any(place.xp.isnan(values)))

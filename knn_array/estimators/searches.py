@@ -1,0 +1,153 @@
+"""The methods that return neighbours: the k nearest, those within a radius, and their graphs."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import sklearn
+
+from ..core.devices import HOST, Array, Origin
+from ..core.selection import Neighbors
+from ..core.validation import check_k, check_number, check_option
+from ..search.batches import Ragged
+from ..search.request import Want
+from .base import NeighborsBase, is_dask
+from .storage import on_host
+
+MODES = ("connectivity", "distance")
+
+
+def _both(targets: None, found: Neighbors) -> tuple[Array, Array]:
+    return found
+
+
+def _indices(targets: None, found: Neighbors) -> tuple[Array]:
+    return (found.indices,)
+
+
+def _graph(found: Ragged, mode: str, columns: int) -> Any:
+    """Explicit zeros are kept: they are neighbours at distance 0."""
+    data = found.distances if mode == "distance" else np.ones(len(found.indices))
+    arrays = sklearn.get_config().get("sparse_interface") == "sparray"
+    kind = scipy.sparse.csr_array if arrays else scipy.sparse.csr_matrix
+    pointers = np.cumulative_sum(found.counts, include_initial=True)
+    return kind((data, found.indices, pointers), shape=(len(found.counts), columns))
+
+
+@dataclass(repr=False, eq=False)
+class KSearch(NeighborsBase):
+    n_neighbors: int = 5
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_k(self.n_neighbors, name="n_neighbors")
+
+    def _want(self, own: bool, k: int | None = None) -> Want:
+        k, available = self.n_neighbors if k is None else k, self._model.searcher.count - own
+        if type(k) is int and 0 < k <= available:
+            return Want(k)
+        what = f"{'other ' * own}fitted rows (n_samples = {available + own})"
+        return Want(check_k(k, available, "n_neighbors", what))
+
+    def kneighbors(
+        self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
+    ) -> Any:
+        """(distances, indices) of each query's nearest rows, ordered by both.
+
+        Without X, each fitted row is a query, and is left out of its own neighbours.
+        """
+        want = KSearch._want(self, X is None, n_neighbors)
+        if return_distance:
+            return Neighbors(*self._answer(X, want, _both))
+        return self._answer(X, want, _indices)[0]
+
+    def kneighbors_graph(
+        self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
+    ) -> Any:
+        """The neighbours as a SciPy CSR matrix, (queries, fitted rows), of ones or of distances."""
+        check_option(mode, "mode", MODES)
+        distances, indices = to_host(*self.kneighbors(X, n_neighbors))
+        counts = np.full(len(indices), indices.shape[1])
+        return _graph(
+            Ragged(counts, distances.ravel(), indices.ravel()), mode, self._model.searcher.count
+        )
+
+
+def to_host(*arrays: Any) -> list[Any]:
+    """Results of any kind, lazy ones included, as NumPy."""
+    if is_dask(arrays[0]):
+        import dask
+
+        arrays = dask.compute(*arrays)
+    return [on_host(array) for array in arrays]
+
+
+@dataclass(repr=False, eq=False)
+class RadiusSearch(NeighborsBase):
+    radius: float = 1.0
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        self._radius(self.radius, self.metric)
+
+    @staticmethod
+    def _radius(radius: Any, metric: Any) -> float:
+        if metric == "inner_product" and isinstance(radius, int | float) and radius < 0:
+            return float(radius)  # its distances are negated products
+        return check_number(radius, "radius", may_be_zero=True)
+
+    def _want(self, own: bool, radius: float | None = None) -> Want:  # type: ignore[override]
+        return Want(
+            None, self._radius(self.radius if radius is None else radius, self._model.metric[0])
+        )
+
+    def _within(self, X: Any, radius: float | None, for_scipy: bool) -> tuple[Ragged, Origin]:
+        want, searcher = RadiusSearch._want(self, X is None, radius), self._model.searcher
+        queries, origin = self._queries(X)
+        target = HOST if for_scipy else origin.place
+        if is_dask(queries) or searcher.is_sharded:
+            from ..search.shards import gather_within
+
+            return Ragged(
+                *map(target.put, gather_within(searcher, queries, want, self._settings()))
+            ), origin
+        return searcher.collect_ragged(queries, want, self._settings(), target), origin
+
+    def radius_neighbors(
+        self,
+        X: Any = None,
+        radius: float | None = None,
+        return_distance: bool = True,
+        sort_results: bool = False,
+    ) -> Any:
+        """(distances, indices) within the radius, edge included: an object array of arrays each.
+
+        They are always ordered by (distance, index), whatever `sort_results` is.
+        """
+        found, origin = self._within(X, radius, for_scipy=False)
+        ends = np.cumulative_sum(HOST.put(found.counts), include_initial=True).tolist()
+
+        def split(flat: Array) -> Array:
+            flat = origin.give(flat)
+            return np.fromiter(
+                (flat[a:b] for a, b in itertools.pairwise(ends)), object, len(ends) - 1
+            )
+
+        if return_distance:
+            return Neighbors(split(found.distances), split(found.indices))
+        return split(found.indices)
+
+    def radius_neighbors_graph(
+        self,
+        X: Any = None,
+        radius: float | None = None,
+        mode: str = "connectivity",
+        sort_results: bool = False,
+    ) -> Any:
+        """The rows within the radius as a SciPy CSR matrix, each row ordered by distance."""
+        check_option(mode, "mode", MODES)
+        return _graph(self._within(X, radius, for_scipy=True)[0], mode, self._model.searcher.count)

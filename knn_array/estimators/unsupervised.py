@@ -1,0 +1,94 @@
+"""Neighbours without targets: searches, graphs and the graph transformer."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Self
+
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+
+from ..core.validation import check_option
+from ..search.request import Want
+from .base import NeighborsBase
+from .searches import MODES, KSearch, RadiusSearch
+
+
+@dataclass(repr=False, eq=False)
+class Unsupervised(NeighborsBase):
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Keep the rows. y is ignored."""
+        return self._fit(X)
+
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Add rows, numbered after those already there."""
+        return self._fit(X, adding=True)
+
+
+@dataclass(repr=False, eq=False)
+class NearestNeighbors(KSearch, RadiusSearch, Unsupervised):  # type: ignore[misc]
+    """Finds the k nearest rows, or those within a radius."""
+
+    n_neighbors: int = 5
+    radius: float = field(default=1.0, kw_only=True)
+
+
+@dataclass(repr=False, eq=False)
+class KNeighborsTransformer(
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, KSearch, Unsupervised
+):  # type: ignore[misc]
+    """Turns rows into a sparse graph of their neighbours, for estimators that take one.
+
+    In "distance" mode each row has one more entry, since a fitted row is its own neighbour.
+    """
+
+    _: KW_ONLY
+    mode: str = "distance"
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_option(self.mode, "mode", MODES)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self._model.searcher.count
+
+    def _want(self, own: bool, k: int | None = None) -> Want:
+        return super()._want(own, self.n_neighbors + (self.mode == "distance"))
+
+    def transform(self, X: Any) -> Any:
+        return self.kneighbors_graph(X, self._want(X is None).k, self.mode)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64"]
+        return tags
+
+
+def _fitted_with_queries(
+    X: Any, mode: str, include_self: Any, options: dict[str, Any]
+) -> tuple[Any, Any]:
+    check_option(include_self, "include_self", (True, False, "auto"))
+    model = X if isinstance(X, NeighborsBase) else NearestNeighbors(copy=False, **options).fit(X)
+    included = mode == "connectivity" if include_self == "auto" else include_self
+    return model, (model._model.searcher.values if X is model else X) if included else None
+
+
+def kneighbors_graph(
+    X: Any,
+    n_neighbors: int,
+    *,
+    mode: str = "connectivity",
+    include_self: Any = False,
+    **options: Any,
+) -> Any:
+    """The graph of each row's nearest rows. `options` are those of NearestNeighbors."""
+    model, queries = _fitted_with_queries(X, mode, include_self, options)
+    return model.kneighbors_graph(queries, n_neighbors, mode)
+
+
+def radius_neighbors_graph(
+    X: Any, radius: float, *, mode: str = "connectivity", include_self: Any = False, **options: Any
+) -> Any:
+    """The graph of the rows within a radius of each. `options` are those of NearestNeighbors."""
+    model, queries = _fitted_with_queries(X, mode, include_self, options)
+    return model.radius_neighbors_graph(queries, radius, mode)
