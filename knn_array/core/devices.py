@@ -91,6 +91,22 @@ class Place:
             columns = columns + self.arange(0, count * width, width)[:, None]
         return self.gather(self.xp.reshape(values, (count * width,)), columns)
 
+    def compact(self, array: Array) -> Array:
+        """The array with its rows one after another, copied only if they are not."""
+        if self.is_host or self.is_cuda:
+            return array if array.flags.c_contiguous else array.copy(order="C")
+        return array
+
+    def squares(self, points: Array) -> Array:
+        """Each row's squared length, summed in any order: for screens, never for an answer."""
+        return np.vecdot(points, points) if self.is_host else self.xp.sum(points * points, axis=1)
+
+    def clip(self, values: Array, low: float, high: float) -> Array:
+        """The compatibility layer's `clip` synchronises a GPU."""
+        if self.is_host:
+            return values.clip(low, high)
+        return self.xp.minimum(self.xp.maximum(values, low), high)
+
     def free_bytes(self) -> int | None:
         """Memory that new arrays can use, on a device that has less than the host."""
         if not self.is_cuda:

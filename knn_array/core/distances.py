@@ -72,8 +72,7 @@ class PortableArithmetic:
         return self._finish(a.shape[0], totals)
 
     def _by_feature(self, rows: Rows) -> Array:
-        xp, turned = self.place.xp, rows.read().T
-        return xp.reshape(xp.reshape(turned, (-1,)), turned.shape)  # a contiguous copy
+        return self.place.compact(rows.read().T)
 
     def dense(self, queries: Rows, references: Rows, out: Array | None = None) -> Array:
         count, total, width = len(queries), len(references), references.width

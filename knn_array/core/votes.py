@@ -70,7 +70,7 @@ def _total(place: Place, weights: Array) -> Array:
     if not place.xp.all((total > 0.0) & (total < place.xp.inf)):
         raise ValueError(
             "The weights of a query's neighbours are all zero, or overflow; "
-            "ask for more neighbours, or change weights, sample_weight or class_weight."
+            "ask for more neighbours, or change the weighting, or the sample or class weights."
         )
     return total[:, None]
 

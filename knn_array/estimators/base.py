@@ -5,7 +5,7 @@ from __future__ import annotations
 from copy import deepcopy
 import functools
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -47,6 +47,7 @@ class Fitted:
     metric: tuple[Any, Any, Any]  # metric, p and metric_params, as they were at fit
     columns: list[Any] | None
     device: str  # where the model belongs, though it may be loaded where that is missing
+    origin: Origin = FROM_HOST  # of the fitted rows, whose kind results have when X is None
 
 
 @dataclass(repr=False, eq=False)
@@ -112,7 +113,7 @@ class NeighborsBase(BaseEstimator):  # type: ignore[misc]
             searcher = self._searcher(values, spec, place, copy=self.copy)
             targets = self._make_targets(y, sample_weight, searcher, adding)
         columns = column_names(X)
-        fitted = Fitted(searcher, targets, spec, columns, storage.device_name(place))
+        fitted = Fitted(searcher, targets, spec, columns, storage.device_name(place), home)
         attributes = self._attributes(fitted)
         if columns is not None or hasattr(self, "feature_names_in_"):
             validate_data(self, X if columns else np.empty((0, 1)), skip_check_array=True)
@@ -135,7 +136,7 @@ class NeighborsBase(BaseEstimator):  # type: ignore[misc]
             if old.targets is not None and targets is not None:
                 targets = old.targets.extended(targets)
             searcher = old.searcher.extended(more, settings)
-        fitted = Fitted(searcher, targets, old.metric, old.columns, old.device)
+        fitted = replace(old, searcher=searcher, targets=targets)
         vars(self).update(self._attributes(fitted), _fitted=fitted)
         return self
 
@@ -166,7 +167,7 @@ class NeighborsBase(BaseEstimator):  # type: ignore[misc]
     def _queries(self, X: Any) -> tuple[Any, Origin]:
         model = self._model
         if X is None:
-            return None, Origin(model.searcher.place) if self.device is None else FROM_HOST
+            return None, model.origin
         if model.columns is not None or (type(X) is not np.ndarray and hasattr(X, "columns")):
             validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
             check_same_columns(model.columns, X)
@@ -215,9 +216,7 @@ class NeighborsBase(BaseEstimator):  # type: ignore[misc]
             old = self._fitted
             place = place or old.searcher.place
             searcher = self._searcher(old.searcher.values, old.metric, place, copy=False)
-            self._fitted = Fitted(
-                searcher, old.targets, old.metric, old.columns, storage.device_name(place)
-            )
+            self._fitted = replace(old, searcher=searcher, device=storage.device_name(place))
         return self
 
     def __getstate__(self) -> dict[str, Any]:

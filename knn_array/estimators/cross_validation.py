@@ -140,6 +140,7 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):  # type: ignore[misc]
             )
 
         self.cv_results_ = _results(candidates, scores, times)
+        self.standard_errors_ = scores.std(axis=1) / np.sqrt(max(1, scores.shape[1] - 1))
         self.best_index_ = self._choose(candidates, scores)
         self.best_params_ = dict(candidates[self.best_index_])
         self.best_score_ = float(self.cv_results_["mean_test_score"][self.best_index_])
@@ -171,7 +172,7 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):  # type: ignore[misc]
         best = int(min(tied, key=lambda i: candidates[i]["n_neighbors"]))
         if not self.one_standard_error or scores.shape[1] < 2:
             return best
-        close = np.flatnonzero(means >= means[best] - standard_errors(scores)[best])
+        close = np.flatnonzero(means >= means[best] - self.standard_errors_[best])
         smoothness = [
             (candidates[i]["n_neighbors"], candidates[i]["weights"] == "uniform") for i in close
         ]
@@ -223,11 +224,6 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):  # type: ignore[misc]
         tags = super().__sklearn_tags__()
         tags.input_tags = self._estimator().__sklearn_tags__().input_tags
         return tags
-
-
-def standard_errors(scores: Array) -> Array:
-    """Of each candidate's mean, from scores of shape (candidates, folds)."""
-    return scores.std(axis=1) / np.sqrt(max(1, scores.shape[1] - 1))
 
 
 def _results(candidates: list[Candidate], scores: Array, times: Array) -> dict[str, Any]:

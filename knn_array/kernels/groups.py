@@ -17,6 +17,10 @@ from .protocol import Candidates, Request
 from .spaces import Space
 
 
+# Minima sorted for each neighbour: the k-th best of so many is nearly the k-th best of all.
+POOL_PER_NEIGHBOUR = 16
+
+
 class Bound(Protocol):
     """How a batch of queries' scores relate to their distances in the space."""
 
@@ -31,8 +35,14 @@ class Bound(Protocol):
 
 
 class Chunk(NamedTuple):
+    """`open(queries, groups, threshold)` gives (queries, scores, each group's first row).
+
+    It may split the groups, and leave out those parts whose minimum is above the threshold.
+    """
+
     minima: Array  # (queries, groups)
-    open: Callable[[Array, Array], tuple[Array, Array]]  # (query, group) pairs -> scores, ids
+    stride: int  # between the rows of a group's members
+    open: Callable[[Array, Array, Array], tuple[Array, Array, Array]]
 
 
 class Hits:
@@ -44,11 +54,21 @@ class Hits:
         self.parts: list[tuple[Array, Array, Array]] = []
         self.size = 0
 
-    def add(self, owners: Array, scores: Array, ids: Array, threshold: Array) -> None:
-        xp, gather = self.place.xp, self.place.gather
-        passed = xp.nonzero(xp.reshape(scores <= gather(threshold, owners)[:, None], (-1,)))[0]
-        flat = (gather(xp.reshape(array, (-1,)), passed) for array in (scores, ids))
-        self.parts.append((gather(owners, passed // scores.shape[1]), next(flat), next(flat)))
+    def add(self, chunk: Chunk, threshold: Array) -> None:
+        xp, gather, groups = self.place.xp, self.place.gather, chunk.minima.shape[1]
+        passing = chunk.minima <= xp.where(self.alive, threshold, -xp.inf)[:, None]
+        cells = xp.nonzero(xp.reshape(passing, (-1,)))[0]
+        if cells.shape[0] > self.room:
+            ends = xp.searchsorted(cells, self.place.arange(0, (self.count + 1) * groups, groups))
+            self.alive = self.alive & (ends[1:] - ends[:-1] <= self.room)
+            cells = cells[gather(self.alive, cells // groups)]
+        owners, scores, starts = chunk.open(cells // groups, cells % groups, threshold)
+        size, flat = scores.shape[1], (scores.size,)
+        passed = xp.nonzero(xp.reshape(scores <= gather(threshold, owners)[:, None], flat))[0]
+        ids = gather(starts, passed // size) + passed % size * chunk.stride
+        self.parts.append(
+            (gather(owners, passed // size), gather(xp.reshape(scores, flat), passed), ids)
+        )
         self.size += passed.shape[0]
         if self.size > 2 * self.count * self.room:
             self.settle(threshold)
@@ -71,6 +91,17 @@ class Hits:
         return xp.where(self.alive, counts, 0)
 
 
+def _coarser(place: Place, minima: Array, wanted: int) -> Array:
+    """Fewer minima, of larger groups, but no fewer than wanted."""
+    count, factor = minima.shape[0], minima.shape[1] // max(wanted, 128)
+    if factor < 2:
+        return minima
+    width = minima.shape[1] // factor
+    return place.xp.min(
+        place.xp.reshape(minima[:, : factor * width], (count, factor, width)), axis=1
+    )
+
+
 class GroupScreen(ABC):
     divisible = True
 
@@ -90,24 +121,18 @@ class GroupScreen(ABC):
         horizon = place.full(count, xp.inf) if request.reach is None else request.reach
         guessing = xp.isinf(horizon)
         best = None
-        for minima, open_groups in chunks:
+        for chunk in chunks:
             checkpoint()
             if k:
-                pool = minima if best is None else xp.concat([best, minima], axis=1)
+                pool = _coarser(place, chunk.minima, POOL_PER_NEIGHBOUR * k)
+                pool = pool if best is None else xp.concat([best, pool], axis=1)
                 best = xp.sort(pool, axis=1, stable=False)[:, : min(k, pool.shape[1])]
                 if best.shape[1] == k:
                     guess = bound.horizon(xp.astype(best[:, -1], xp.float64))
                     horizon = xp.where(guessing, xp.minimum(horizon, guess), horizon)
-            ceiling = float(xp.finfo(minima.dtype).max)
-            threshold = xp.astype(
-                xp.clip(bound.threshold(horizon), -ceiling, ceiling), minima.dtype
-            )
-            passing = minima <= threshold[:, None]
-            if minima.shape[1] > request.room:
-                hits.alive = hits.alive & (xp.count_nonzero(passing, axis=1) <= request.room)
-            cells = xp.nonzero(xp.reshape(passing & hits.alive[:, None], (-1,)))[0]
-            owners = cells // minima.shape[1]
-            hits.add(owners, *open_groups(owners, cells % minima.shape[1]), threshold)
+            ceiling = float(xp.finfo(chunk.minima.dtype).max)
+            threshold = xp.astype(xp.minimum(bound.threshold(horizon), ceiling), chunk.minima.dtype)
+            hits.add(chunk, threshold)
         counts = hits.settle(threshold)
         scores, ids = rectangle(place, counts, *hits.parts[0][1:])
         if self.members is not None:

@@ -52,7 +52,7 @@ class PortableScreen(GroupScreen):
             source = slice(rows.start + block.start, rows.start + block.stop)
             points = self.space.coordinates(self.references.among(self.members, source), False)
             table[block, :width] = points if place.is_host else xp.astype(points, self.dtype)
-            table[block, width] = xp.astype(xp.vecdot(points, points), self.dtype)
+            table[block, width] = xp.astype(place.squares(points), self.dtype)
 
         map_blocks(fill, filled, 4 * self.references.width, place.is_host)
         if filled < table.shape[0]:
@@ -63,7 +63,7 @@ class PortableScreen(GroupScreen):
         place, xp = self.place, self.place.xp
         points = self.space.coordinates(queries, as_queries=True)
         left = xp.concat([-2.0 * points, place.full((len(queries), 1), 1.0)], axis=1)
-        bound = ProductBound(place, points, self.error, self.longest)
+        bound = ProductBound(place.squares(points), points.shape[1], self.error, self.longest)
         return bound, self._chunks(xp.astype(left, self.dtype), request)
 
     def _chunks(self, left: Array, request: Request) -> Iterator[Chunk]:
@@ -94,9 +94,8 @@ class PortableScreen(GroupScreen):
         minima = xp.min(xp.reshape(scores, (count, size, groups)), axis=1)
         offsets = place.arange(0, length, groups)
 
-        def open_groups(owners: Array, chosen: Array) -> tuple[Array, Array]:
-            columns = chosen[:, None] + offsets
-            cells = columns + owners[:, None] * length
-            return place.gather(xp.reshape(scores, (-1,)), cells), columns + rows.start
+        def open_groups(owners: Array, chosen: Array, _: Array) -> tuple[Array, Array, Array]:
+            cells = (owners * length + chosen)[:, None] + offsets
+            return owners, place.gather(xp.reshape(scores, (-1,)), cells), chosen + rows.start
 
-        return Chunk(minima, open_groups)
+        return Chunk(minima, groups, open_groups)

@@ -73,9 +73,7 @@ class Space:
         points = self.lift(rows, as_queries).read() - self.centre
         with np.errstate(over="ignore"):
             points *= self.factors
-        if self.place.is_host:
-            return points.clip(-box, box, out=points)
-        return self.place.xp.clip(points, -box, box)
+        return self.place.clip(points, -box, box)
 
     def reach(self, distances: Array, queries: Rows) -> Array:
         with np.errstate(over="ignore"):
@@ -86,7 +84,7 @@ class Space:
         assert metric.norm is not None
         if metric.lift == "sphere":
             distances = xp.where(
-                distances < 3.14, 2.0 * xp.sin(xp.clip(distances, 0.0, 4.0) / 2), 4.0
+                distances < 3.14, 2.0 * xp.sin(xp.minimum(distances, 4.0) / 2), 4.0
             )
         elif metric.exponent == 2.0:
             distances = xp.sqrt(distances / metric.unit)
@@ -120,7 +118,7 @@ class InnerProductSpace(Space):
             points, rest = rows.read() / _lengths(rows)[:, None], self.place.full(len(rows), 0.0)
         else:
             points = rows.read() / self.longest
-            rest = xp.sqrt(xp.abs(1.0 - xp.vecdot(points, points)))
+            rest = xp.sqrt(xp.abs(1.0 - self.place.squares(points)))
         return Rows(self.place, xp.concat([points, rest[:, None]], axis=1))
 
     def _radius(self, distances: Array, queries: Rows) -> Array:
@@ -130,8 +128,8 @@ class InnerProductSpace(Space):
 
 
 def _lengths(rows: Rows) -> Array:
-    xp, points = rows.place.xp, rows.read()
-    return xp.clip(xp.sqrt(xp.vecdot(points, points)), SHORTEST, None)
+    xp = rows.place.xp
+    return xp.maximum(xp.sqrt(rows.place.squares(rows.read())), SHORTEST)
 
 
 class BinarySpace(Space):
@@ -140,7 +138,7 @@ class BinarySpace(Space):
     lifts = True
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
-        return Rows(self.place, self.place.xp.clip(rows.read(), 0.0, 1.0))
+        return Rows(self.place, self.place.clip(rows.read(), 0.0, 1.0))
 
     def _radius(self, distances: Array, queries: Rows) -> Array:
         return self.place.xp.sqrt(distances * float(self.features)) * (1 + 1e-12)

@@ -130,7 +130,7 @@ class Searcher(ABC):
         def sink(rows: slice, found: Neighbors) -> None:
             results = [_moved(result, target) for result in reduce(found)]
             if rows.stop - rows.start == count:
-                outputs.extend(_compact(result) for result in results)
+                outputs.extend(place_of(result).compact(result) for result in results)
                 return
             with lock:
                 if not outputs:
@@ -162,10 +162,6 @@ def _moved(result: Array, target: Place) -> Array:
     if isinstance(result, np.ndarray) and (target is HOST or result.dtype.kind not in "biuf"):
         return result
     return target.put(result)
-
-
-def _compact(result: Array) -> Array:
-    return np.ascontiguousarray(result) if isinstance(result, np.ndarray) else result
 
 
 def _empty_like(result: Array, count: int) -> Array:

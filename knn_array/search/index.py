@@ -114,9 +114,9 @@ class Index:
             stored = 4 * self.count * (space.width + 1) <= self.allowance
             return PortableScreen(space, rows, members, stored=stored)
         if kind == "tensor":
-            from ..kernels.cuda.screens import device_screen
+            from ..kernels.cuda.screens import DeviceScreen
 
-            return device_screen(space, rows, members)
+            return DeviceScreen(space, rows, members)
         if kind == "tree":
             from ..kernels.cpu.tree_screen import TreeScreen
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..core.devices import Array, Place
 from ..core.metrics import Metric
 from ..core.threads import parallel_map, spans, thread_count, using
+from ..kernels.cuda.trust import kernels_on, with_fallback
 from . import costs
 from .gate import GATE
 from .index import Index
@@ -17,6 +18,10 @@ TILE_ROWS = 256
 
 
 def all_distances(a: Array, b: Array, metric: Metric, place: Place) -> Array:
+    return with_fallback(place, False, lambda: _fill(a, b, metric, place))
+
+
+def _fill(a: Array, b: Array, metric: Metric, place: Place) -> Array:
     count, (total, width) = a.shape[0], b.shape
     out = place.xp.empty((count, total), dtype=place.xp.float64, device=place.device)
     if not count or not total:
@@ -28,9 +33,7 @@ def all_distances(a: Array, b: Array, metric: Metric, place: Place) -> Array:
         tuned = bool(needs) and GATE.allows(needs, slow - fast)
         GATE.forgone += 0.0 if tuned or not needs else slow - fast
     else:
-        from ..kernels.cuda.trust import is_trusted
-
-        tuned = is_trusted(place)
+        tuned = not kernels_on(place).unusable
     index = Index(b, metric)
     measure, references = index.measure(tuned), index.prepare(tuned)
     queries = references if a is b else measure.prepare(a)

@@ -10,6 +10,7 @@ from ..core.devices import Array, Place
 from ..core.metrics import Metric
 from ..core.rows import Rows
 from ..core.threads import thread_count
+from ..kernels.cuda.trust import kernels_on
 from ..kernels.protocol import leaf_rows
 from ..kernels.spaces import screen_norm
 from . import costs, probes
@@ -86,9 +87,7 @@ def require_tuned(metric: Metric, place: Place) -> None:
     if metric.function is not None or metric.name == "precomputed":
         reason = f"a {metric.name} metric has no kernel"
     elif not place.is_host:
-        from ..kernels.cuda.trust import why_not
-
-        reason = why_not(place)
+        reason = kernels_on(place).unusable
     if reason is not None:
         raise RuntimeError(f'algorithm="tuned" cannot run: {reason}. Use algorithm="auto".')
 
@@ -100,7 +99,7 @@ def plan_for(
     key = algorithm, want, count.bit_length()
     era = index.served.bit_length(), len(GATE.loaded)
     made, plan = index.plans.get(key, (None, None))
-    if made != era:
+    if made != era or not index.place.is_host:
         plan = _Planner(index, algorithm, want, count, sample).plan()
         if len(index.plans) > 64:
             index.plans.clear()
@@ -138,11 +137,7 @@ class _Planner:
         small = (
             job.queries * job.references * job.width < SMALL_ON_DEVICE and self.algorithm == "auto"
         )
-        tuned = self.algorithm == "tuned"
-        if self.algorithm != "portable" and not small and not tuned:
-            from ..kernels.cuda.trust import is_trusted
-
-            tuned = is_trusted(index.place)
+        tuned = self.algorithm != "portable" and not small and not kernels_on(index.place).unusable
         index.prepare(tuned)
         screen, reason = None, "no screen would pay"
         if (

@@ -14,6 +14,7 @@ from ..core.rows import Rows
 from ..core.selection import Neighbors, merged, renumbered, stacked
 from ..core.threads import parallel_map, spans, thread_count, using
 from ..core.validation import check_values, checked, is_read_only_map
+from ..kernels.cuda.trust import with_fallback
 from .batches import Schedule, Searcher
 from .cascade import Cascade
 from .direct import ENTRY_BYTES, check_width
@@ -47,8 +48,7 @@ class Part:
         elif free is None:
             self.index = Index(place.put(values), metric)
         elif elements * (DEVICE_INDEX_BYTES + (0 if at_home else 8)) <= 0.6 * free:
-            self.values = place.put(values)
-            self.index = Index(self.values, metric)
+            self.index = Index(place.compact(place.put(values)), metric)
         if self.index is not None:
             self.values = self.index.values
 
@@ -135,6 +135,18 @@ class References(Searcher):
             )
 
     def schedule(self, queries: Array, want: Want, settings: Settings, row_bytes: int) -> Schedule:
+        if self.place.is_host:
+            return self._schedule(queries, want, settings, row_bytes)
+        # A GPU kernel can fail at any batch, so each is planned by itself.
+        guarded = functools.partial(with_fallback, self.place, settings.algorithm == "tuned")
+
+        def search(block: Array) -> Neighbors:
+            return guarded(lambda: self._schedule(block, want, settings, row_bytes).search(block))
+
+        size = guarded(lambda: self._schedule(queries, want, settings, row_bytes)).size
+        return Schedule(size, False, search)
+
+    def _schedule(self, queries: Array, want: Want, settings: Settings, row_bytes: int) -> Schedule:
         memory, count = settings.memory(self.place), queries.shape[0]
         indexes = [part.index for part in self.parts if part.index is not None]
         if len(indexes) < len(self.parts):

@@ -15,7 +15,7 @@ from .compiling import Kernel
 from .encoding import LANES, encode_kernel
 from .scanning import EVERYTHING, scan_kernel
 from .sources import is_native, source_of
-from .tiles import STATS, TERMS, TILES, runnable_tiles
+from .tiles import MASK_WORDS, STATS, TERMS, TILES, runnable_tiles
 
 # Rows from which the range of the uint8 codes is chosen.
 RANGE_SAMPLE = 512
@@ -132,7 +132,7 @@ class ByteScreen:
             self.codes[share], self.stats[share], self.ids[share], codes, stats, starts,
             request.k, request.reach is None, self.caution, horizons, ranks, floors, guesses, found,
             np.empty((groups * rows, TERMS), np.float32), np.empty(tile.rows * tile.panel, np.int32),
-            np.empty(2, np.int64), np.zeros(count, np.int64),
+            np.empty(MASK_WORDS, np.int64), np.zeros(count, np.int64),
         )  # fmt: skip
         unit = self.unit * (1 - 1e-12)
         horizon = np.where(horizons == EVERYTHING, np.inf, horizons * unit)

@@ -62,7 +62,11 @@ class Kernel:
     def load(self) -> None:
         with numba.core.compiler_lock.global_compiler_lock:
             if not self.is_loaded:
-                self.dispatcher.compile(self.signature)
+                try:
+                    self.dispatcher.compile(self.signature)
+                except OSError:  # the cache could not be written, but the kernel is compiled
+                    if not self.dispatcher.signatures:
+                        raise
                 self.dispatcher.disable_compile()
                 self.is_loaded = True
 

@@ -91,6 +91,7 @@ def _set_terms(is_dot: bool, horizon: float, stats: Array, query: int, terms: Ar
 )  # fmt: skip
 def scan_kernel(name: str) -> Any:
     is_dot, lanes = name.endswith("dot"), TILES[name].panel
+    words = -(-TILES[name].rows * lanes // WORD)
 
     def scan(
         codes: Array, stats: Array, ids: Array, query_codes: Array, query_stats: Array, starts: Array,
@@ -128,7 +129,7 @@ def scan_kernel(name: str) -> Any:
                     )
                     if panel == stop:
                         break
-                    for word in range(2):
+                    for word in range(words):
                         bits = masks[word]
                         while bits:
                             cell = word * WORD + lowest_bit(bits)

@@ -31,7 +31,7 @@ def source_of(rows: Rows) -> tuple[Array, int, Array]:
     values = rows.values
     if not is_native(rows):
         values = np.array(values, np.float32 if values.itemsize < 4 else np.float64, order="C")
-    scaling = _UNSCALED if rows.scaling is None else rows.scaling
+    scaling = _UNSCALED if rows.scaling is None else np.ascontiguousarray(rows.scaling)
     return values.view(np.uint8), values.itemsize, scaling
 
 

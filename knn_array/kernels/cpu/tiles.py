@@ -16,7 +16,7 @@ SCALE, SQUARE, RESIDUAL, STATS = 0, 1, 2, 3
 # A pair passes where SQUARE * U - RESIDUAL * V - SCALE * total - W is negative.
 U, V, W, TERMS = 0, 1, 2, 3
 # Masks of hits are packed in words of this many bits.
-WORD = 64
+WORD, MASK_WORDS = 64, 4
 
 
 @dataclass(frozen=True)
@@ -201,7 +201,7 @@ def next_hit(
 
 
 def _store_masks(v: Vectors, signs: list[Value], masks: Memory) -> None:
-    words = [v.constant(0, I64), v.constant(0, I64)]
+    words = [v.constant(0, I64)] * MASK_WORDS
     for position, sign in enumerate(signs):
         word, bit = divmod(position * sign.lanes, WORD)
         words[word] = words[word] | ((sign < 0).mask() << bit)

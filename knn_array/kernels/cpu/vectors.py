@@ -283,7 +283,9 @@ def traced(result: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
 
         typer.__name__ = function.__name__
         typer.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-        return intrinsic(prefer_literal=True)(typer)
+        callable_from_numba = intrinsic(prefer_literal=True)(typer)
+        callable_from_numba.trace = function
+        return callable_from_numba
 
     return decorate
 

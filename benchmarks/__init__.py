@@ -1,0 +1,1 @@
+"""Races against other libraries. docs/benchmarks.md gives the commands and the results."""

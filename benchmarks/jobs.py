@@ -1,0 +1,233 @@
+"""The jobs of the race, by suite, each with its target ratio to the fastest of its peers."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from . import datasets, synthetic
+from .synthetic import Data, labelled
+
+FLAT = ("scikit-learn", "intelex", "FAISS", "PyTorch")
+ALL = (*FLAT, "SciPy", "pykdtree")
+SKLEARN = ("scikit-learn",)
+
+
+class Job(NamedTuple):
+    name: str
+    data: Callable[[], Data] | None
+    k: int
+    target: float
+    peers: tuple[str, ...] = FLAT
+    task: str = "kneighbors"
+    metric: str = "euclidean"
+    algorithm: str = "auto"
+    options: dict = {}  # noqa: RUF012
+    radius: float = 0.0
+
+    @property
+    def peer_task(self):
+        return "predict" if self.task == "knn_classify" else self.task
+
+    @property
+    def one_at_a_time(self):
+        return self.task in ("single", "predict_one")
+
+
+def fashion(queries, standardised=False, references=60_000, dtype=np.float32):
+    train, labels, test, _ = datasets.fashion_mnist()
+    train, test = train[:references].astype(dtype), test[:queries].astype(dtype)
+    if standardised:
+        mean, deviation = train.mean(axis=0), train.std(axis=0)
+        train, test = (train - mean) / deviation, (test - mean) / deviation
+    return Data(train, test, labels[:references].astype(np.int64))
+
+
+def embeddings(queries):
+    vectors, labels = datasets.text_embeddings()
+    return Data(vectors[:50_000], vectors[50_000 : 50_000 + queries], labels[:50_000])
+
+
+def built_in(name):
+    import sklearn.datasets
+
+    X, y = getattr(sklearn.datasets, f"load_{name}")(return_X_y=True)
+    return Data(
+        X[::2] if name == "iris" else X[:1500],
+        np.resize(X[-297:], (1000, X.shape[1])),
+        y[::2] if name == "iris" else y[:1500],
+    )
+
+
+def drawn(kind, references, width, queries, dtype=np.float32):
+    def make():
+        rows = getattr(synthetic, kind)(np.random.default_rng(0), references + queries, width)
+        return labelled(rows.astype(dtype), references)
+
+    return make
+
+
+gaussian = partial(drawn, "gaussian")
+
+MAIN = [
+    Job("Fashion-MNIST, 4,000 queries, k=5", partial(fashion, 4000), 5, 6, task="predict"),
+    Job("Fashion-MNIST, 10,000 queries, k=5", partial(fashion, 10_000), 5, 6, task="predict"),
+    Job(
+        "Text embeddings 50,000 x 384, cosine, k=20",
+        partial(embeddings, 4000),
+        20,
+        3,
+        metric="cosine",
+    ),
+    *(
+        Job(f"Gaussian 100,000 x {d}, k=10", gaussian(100_000, d, 5000), 10, 3)
+        for d in (64, 128, 256)
+    ),
+]
+PORTABLE = [
+    job._replace(name=f"{job.name}, portable", algorithm="portable", peers=SKLEARN, target=1)
+    for job in (MAIN[0], MAIN[2], MAIN[3], MAIN[5])
+]
+VARIED = [
+    Job("Fashion-MNIST standardised, k=5", partial(fashion, 4000, True), 5, 4, task="predict"),
+    Job("Gaussian float64 100,000 x 200", gaussian(100_000, 200, 4000, np.float64), 10, 4),
+    *(Job(f"Gaussian 100,000 x {d}", gaussian(100_000, d, 5000), 10, 3) for d in (16, 32)),
+    Job("Gaussian 120,000 x 96, k=200", gaussian(120_000, 96, 5000), 200, 2),
+    Job("50 tight clusters, 100,000 x 64", drawn("clusters", 100_000, 64, 5000), 10, 2.5, ALL),
+    Job("Unscaled table 100,000 x 40", drawn("table", 100_000, 40, 10_000, np.float64), 10, 2, ALL),
+    Job(
+        "1,000,000 x 3, 500,000 queries",
+        drawn("uniform", 1_000_000, 3, 500_000),
+        10,
+        4,
+        ("intelex", "SciPy", "pykdtree"),
+    ),
+    Job("Gaussian 200,000 x 8, 20,000 queries", gaussian(200_000, 8, 20_000), 10, 3, ALL),
+    Job("Manhattan, Fashion-MNIST pixels", partial(fashion, 1000), 5, 10, metric="manhattan"),
+    Job(
+        "Manhattan, Fashion-MNIST standardised",
+        partial(fashion, 1000, True),
+        5,
+        3,
+        metric="manhattan",
+    ),
+    Job("300 single queries, 50,000 x 384", partial(embeddings, 300), 10, 8, task="single"),
+    *(
+        Job(
+            f"predict, one row at a time, {name}",
+            partial(built_in, name),
+            5,
+            5,
+            SKLEARN,
+            "predict_one",
+        )
+        for name in ("iris", "digits")
+    ),
+    *(
+        Job(
+            f"pairwise_distances {n:,} x {n:,} x {d}",
+            gaussian(n, d, n, np.float64),
+            1,
+            3,
+            ("SciPy",),
+            "pairwise",
+        )
+        for n, d in ((4000, 3), (4000, 32), (2000, 784))
+    ),
+]
+WORKFLOW = [
+    Job(
+        "30 values of k, 5 folds, 5,000 x 784",
+        partial(fashion, 1, False, 5000, np.float64),
+        30,
+        50,
+        SKLEARN,
+        "choose_k",
+    ),
+    Job("Regression 100,000 x 64", gaussian(100_000, 64, 5000), 10, 2, task="regress"),
+    Job("Radius search 100,000 x 64", gaussian(100_000, 64, 5000), 1, 2, task="radius", radius=8.0),
+    Job("Graph 100,000 x 64", gaussian(100_000, 64, 5000), 10, 2, task="graph"),
+    Job(
+        "500 x 500 boundary, 10,000 points",
+        gaussian(10_000, 2, 100, np.float64),
+        15,
+        2,
+        SKLEARN,
+        "boundary",
+    ),
+]
+
+
+def _metric_job(metric, kind="gaussian", width=32, **options):
+    data = drawn(kind, 20_000, width, 1000, bool if metric == "jaccard" else np.float64)
+    name = f"{metric}{' p=3, weighted' if metric == 'minkowski' else ''}, 20,000 x {width}"
+    return Job(name, data, 10, 1, SKLEARN, metric=metric, options=options)
+
+
+def _gaps(a, b):
+    return float(abs(a - b).sum())
+
+
+def _precomputed():
+    from scipy.spatial.distance import cdist
+
+    references, queries, labels = gaussian(4000, 8, 4000)()
+    return Data(cdist(references, references), cdist(queries, references), labels)
+
+
+METRICS = [
+    _metric_job("correlation"),
+    _metric_job("seuclidean", metric_params={"V": np.linspace(1, 2, 32)}),
+    _metric_job("mahalanobis", metric_params={"VI": np.eye(32) + 0.1}),
+    _metric_job("minkowski", p=3, metric_params={"w": np.linspace(1, 2, 32)}),
+    _metric_job("chebyshev"),
+    _metric_job("hamming", "binary", 64),
+    _metric_job("jaccard", "binary", 64),
+    _metric_job("canberra"),
+    _metric_job("braycurtis", "uniform"),
+    _metric_job("haversine", "uniform", 2),
+    _metric_job("nan_euclidean", "gappy"),
+    Job("precomputed, 4,000 x 4,000", _precomputed, 10, 1, SKLEARN, metric="precomputed"),
+    Job("callable, 1,000 x 8", gaussian(1000, 8, 200, np.float64), 10, 1, SKLEARN, metric=_gaps),
+]
+HARD = [
+    Job(name, partial(synthetic.hard_case, name, 50_000, 1000), 10, 0.5, SKLEARN)
+    for name in synthetic.HARD_CASES
+] + [
+    Job(f"k={k:,}", gaussian(50_000, 64, q), k, 0.5, SKLEARN)
+    for k, q in ((1500, 1000), (45_000, 100))
+]
+
+
+def sweep(count, seed):
+    """Random shapes, cut down until the fastest peer needs no more than about a second."""
+    rng, jobs = np.random.default_rng(seed), []
+
+    def between(low, high):
+        return round(np.exp(rng.uniform(np.log(low), np.log(high))))
+
+    while len(jobs) < count:
+        n, d, q, k = between(100, 2e6), between(1, 4096), between(1, 1e5), between(1, 1000)
+        kind = str(rng.choice(["gaussian", "uniform", "clusters", "table", "low_rank", "counts"]))
+        dtype = np.dtype(
+            str(rng.choice(["float32", "float64", "uint8"][: 3 if kind == "counts" else 2]))
+        )
+        task = str(rng.choice(["knn_classify", "predict", "predict_proba", "kneighbors"]))
+        work = n * q * (d + 30) if d > 6 else 3e4 * q * (k + 10) / 10
+        if k > n or max(n, q) * d > 6e7 or work > 6e10 or q * k > 1e7 or work + 300 * n * d < 2e8:
+            continue
+        peers = (FLAT if n * q < 2e9 else FLAT[:2]) + (ALL[4:] if d <= 64 else ())
+        name = f"{kind} {dtype} {n:,} x {d}, {q:,} queries, k={k}, {task}"
+        jobs.append(Job(name, drawn(kind, n, d, q, dtype), k, 1, peers, task))
+    return jobs
+
+
+SUITES = {
+    "main": MAIN,
+    "portable": PORTABLE,
+    "varied": VARIED,
+    "workflow": WORKFLOW,
+    "metrics": METRICS,
+    "hard": HARD,
+}

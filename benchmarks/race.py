@@ -1,0 +1,111 @@
+"""python -m benchmarks.race: time knn_array and its peers side by side, and check the answers."""
+
+import argparse
+import json
+import multiprocessing
+import platform
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from . import checking, jobs, report, worker
+
+# A peer this many times slower than the best peer is timed only once.
+HOPELESS = 2.0
+# Lets the last contender's threads stop spinning.
+PAUSE = 0.12
+
+
+class Processes:
+    """One process for each contender, kept between jobs."""
+
+    def __init__(self):
+        self.pools = {}
+
+    def call(self, contender, function, *arguments, timeout=None):
+        if contender not in self.pools:
+            self.pools[contender] = multiprocessing.get_context("spawn").Pool(1)
+        try:
+            return self.pools[contender].apply_async(function, arguments).get(timeout)
+        except multiprocessing.TimeoutError:
+            self.pools.pop(contender).terminate()
+            raise
+
+
+def race(job, processes, repeats, limit, peers):
+    data, times, answers, notes = job.data(), {}, {}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        for field, array in data._asdict().items():
+            np.save(Path(folder) / f"{field}.npy", array)
+        for name in ("knn_array", *(peer for peer in job.peers if peers is None or peer in peers)):
+            try:
+                if processes.call(name, worker.load, name, job._replace(data=None), Path(folder)):
+                    best = min([t[0] for n, t in times.items() if n != "knn_array"], default=limit)
+                    allowed = None if name == "knn_array" else min(limit, 4 * best + 2)
+                    seconds, answers[name] = processes.call(name, worker.run, True, timeout=allowed)
+                    times[name] = [seconds]
+            except multiprocessing.TimeoutError:
+                notes[name] = f"over {allowed:.0f} s"
+            except Exception as error:
+                if name == "knn_array":
+                    raise
+                notes[name] = f"failed: {error!r:.60}"
+
+    best = min([t[0] for name, t in times.items() if name != "knn_array"], default=0)
+    running = [n for n, t in times.items() if n == "knn_array" or t[0] < HOPELESS * best + 0.3]
+    for name in running:
+        times[name] = []  # the first run was the warm-up
+    for _ in range(repeats):  # in turns, so that a noisy spell touches everyone
+        for name in running:
+            time.sleep(PAUSE)
+            if sum(times[name]) < limit / 4:
+                times[name].append(processes.call(name, worker.run, False)[0])
+    ours = answers["knn_array"]
+    return {
+        "job": job.name,
+        "target": job.target,
+        "seconds": times,
+        "notes": notes,
+        "exact": bool(checking.matches_oracle(job, data, ours)),
+        "agreement": {
+            name: checking.agreement(job, ours, answer) for name, answer in answers.items()
+        },
+        "megabytes": processes.call("knn_array", worker.peak_megabytes),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", default=["main"], help=f"of {', '.join(jobs.SUITES)}, sweep"
+    )
+    parser.add_argument("--only", default="", help="jobs whose name contains this")
+    parser.add_argument("--peers", nargs="*", help="only these peers")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--limit", type=float, default=60, help="seconds allowed for a peer's run")
+    parser.add_argument("--count", type=int, default=60, help="jobs in the sweep")
+    parser.add_argument("--seed", type=int, default=0, help="of the sweep")
+    parser.add_argument("--json", type=Path, help="also save the results here")
+    options = parser.parse_args()
+    suites = {**jobs.SUITES, "sweep": jobs.sweep(options.count, options.seed)}
+    chosen = [(s, job) for s in options.suites for job in suites[s] if options.only in job.name]
+
+    processes, results = Processes(), []
+    print(f"{platform.machine()}, {multiprocessing.cpu_count()} cores\n\n{report.HEADER}")
+    for suite, job in chosen:
+        results.append(
+            {"suite": suite, **race(job, processes, options.repeats, options.limit, options.peers)}
+        )
+        print(report.row(results[-1]), flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1))
+    for pool in processes.pools.values():
+        pool.terminate()
+    return 0 if all(result["exact"] for result in results) else "knn_array gave a wrong answer"
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,62 @@
+"""python -m benchmarks.report RESULTS.json [CHART.png]: a race's results as a table and a chart."""
+
+import json
+import sys
+from pathlib import Path
+from statistics import median
+
+HEADER = (
+    "| Job | knn_array, s | Fastest peer, s | Ratio | Target | Peer agrees | Peak MB |\n"
+    "|---|---|---|---|---|---|---|"
+)
+
+
+def _timing(seconds):
+    spread = (max(seconds) - min(seconds)) / median(seconds) / 2
+    return f"{median(seconds):.3g} ±{spread:.0%}" if len(seconds) > 1 else f"{seconds[0]:.3g}"
+
+
+def fastest_peer(result):
+    peers = {name: median(t) for name, t in result["seconds"].items() if name != "knn_array"}
+    return min(peers, key=peers.get, default=None)
+
+
+def ratio(result):
+    return median(result["seconds"][fastest_peer(result)]) / median(result["seconds"]["knn_array"])
+
+
+def row(result):
+    peer, seconds = fastest_peer(result), result["seconds"]
+    cells = [result["job"], _timing(seconds["knn_array"]) + ("" if result["exact"] else " WRONG")]
+    if peer is None:
+        cells += [str(result["notes"] or "none"), "", "", ""]
+    else:
+        missed = "" if ratio(result) >= result["target"] else ", missed"
+        cells += [
+            f"{peer} {_timing(seconds[peer])}",
+            f"{ratio(result):.1f}x",
+            f"{result['target']:g}x{missed}",
+        ]
+        cells.append(f"{result['agreement'][peer]:.1%}")
+    return f"| {' | '.join(cells)} | {result['megabytes']:.0f} |"
+
+
+def chart(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 0.26 * len(results) + 1), layout="constrained")
+    axes, names = figure.subplots(), [result["job"] for result in results]
+    bars = axes.barh(names, [ratio(result) for result in results], color="#56B4E9", log=True)
+    axes.bar_label(bars, fmt="%.1fx", label_type="center")
+    axes.plot([result["target"] for result in results], names, "k|", markersize=12, label="target")
+    axes.set(xlabel="times as fast as the fastest peer", xlim=(1, None))
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(path, dpi=100)
+
+
+if __name__ == "__main__":
+    stored = json.loads(Path(sys.argv[1]).read_text())
+    print(HEADER, *map(row, stored), sep="\n")
+    if len(sys.argv) > 2:
+        chart([result for result in stored if result["suite"] in ("main", "varied")], sys.argv[2])

@@ -1,0 +1,41 @@
+"""Runs inside each contender's own process: some libraries change the threading of others."""
+
+import time
+import tracemalloc
+import warnings
+
+import numpy as np
+
+from .contenders import CONTENDERS, knn_array
+from .synthetic import Data
+
+_state = {}
+
+
+def load(contender, job, folder):
+    """Read the data and get ready. False if this contender cannot do the job."""
+    warnings.simplefilter("ignore")
+    _state.clear()
+    _state["run"] = CONTENDERS[contender](job)
+    if not _state["run"]:
+        return False
+    _state["data"] = Data(*(np.load(folder / f"{field}.npy") for field in Data._fields))
+    if contender == "knn_array" and job.algorithm == "auto" and job.metric != "precomputed":
+        if not callable(job.metric):  # warm means that the kernels are loaded
+            knn_array(job, "tuned")(_state["data"])
+    return True
+
+
+def run(keep):
+    started = time.perf_counter()
+    answer = _state["run"](_state["data"])
+    return time.perf_counter() - started, answer if keep else None
+
+
+def peak_megabytes():
+    """The most that a run allocates beyond its answer, the fitted copy and index included."""
+    tracemalloc.start()
+    answer = _state["run"](_state["data"])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return (peak - answer.nbytes) / 1e6

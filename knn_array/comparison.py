@@ -1,0 +1,103 @@
+"""Time one classification job on each device, as `python -m knn_array` does."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .core.devices import HOST, Array, Place, named_place
+from .estimators.classifiers import KNeighborsClassifier
+
+REPEATS = 3
+# A call this long is timed well enough by one repeat.
+LONG_SECONDS = 10.0
+
+
+class Job(NamedTuple):
+    references: Array
+    labels: Array
+    queries: Array
+    truth: Array | None  # the queries' own labels, where they are known
+
+
+def made_up_job(references: int, features: int, queries: int) -> Job:
+    """Ten overlapping Gaussian classes."""
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 10, references + queries)
+    centres = rng.standard_normal((10, features), np.float32) * np.float32(4 / features**0.5)
+    rows = rng.standard_normal((len(labels), features), np.float32)
+    for start in range(0, len(rows), 1 << 16):
+        rows[start : start + (1 << 16)] += centres[labels[start : start + (1 << 16)]]
+    return Job(rows[:references], labels[:references], rows[references:], labels[references:])
+
+
+def available_devices() -> tuple[list[str], str | None]:
+    """The devices here, and why no GPU is among them, if none is."""
+    try:
+        named_place("cuda")
+    except RuntimeError as error:
+        return ["cpu"], str(error)
+    import cupy
+
+    return ["cpu", *(f"cuda:{n}" for n in range(cupy.cuda.runtime.getDeviceCount()))], None
+
+
+def _timed(place: Place, call: Callable[[], Any]) -> tuple[float, Any]:
+    started = time.perf_counter()
+    result = call()
+    if place.is_cuda:
+        place.device.synchronize()
+    return time.perf_counter() - started, result
+
+
+def _warm(place: Place, call: Callable[[], Any]) -> float:
+    first = _timed(place, call)[0]
+    if first > LONG_SECONDS:
+        return first
+    return statistics.median(_timed(place, call)[0] for _ in range(REPEATS))
+
+
+def time_device(
+    job: Job, device: Any, batch_sizes: Sequence[int], **options: Any
+) -> tuple[dict[str, Any], list[Array]]:
+    """The timings in seconds, and the answers: labels, distances and indices."""
+    place, model = named_place(device), KNeighborsClassifier(device=device, **options)
+    first, labels = _timed(
+        place, lambda: model.fit(job.references, job.labels).predict(job.queries)
+    )
+    with_transfers = without = _warm(place, lambda: model.predict(job.queries))
+    if place is not HOST:
+        there = place.put(job.queries)
+        without = _warm(place, lambda: model.predict(there))
+
+    def batch_seconds(size: int) -> float:
+        return _warm(place, lambda: model.predict(job.queries[:size]))
+
+    timings = {
+        "device": str(device),
+        "first_call": first,
+        "warm_with_transfers": with_transfers,
+        "warm_on_device": without,
+        "queries_per_second": len(job.queries) / without,
+        "accuracy": None if job.truth is None else float(np.mean(labels == job.truth)),
+        "route": model.explain(job.queries).partition(":")[0],
+        "sweep": [{"batch": size, "seconds": batch_seconds(size)} for size in batch_sizes],
+    }
+    return timings, [labels, *model.kneighbors(job.queries)]
+
+
+def compare(job: Job, devices: Sequence[Any], sweep: bool, **options: Any) -> list[dict[str, Any]]:
+    """Each device's timings, and whether its answers equal the first device's, bit for bit."""
+    count = len(job.queries)
+    sizes = sorted({min(4**i, count) for i in range(count.bit_length())}) if sweep else []
+    results, expected = [], None
+    for device in devices:
+        timings, answers = time_device(job, device, sizes, **options)
+        identical = None if expected is None else all(map(np.array_equal, expected, answers))
+        results.append(timings | {"identical": identical})
+        expected = expected or answers
+    return results

@@ -1,0 +1,44 @@
+"""Load Triton's binaries with CuPy, and launch them on its current stream."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cupy
+import numpy as np
+
+from .launches import SCRATCH_POINTERS, Buffer, Launch, compiled
+
+# A kernel must ask for more shared memory than this.
+DEFAULT_SHARED_BYTES = 47 << 10
+
+
+class CupyRuntime:
+    """For one device, which must be the current one."""
+
+    def __init__(self, capability: int) -> None:
+        self.capability = capability
+        self.loaded: dict[Any, tuple[Any, Any]] = {}
+
+    def _load(self, launch: Launch) -> tuple[Any, Any]:
+        kernel = compiled(launch, self.capability)
+        module = cupy.RawModule(path=kernel.metadata_group[f"{launch.program.__name__}.cubin"])
+        function = module.get_function(kernel.name)
+        if kernel.metadata.shared > DEFAULT_SHARED_BYTES:
+            function.max_dynamic_shared_size_bytes = kernel.metadata.shared
+        return function, kernel.metadata
+
+    def launch(self, launch: Launch) -> None:
+        if launch.variant not in self.loaded:
+            self.loaded[launch.variant] = self._load(launch)
+        function, metadata = self.loaded[launch.variant]
+        arguments = [
+            cupy.ascontiguousarray(x.array) if isinstance(x, Buffer) else np.int64(x)
+            for x in launch.arguments
+        ]
+        function(
+            (launch.programs,),
+            (32 * metadata.num_warps,),
+            (*arguments, *[np.uint64(0)] * SCRATCH_POINTERS),
+            shared_mem=metadata.shared,
+        )

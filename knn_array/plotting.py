@@ -1,0 +1,197 @@
+"""Plots of a classifier's decision regions, and of the choice of k."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .core.devices import HOST, Array, is_from, unwrap
+from .core.labels import as_labels, encode
+from .core.validation import as_matrix, check_k, check_lengths, column_names
+
+try:
+    import matplotlib.colors
+    import matplotlib.ticker
+except ImportError as error:
+    raise ImportError('Plots need Matplotlib: pip install "knn_array[plot]".') from error
+
+# Okabe and Ito's palette, which stays distinct under colour blindness. Markers repeat with
+# another period, so that many classes still differ.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000")
+MARKERS = "os^DvP*"
+MARGIN = 0.05
+LARGEST_RESOLUTION = 4000
+MOST_CLASSES = len(COLOURS) * len(MARKERS)
+
+
+def _axes(ax: Any) -> Any:
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot
+
+    return matplotlib.pyplot.subplots(layout="constrained")[1]
+
+
+def _legend(ax: Any, handles: list[Any], labels: Sequence[Any], title: Any = None) -> None:
+    """Labels stay text: Matplotlib would hide "_a", and typeset "$a$"."""
+    shown = None if title is None else str(title)
+    legend = ax.legend(
+        handles, ["x"] * len(handles), title=shown, loc="upper right", ncols=1 + len(handles) // 15
+    )
+    legend.get_title().set_parse_math(False)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=str(label), parse_math=False)
+
+
+def _shown_columns(features: Any, names: list[Any] | None, width: int) -> list[int]:
+    if features is None and width == 2:
+        return [0, 1]
+    if features is None or isinstance(features, str) or len(features) != 2 or width < 2:
+        raise ValueError(f"X has {width} feature(s); name the two to show with features=(a, b).")
+    columns = []
+    for feature in features:
+        if names is not None and feature in names:
+            columns.append(names.index(feature))
+        elif isinstance(feature, int | np.integer) and -width <= feature < width:
+            columns.append(int(feature) % width)
+        else:
+            raise ValueError(f"X has no feature {feature!r}; choose from {names or range(width)}.")
+    if columns[0] == columns[1]:
+        raise ValueError("features names one feature twice; name two different ones.")
+    return columns
+
+
+def _column(X: Any, position: int) -> Array:
+    if is_from(X, "pandas", "DataFrame"):
+        return X.iloc[:, position].to_numpy()
+    return np.asarray(X[:, position])
+
+
+def _typical(X: Any, position: int) -> Any:
+    """What a feature that is not shown is held at: its median, or its commonest value."""
+    column = _column(X, position)
+    if column.dtype.kind in "iuf":
+        return np.nanmedian(column)
+    classes, codes = encode(column, HOST)
+    return classes.values[np.bincount(codes).argmax()]
+
+
+def _edges(values: Array) -> tuple[float, float]:
+    low, high = float(np.nanmin(values)), float(np.nanmax(values))
+    margin = MARGIN * (high - low) or 0.5
+    return low - margin, high + margin
+
+
+def plot_decision_boundary(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    features: Sequence[Any] | None = None,
+    ax: Any = None,
+    resolution: int = 300,
+) -> Any:
+    """Colour the plane by a fitted classifier's predictions, draw X on it, and return the Axes.
+
+    With more than two features, `features` names the two to show, by name or position. The
+    others are held at their medians.
+    """
+    resolution = check_k(resolution, LARGEST_RESOLUTION, "resolution", "cells allowed on a side")
+    names = column_names(X)
+    X = X if names else HOST.put(as_matrix(X, "X")[0])
+    labels, width = HOST.put(as_labels(y, "y")).reshape(-1), X.shape[1]
+    check_lengths(X.shape[0], len(labels), "y")
+    shown = _shown_columns(features, names, width)
+    points = [as_matrix(_column(X, j)[:, None], "X")[0][:, 0].astype(np.float64) for j in shown]
+    edges = [_edges(values) for values in points]
+    centres = [
+        low + (np.arange(resolution) + 0.5) * (high - low) / resolution for low, high in edges
+    ]
+    grid = dict(zip(shown, (axis.ravel() for axis in np.meshgrid(*centres)), strict=True))
+    held = {j: _typical(X, j) for j in range(width) if j not in grid}
+
+    predicted = []
+    for start in range(0, resolution**2, step := max(1024, 2**23 // width)):
+        part = {j: values[start : start + step] for j, values in grid.items()}
+        size = len(part[shown[0]])
+        columns = [part[j] if j in part else np.full(size, held[j]) for j in range(width)]
+        queries = type(X)(dict(zip(names, columns, strict=True))) if names else np.stack(columns, 1)
+        predicted.append(HOST.put(unwrap(model.predict(queries))[0]))
+    classes, codes = encode(np.concatenate([labels, *predicted]), HOST)
+    if len(classes) > MOST_CLASSES:
+        raise ValueError(
+            f"There are {len(classes)} distinct labels and predictions, and a plot can tell "
+            f"{MOST_CLASSES} apart; pass a classifier with fewer classes."
+        )
+
+    ax, colours = _axes(ax), [COLOURS[i % len(COLOURS)] for i in range(len(classes))]
+    tints = 0.65 + 0.35 * matplotlib.colors.to_rgba_array(colours)[:, :3]
+    regions = codes[len(labels) :].reshape(resolution, resolution)
+    ax.imshow(
+        regions, cmap=matplotlib.colors.ListedColormap(tints), vmin=-0.5, vmax=len(classes) - 0.5,
+        origin="lower", extent=(*edges[0], *edges[1]), aspect="auto", interpolation="nearest",
+    )  # fmt: skip
+    size = float(np.clip(6000 / len(labels), 3, 28))
+    handles = [
+        ax.scatter(
+            *(values[codes[: len(labels)] == code] for values in points), s=size, color=colour,
+            marker=MARKERS[code % len(MARKERS)], edgecolors="white", linewidths=size / 60,
+        )
+        for code, colour in enumerate(colours)
+    ]  # fmt: skip
+    _legend(ax, handles, classes.values, getattr(y, "name", None) or None)
+    for set_label, j in zip((ax.set_xlabel, ax.set_ylabel), shown, strict=True):
+        set_label(str(names[j]) if names else f"feature {j}", parse_math=False)
+    return ax
+
+
+def plot_k_selection(cv_model: Any, *, ax: Any = None) -> Any:
+    """Draw a fitted CV estimator's scores against k, within one standard error. Returns the Axes."""
+    model = cv_model.steps[-1][1] if hasattr(cv_model, "steps") else cv_model
+    if not hasattr(model, "standard_errors_"):
+        raise ValueError("Pass a fitted KNeighborsClassifierCV or KNeighborsRegressorCV.")
+    ax, results = _axes(ax), model.cv_results_
+    ks, means = np.asarray(results["param_n_neighbors"]), results["mean_test_score"]
+    weightings, handles, labels = [params["weights"] for params in results["params"]], [], []
+    for i, weights in enumerate(dict.fromkeys(weightings)):
+        rows = np.flatnonzero([given == weights for given in weightings])
+        rows, colour = rows[np.argsort(ks[rows])], COLOURS[i % len(COLOURS)]
+        error = model.standard_errors_[rows]
+        handles += ax.plot(
+            ks[rows], means[rows], color=colour, marker=MARKERS[i % len(MARKERS)], ms=3
+        )
+        ax.fill_between(
+            ks[rows], means[rows] - error, means[rows] + error, color=colour, alpha=0.2, lw=0
+        )
+        labels.append(f"{getattr(weights, '__name__', weights)} weights")
+    best = model.best_index_
+    handles += ax.plot(ks[best], means[best], "k*", markersize=12)
+    _legend(ax, handles, [*labels, f"chosen: k={ks[best]}"])
+    ax.get_legend().set_loc("best")
+    default = "accuracy" if hasattr(model, "classes_") else "R²"
+    score = default if model.scoring_ is None else model.scoring_
+    ax.set_ylabel(
+        f"cross-validated {score if isinstance(score, str) else 'score'}", parse_math=False
+    )
+    ax.set_xlabel("neighbours, k")
+    ax.xaxis.set_major_locator(matplotlib.ticker.MaxNLocator(integer=True))
+    return ax
+
+
+def save_sweep(results: Sequence[dict[str, Any]], path: Any) -> None:
+    """Queries a second against batch size, a line for each device, from `comparison.compare`."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(layout="constrained")
+    ax = figure.subplots()
+    for i, result in enumerate(results):
+        batches, seconds = (
+            np.array([p[key] for p in result["sweep"]]) for key in ("batch", "seconds")
+        )
+        style = {"color": COLOURS[i % len(COLOURS)], "marker": MARKERS[i % len(MARKERS)]}
+        ax.loglog(batches, batches / seconds, label=result["device"], **style)
+    ax.set(xlabel="queries in a batch", ylabel="queries a second, with transfers")
+    ax.legend()
+    figure.savefig(path)
