@@ -1,0 +1,84 @@
+"""The contract, written plainly in float64, with nothing from knn_array."""
+
+from collections import defaultdict
+
+import numpy as np
+
+
+def _total(terms):
+    total = 0.0
+    for j in range(terms.shape[-1]):
+        total = total + terms[..., j]
+    return total
+
+
+def distances(queries, references, metric="euclidean", p=2):
+    a, b = np.asarray(queries).astype(np.float64), np.asarray(references).astype(np.float64)
+    if metric == "cosine":
+        lengths = [np.sqrt(_total(rows * rows)) for rows in (a, b)]
+        a, b = (
+            rows / np.where(n == 0, 1, n)[:, None] for rows, n in zip((a, b), lengths, strict=True)
+        )
+        blank = (lengths[0] == 0)[:, None] | (lengths[1] == 0)
+        return np.where(blank, 1.0, distances(a, b, "sqeuclidean") / 2)
+    total = np.zeros((len(a), len(b)))
+    for j in range(a.shape[1]):
+        gap = np.abs(a[:, j, None] - b[:, j])
+        if metric == "chebyshev":
+            total = np.maximum(total, gap)
+        elif metric == "inner_product":
+            total = total - a[:, j, None] * b[:, j]
+        elif metric == "minkowski":
+            total = total + gap**p
+        else:
+            total = total + (gap if metric == "manhattan" else gap * gap)
+    if metric == "minkowski":
+        return total ** (1 / p)
+    return np.sqrt(total) if metric == "euclidean" else total
+
+
+def ranked(matrix, k):
+    indices = np.argsort(matrix, axis=1, kind="stable")[:, :k]
+    return np.take_along_axis(matrix, indices, axis=1), indices
+
+
+def kneighbors(references, queries, k, metric="euclidean", p=2):
+    matrix = distances(references if queries is None else queries, references, metric, p)
+    if queries is None:
+        np.fill_diagonal(matrix, np.inf)
+    return ranked(matrix, k)
+
+
+def within(references, queries, radius, metric="euclidean"):
+    """Lists of each query's distances and indices."""
+    found = kneighbors(references, queries, len(references) - (queries is None), metric)
+    return [[row[d <= radius] for row, d in zip(array, found[0], strict=True)] for array in found]
+
+
+def weights_of(row, weights):
+    if weights == "uniform":
+        return [1.0] * len(row)
+    return [float(d == 0) for d in row] if 0 in row else [1 / d for d in row]
+
+
+def shares(labels, row, weights):
+    totals, whole = defaultdict(float), 0.0
+    for label, weight in zip(labels, weights_of(list(row), weights), strict=True):
+        totals[label] += weight
+        whole += weight
+    return {label: total / whole for label, total in sorted(totals.items())}
+
+
+def vote(labels, found, weights="uniform"):
+    tallies = [shares(*pair, weights) for pair in zip(labels, found, strict=True)]
+    return np.array([max(tally, key=tally.get) for tally in tallies])
+
+
+def proba(labels, found, classes, weights="uniform"):
+    tallies = [shares(*pair, weights) for pair in zip(labels, found, strict=True)]
+    return np.array([[tally.get(label, 0.0) for label in classes] for tally in tallies])
+
+
+def assert_same(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)

@@ -1,0 +1,83 @@
+"""python -m knn_array, the examples, and the code in the docs."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import pytest
+from conftest import NO_GPU
+
+from knn_array.__main__ import main
+from knn_array.comparison import compare, made_up_job
+
+ROOT = Path(__file__).parents[1]
+matplotlib.use("Agg")
+
+
+def test_a_shape_with_a_sweep(tmp_path, capsys):
+    files = ["--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.png")]
+    assert main(["--shape", "500", "8", "20", *files]) == 0
+    cpu = json.loads((tmp_path / "out.json").read_text())[0]
+    assert [point["batch"] for point in cpu["sweep"]] == [1, 4, 16, 20]
+    assert cpu["accuracy"] > 0.5
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    assert ("No GPU" in capsys.readouterr().out) == bool(NO_GPU)
+
+
+def test_the_users_own_files(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("X.npy", np.eye(4))
+    np.save("y.npy", list("abcd"))
+    np.save("truth.npy", list("abcz"))
+    assert (
+        main(["--references", "X.npy", "--labels", "y.npy", "--truth", "truth.npy", "-k", "1"]) == 0
+    )
+    assert "0.7500" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--references", __file__], "numpy.save"),
+        (["--references", "none.npy"], "none.npy"),
+        (["--shape", "5", "2", "2"], "exceeds"),
+        (["--shape", "0", "2", "2"], "below 1"),
+    ],
+)
+def test_bad_arguments_give_one_line(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_devices_are_compared(away):
+    results = compare(made_up_job(300, 4, 9), ["cpu", away.device], sweep=False)
+    assert [result["identical"] for result in results] == [None, True]
+
+
+@pytest.mark.parametrize("name", ["choose_k", "embeddings"])
+def test_examples(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert float(re.search(r"accuracy (\S+)", capsys.readouterr().out)[1]) > 0.8
+
+
+@pytest.mark.skipif(
+    not Path("/usr/share/datasets/fashion-mnist").exists(), reason="needs dataset-fashion-mnist"
+)
+def test_the_fashion_mnist_figures(capsys):
+    runpy.run_path(str(ROOT / "examples" / "fashion_mnist.py"), run_name="__main__")
+    euclidean, manhattan = map(float, re.findall(r"accuracy (\S+)", capsys.readouterr().out))
+    assert euclidean == 0.8535
+    assert manhattan >= 0.854
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})

@@ -1,0 +1,119 @@
+"""The CV estimators against GridSearchCV."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import neighbors
+from sklearn.datasets import make_classification
+from sklearn.metrics import pairwise_distances
+from sklearn.model_selection import GridSearchCV, GroupKFold, LeaveOneOut, ShuffleSplit
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import knn_array as ka
+from knn_array.search.references import References
+
+X, Y = make_classification(120, 6, n_informative=3, n_classes=3, flip_y=0.2, random_state=0)
+GRID = {"n_neighbors": [1, 4, 9], "weights": ["uniform", "distance"]}
+
+
+def assert_same_results(ours, theirs):
+    for key, value in theirs.cv_results_.items():
+        assert key.replace("kneighborsclassifier__", "") in ours.cv_results_
+        if key.endswith("test_score") and not key.startswith("rank"):
+            np.testing.assert_allclose(ours.cv_results_[key], value, atol=1e-12)
+    assert ours.best_score_ == pytest.approx(theirs.best_score_)
+
+
+def _own_scorer(model, X, y):
+    return model.predict_proba(X)[:, 0].mean() + model.predict_proba(np.asarray(X) + 1)[:, 1].mean()
+
+
+@pytest.mark.parametrize("scoring", [None, "f1_macro", "neg_log_loss", _own_scorer])
+@pytest.mark.parametrize("cv", [3, GroupKFold(3), ShuffleSplit(2, random_state=0)], ids=str)
+def test_classifier_scores(on, cv, scoring):
+    groups = np.arange(120) % 7 if isinstance(cv, GroupKFold) else None
+    ours = ka.KNeighborsClassifierCV(**GRID, cv=cv, scoring=scoring).fit(
+        on(X), on(Y), groups=groups
+    )
+    theirs = GridSearchCV(neighbors.KNeighborsClassifier(), GRID, cv=cv, scoring=scoring).fit(
+        X, Y, groups=groups
+    )
+    assert_same_results(ours, theirs)
+    assert ours.best_params_ == theirs.best_params_
+    np.testing.assert_array_equal(on.host(ours.predict(on(X + 0.1))), theirs.predict(X + 0.1))
+
+
+@pytest.mark.parametrize("scoring", [None, "neg_mean_absolute_error"])
+def test_regressor_scores(on, scoring):
+    ours = ka.KNeighborsRegressorCV(**GRID, scoring=scoring).fit(on(X[:, 2:]), on(X[:, :2]))
+    assert_same_results(
+        ours,
+        GridSearchCV(neighbors.KNeighborsRegressor(), GRID, scoring=scoring).fit(
+            X[:, 2:], X[:, :2]
+        ),
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "scoring"),
+    [
+        ("Classifier", "accuracy"),
+        ("Regressor", "neg_mean_squared_error"),
+        ("Regressor", "neg_max_error"),
+    ],
+)
+def test_leave_one_out_is_one_search(on, monkeypatch, task, scoring):
+    searches, run = [], References.run
+    monkeypatch.setattr(References, "run", lambda *arguments: searches.append(run(*arguments)))
+    options = {"cv": LeaveOneOut(), "scoring": scoring}
+    ours = getattr(ka, f"KNeighbors{task}CV")(**GRID, **options).fit(on(X[:20]), on(Y[:20]))
+    assert len(searches) == 1
+    assert_same_results(
+        ours,
+        GridSearchCV(getattr(neighbors, f"KNeighbors{task}")(), GRID, **options).fit(
+            X[:20], Y[:20]
+        ),
+    )
+
+
+def test_the_preprocessor_is_fitted_inside_each_fold():
+    frame, labels = (
+        pd.DataFrame(X * [1, 10, 100, 1, 1, 1], columns=list("abcdef")),
+        pd.Series(Y).map("xyz".__getitem__),
+    )
+    ours = ka.KNeighborsClassifierCV(**GRID, preprocessor=StandardScaler()).fit(frame, labels)
+    grid = {f"kneighborsclassifier__{name}": values for name, values in GRID.items()}
+    theirs = GridSearchCV(
+        make_pipeline(StandardScaler(), neighbors.KNeighborsClassifier()), grid
+    ).fit(frame, labels)
+    assert_same_results(ours, theirs)
+    np.testing.assert_array_equal(
+        pickle.loads(pickle.dumps(ours)).predict(frame), theirs.predict(frame)
+    )
+
+
+def test_precomputed_distances_are_split_on_both_axes():
+    ours = ka.KNeighborsClassifierCV(**GRID, metric="precomputed").fit(pairwise_distances(X), Y)
+    assert_same_results(ours, ka.KNeighborsClassifierCV(**GRID).fit(X, Y))
+
+
+def test_ties_go_to_the_smallest_k():
+    model = ka.KNeighborsClassifierCV([5, 2, 3]).fit(X + 100 * Y[:, None], Y)
+    assert (model.best_params_["n_neighbors"], model.best_score_) == (2, 1)
+
+
+def test_one_standard_error_picks_the_smoothest():
+    model = ka.KNeighborsClassifierCV(one_standard_error=True).fit(X, Y)
+    scores = np.array([model.cv_results_[f"split{i}_test_score"] for i in range(5)])
+    means, best = scores.mean(axis=0), scores.mean(axis=0).argmax()
+    close = np.flatnonzero(means >= means[best] - scores[:, best].std(ddof=1) / 5**0.5)
+    assert model.best_params_["n_neighbors"] == close[-1] + 1 > best + 1
+
+
+def test_a_k_too_large_for_a_fold():
+    with pytest.raises(ValueError, match="97 exceeds the 96 rows of the smallest training fold"):
+        ka.KNeighborsClassifierCV([1, 97]).fit(X, Y)
+    assert len(ka.KNeighborsRegressorCV().fit(X[:20], X[:20, 0]).cv_results_["params"]) == 16

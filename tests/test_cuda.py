@@ -1,0 +1,137 @@
+"""What can be shown of the CUDA path without a GPU. On a GPU, the same tests run for real."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import oracle
+import pytest
+from conftest import NO_GPU, Backend
+
+import knn_array as ka
+from knn_array.core.devices import Place, widen_by_bits
+from knn_array.kernels.cuda import trust
+from knn_array.search import batches
+
+RNG = np.random.default_rng(0)
+X, Q = RNG.integers(0, 5, (3000, 9)).astype("f4"), RNG.integers(0, 5, (150, 9)).astype("f4")
+EXPECTED = oracle.kneighbors(X, Q, 5)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_kernels_compile_to_the_right_instructions(capability):
+    pytest.importorskip("triton")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compile_for_gpus.py")
+    output = subprocess.check_output(
+        [sys.executable, script, str(capability)], env=environment, text=True
+    )
+    assert {line.split()[0] for line in output.splitlines()} == {
+        "narrow",
+        "group_minima",
+        "rescore",
+        "exact",
+    }
+
+
+@pytest.mark.parametrize(
+    ("count", "width", "k"),
+    [(33_001, 8, 1), (8500, 130, 2), (2100, 128, 2), (257, 33, 2), (129, 1, 16)],
+)
+def test_each_grouping_with_ragged_edges(gpu, rng, count, width, k):
+    references, queries = rng.standard_normal((count, width)), rng.standard_normal((129, width))
+    model = ka.NearestNeighbors(k, algorithm="tuned").fit(gpu(references))
+    assert "GPU screen" in model.explain(gpu(queries))
+    oracle.assert_same(
+        gpu.found(model.kneighbors(gpu(queries))), oracle.kneighbors(references, queries, k)
+    )
+    assert model._fitted.searcher.parts[0].index.stubborn == 0
+
+
+def test_host_queries_stream_through_the_device(away, monkeypatch, tmp_path):
+    uploads, upload = [], batches.upload
+    monkeypatch.setattr(
+        batches, "upload", lambda place, block: uploads.append(len(block)) or upload(place, block)
+    )
+    np.save(tmp_path / "queries.npy", Q.astype(">f2"))
+    model = ka.NearestNeighbors(device=away.device, working_memory=1).fit(X)
+    found = model.kneighbors(np.load(tmp_path / "queries.npy", mmap_mode="r"))
+    assert type(found.indices) is np.ndarray
+    oracle.assert_same(found, EXPECTED)
+    assert sum(uploads) == len(Q) > max(uploads)
+
+
+def test_references_larger_than_the_device_are_searched_in_blocks(away, monkeypatch):
+    monkeypatch.setattr(Place, "free_bytes", lambda place: None if place.is_host else 600_000)
+    references = np.vstack([X, X])
+    model = ka.NearestNeighbors(device=away.device).fit(references)
+    assert "in blocks" in model.explain(Q)
+    expected = oracle.kneighbors(references, Q[:30], 5), oracle.within(references, Q[:30], 2.5)[1]
+    references[:] = 0
+    oracle.assert_same(model.kneighbors(Q[:30]), expected[0])
+    oracle.assert_same(model.radius_neighbors(Q[:30], 2.5).indices, expected[1])
+
+
+class Faulty:
+    """The real runtime, with one kernel that crashes or writes nonsense."""
+
+    def __init__(self, runtime, program, fault):
+        self.runtime, self.program, self.fault = runtime, program, fault
+
+    def launch(self, launch):
+        if launch.program.__name__ == self.program and self.fault == "crash":
+            raise OSError("no kernel image")
+        self.runtime.launch(launch)
+        if launch.program.__name__ == self.program:
+            launch.arguments[3 if self.program == "group_minima" else 5].array[...] *= 1.5
+
+
+@pytest.mark.parametrize("fault", ["crash", "nonsense"])
+@pytest.mark.parametrize("program", ["exact", "group_minima", "rescore"])
+def test_a_faulty_kernel_gives_one_warning_and_the_right_answer(gpu, monkeypatch, program, fault):
+    runtime = Faulty(trust.kernels_on(gpu.place).runtime, program, fault)
+    reason = "no kernel image" if fault == "crash" else "did not reproduce"
+    monkeypatch.setitem(trust.DEVICES, gpu.place, trust.Kernels(runtime))
+    with pytest.warns(UserWarning, match=reason) as warned:
+        answers = [ka.kneighbors(X, Q, 5, device=gpu.device) for _ in range(2)]
+    assert len(warned) == 1
+    for found in answers:
+        oracle.assert_same(found, EXPECTED)
+    monkeypatch.setitem(trust.DEVICES, gpu.place, trust.Kernels(runtime))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=reason):
+            ka.kneighbors(X, Q, 5, device=gpu.device, algorithm="tuned")
+
+
+def test_tuned_raises_where_there_are_no_kernels():
+    with pytest.raises(RuntimeError, match="no kernels for array_api_strict"):
+        ka.NearestNeighbors(algorithm="tuned").fit(Backend("strict")(X))
+
+
+def test_asking_for_a_missing_gpu_says_what_to_do():
+    with pytest.raises(
+        RuntimeError, match=r"pip install .*cuda12" if NO_GPU else "choose from cuda:0"
+    ):
+        ka.kneighbors(X, Q, 1, device="cuda:99")
+
+
+def test_widening_by_bits_keeps_every_float32(rng):
+    values = (
+        np.concatenate([rng.integers(0, 0x7F800000, 999), [0, 1, 0x7FFFFF, 0x800000]])
+        .astype("u4")
+        .view("f4")
+    )
+    for signed in (values, -values):
+        np.testing.assert_array_equal(widen_by_bits(np, signed), signed.astype("f8"))
+
+
+def test_work_is_on_the_current_stream():
+    on = Backend("cupy")
+    import cupy
+
+    with cupy.cuda.Stream(non_blocking=True):
+        oracle.assert_same(
+            on.found(ka.kneighbors(on(X) + 0, on(Q) + 0, 5, algorithm="tuned")), EXPECTED
+        )

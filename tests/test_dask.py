@@ -1,0 +1,122 @@
+"""Dask arrays, on real worker processes on the loopback address."""
+
+import os
+import pickle
+import signal
+import time
+
+import dask.array as da
+import numpy as np
+import oracle
+import pytest
+from conftest import Backend
+from distributed import Client, LocalCluster, as_completed, futures_of
+
+import knn_array as ka
+
+RNG = np.random.default_rng(0)
+X, Q, Y = (
+    RNG.integers(0, 4, (900, 5)),
+    RNG.integers(0, 4, (120, 5)),
+    RNG.choice(["a", "b", "c"], 900),
+)
+SHARDS = da.from_array(X, chunks=((1, 500, 0, 2, 397), (2, 3)))
+pytestmark = pytest.mark.xdist_group("dask")
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
+
+
+def test_without_a_cluster():
+    model = ka.NearestNeighbors().fit(SHARDS)
+    oracle.assert_same(model.kneighbors(Q), oracle.kneighbors(X, Q, 5))
+
+
+@pytest.mark.parametrize("references", [X, SHARDS], ids=["local", "sharded"])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_lazy_results_equal_one_machines(client, references, metric):
+    queries = da.from_array(Q, chunks=((50, 0, 69, 1), 5))
+    for kind, size in (
+        (ka.KNeighborsClassifier, 7),
+        (ka.RadiusNeighborsClassifier, 2 if metric == "euclidean" else 1),
+    ):
+        local = kind(size, weights="distance", metric=metric).fit(X, Y)
+        model = kind(size, weights="distance", metric=metric).fit(references, da.from_array(Y, 300))
+        for method in ("predict", "predict_proba"):
+            lazy = getattr(model, method)(queries)
+            assert isinstance(lazy, da.Array)
+            np.testing.assert_array_equal(lazy.compute(), getattr(local, method)(Q))
+    searcher = ka.NearestNeighbors(7, metric=metric).fit(references)
+    oracle.assert_same(
+        da.compute(*searcher.kneighbors(queries)), oracle.kneighbors(X, Q, 7, metric)
+    )
+    oracle.assert_same(
+        searcher.radius_neighbors(queries).indices, oracle.within(X, Q, 1, metric)[1]
+    )
+
+
+def test_sharded_rows_as_their_own_queries(client):
+    model = ka.NearestNeighbors().fit(SHARDS)
+    expected = oracle.kneighbors(X, None, 5)
+    oracle.assert_same(da.compute(*model.kneighbors()), expected)
+    oracle.assert_same(pickle.loads(pickle.dumps(model)).kneighbors(), expected)
+
+
+def test_chunks_of_unknown_size(client):
+    queries = da.from_array(Q, chunks=(40, 5))
+    found = ka.NearestNeighbors().fit(X).kneighbors(queries[queries[:, 0] > 0])
+    oracle.assert_same(da.compute(*found), oracle.kneighbors(X, Q[Q[:, 0] > 0], 5))
+
+
+def test_bad_shards_are_refused_at_fit(client):
+    with pytest.raises(ValueError, match="NaN"):
+        ka.NearestNeighbors().fit(da.where(SHARDS == 3, np.nan, SHARDS))
+
+
+def test_the_model_is_sent_once(client):
+    model, queries = ka.KNeighborsClassifier().fit(X, Y), da.from_array(Q, chunks=(10, 5))
+    first, second = model.predict(queries), model.predict_proba(queries)
+    keys = [{future.key for future in futures_of(lazy)} for lazy in (first, second)]
+    assert keys[0] == keys[1]
+    assert len(keys[0]) == 2  # the references and the labels
+
+
+def _slowly(block):
+    time.sleep(0.1)
+    return block
+
+
+@pytest.mark.parametrize("references", [X, SHARDS], ids=["local", "sharded"])
+def test_a_killed_worker_changes_nothing(client, references):
+    client.wait_for_workers(2)
+    model = ka.KNeighborsClassifier(weights="distance").fit(references, Y)
+    running = client.persist(
+        model.predict_proba(da.from_array(Q, chunks=(6, 5)).map_blocks(_slowly))
+    )
+    futures = futures_of(running)
+    first = next(as_completed(futures))
+    victim = client.who_has([first])[first.key][0]
+    assert not all(future.done() for future in futures)
+    os.kill(client.run(os.getpid)[victim], signal.SIGKILL)
+    expected = ka.KNeighborsClassifier(weights="distance").fit(X, Y).predict_proba(Q)
+    np.testing.assert_array_equal(running.compute(), expected)
+
+
+def test_chunks_on_a_gpu():
+    on = Backend("cupy")
+    references, queries = (
+        da.from_array(on(rows), chunks=(100, 5), asarray=False) for rows in (X, Q)
+    )
+    found = ka.NearestNeighbors().fit(references).kneighbors(queries)
+    oracle.assert_same(on.found(da.compute(*found, scheduler="sync")), oracle.kneighbors(X, Q, 5))

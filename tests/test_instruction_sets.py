@@ -1,0 +1,56 @@
+"""The byte kernels compile for every instruction set, to the instruction that they are meant for."""
+
+import llvmlite.binding as llvm
+import pytest
+from llvmlite import ir
+
+from knn_array.kernels.cpu import tiles
+from knn_array.kernels.cpu.vectors import F32, I8, I32, I64, Memory, Value, Vectors
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+TARGETS = {
+    "avx512_dot": (X86, "cascadelake", "vpdpbusd"),
+    "avxvnni_dot": (X86, "alderlake", "vpdpbusd"),
+    "avx2_dot": (X86, "haswell", "vpmaddubsw"),
+    "arm_dot": (ARM, "neoverse-n1", "sdot"),
+    "avx512_gaps": (X86, "cascadelake", "vpsadbw"),
+    "avx2_gaps": (X86, "haswell", "vpsadbw"),
+    "arm_gaps": (ARM, "neoverse-n1", "udot"),
+}
+
+
+@pytest.mark.parametrize("name", tiles.TILES)
+def test_the_tile_compiles(name):
+    triple, cpu, instruction = TARGETS[name]
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(I64, [I8.as_pointer()] * 7 + [I64] * 6), "scan")
+    v = Vectors(ir.IRBuilder(function.append_basic_block()))
+    numbers = [Value(v, argument) for argument in function.args[7:]]
+    codes, stats, queries, starts, terms, totals, masks = (
+        Memory(v, address, dtype, numbers[:3])
+        for address, dtype in zip(function.args, (I8, F32, I8, I32, F32, I32, I64), strict=False)
+    )
+    panel = tiles.next_hit.trace(
+        v, name, [codes, stats], [queries, starts], terms, *numbers[3:], totals, masks
+    )
+    v.builder.ret(panel.llvm)
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu)
+    assembly = machine.emit_assembly(llvm.parse_assembly(str(module)))
+    assert (
+        assembly.count(f"\t{instruction}\t") >= tiles.TILES[name].rows * tiles.TILES[name].vectors
+    )
+
+
+def test_a_cpu_without_byte_instructions_uses_the_portable_screen():
+    from test_long_jobs import python
+
+    code = """import numpy as np, knn_array as ka
+X = np.random.default_rng(0).standard_normal((9000, 40))
+model = ka.NearestNeighbors(algorithm="tuned", n_jobs=1).fit(X)
+same = map(np.array_equal, model.kneighbors(X[:99]), ka.kneighbors(X, X[:99], 5, algorithm="portable"))
+print(all(same), model.explain(X).split()[0])"""
+    output = python(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="").communicate()[0].split()
+    assert output[0] == "True"
+    assert output[1] != "byte"

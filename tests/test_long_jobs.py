@@ -1,0 +1,205 @@
+"""Bounded memory, progress, interrupts, threads and processes."""
+
+import io
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import joblib
+import numpy as np
+import oracle
+import pytest
+import threadpoolctl
+from test_hard_cases import peak_bytes
+
+import knn_array as ka
+from knn_array.core import threads
+from knn_array.search import progress
+
+RNG = np.random.default_rng(0)
+X, Q = RNG.standard_normal((6000, 20), np.float32), RNG.standard_normal((600, 20), np.float32)
+EXPECTED = oracle.kneighbors(X, Q, 5)
+ALGORITHMS = pytest.mark.parametrize("algorithm", ["portable", "tuned"])
+
+
+def python(code, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-c", code],
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def mapped(path, rows):
+    np.save(path, rows)
+    return np.load(path, mmap_mode="r")
+
+
+@ALGORITHMS
+def test_mapped_queries_are_read_block_by_block(tmp_path, rng, algorithm):
+    references = rng.integers(0, 256, (100, 128), np.uint8)
+    queries = mapped(tmp_path / "q.npy", references[np.arange(80_000) % 100])
+    model = ka.KNeighborsClassifier(1, working_memory=4, algorithm=algorithm).fit(
+        references, np.arange(100, dtype="i1")
+    )
+    np.testing.assert_array_equal(model.predict(queries), np.arange(80_000) % 100)
+    assert peak_bytes(lambda: model.predict(queries)) < 4 * 2**20 < queries.nbytes / 2
+
+
+@ALGORITHMS
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_mapped_references_are_never_copied_whole(tmp_path, rng, algorithm, metric):
+    references, queries = (
+        mapped(tmp_path / "r.npy", rng.integers(0, 256, (120_000, 64), np.uint8)),
+        rng.integers(0, 256, (8, 64)),
+    )
+
+    def search():
+        return (
+            ka.NearestNeighbors(working_memory=4, algorithm=algorithm, metric=metric)
+            .fit(references)
+            .kneighbors(queries)
+        )
+
+    oracle.assert_same(search(), oracle.kneighbors(references, queries, 5, metric))
+    assert peak_bytes(search) < 5 * 2**20 < references.nbytes
+
+
+@ALGORITHMS
+def test_a_wide_radius_stays_within_the_working_memory(algorithm):
+    model = ka.RadiusNeighborsRegressor(100, working_memory=4, algorithm=algorithm).fit(
+        X, np.ones(len(X))
+    )
+    np.testing.assert_array_equal(model.predict(Q), 1)
+    assert peak_bytes(lambda: model.predict(Q)) < 8 * 2**20
+
+
+def test_copy_false_borrows():
+    rows = X.copy()
+    model = ka.NearestNeighbors(copy=False).fit(rows)
+    assert np.shares_memory(model._fitted.searcher.values, rows)
+
+
+@pytest.mark.parametrize(("terminal", "enabled"), [(True, True), (True, False), (False, True)])
+def test_progress_shows_only_on_a_terminal(monkeypatch, terminal, enabled):
+    stream = io.StringIO()
+    stream.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setattr(progress, "DELAY", 0)
+    ka.kneighbors(X, Q, 5, working_memory=2, progress=enabled)
+    assert ("600/600" in stream.getvalue()) if terminal and enabled else not stream.getvalue()
+
+
+def test_an_interrupt_stops_the_batches_and_leaves_the_model_usable():
+    batches = []
+
+    def weights(distances):
+        batches.append(len(distances))
+        if len(batches) == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+        return np.ones_like(distances)
+
+    model = ka.KNeighborsRegressor(weights=weights, working_memory=1).fit(X, np.ones(len(X)))
+    with pytest.raises(KeyboardInterrupt):
+        model.predict(np.tile(Q, (200, 1)))
+    assert sum(batches) < 60_000
+    oracle.assert_same(model.kneighbors(Q), EXPECTED)
+
+
+@ALGORITHMS
+def test_one_model_serves_many_threads_and_restores_blas(algorithm):
+    model, before = ka.NearestNeighbors(algorithm=algorithm).fit(X), threadpoolctl.threadpool_info()
+    with ThreadPoolExecutor(8) as pool:
+        for found in pool.map(model.kneighbors, [Q] * 16):
+            oracle.assert_same(found, EXPECTED)
+    assert threadpoolctl.threadpool_info()[: len(before)] == before
+
+
+def _search(model):
+    return model.kneighbors(Q)
+
+
+@ALGORITHMS
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+def test_a_forked_child_finishes(algorithm):
+    model = ka.NearestNeighbors(algorithm=algorithm).fit(X)
+    model.kneighbors(Q)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        oracle.assert_same(pool.apply_async(_search, [model]).get(60), EXPECTED)
+
+
+def test_joblib_workers():
+    model = ka.NearestNeighbors().fit(X)
+    for found in joblib.Parallel(2, max_nbytes=1000)(
+        joblib.delayed(model.kneighbors)(Q) for _ in range(2)
+    ):
+        oracle.assert_same(found, EXPECTED)
+
+
+def test_thread_limits(monkeypatch):
+    monkeypatch.setattr(threads, "_container_cores", lambda: 6)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    for n_jobs, expected in ((None, 4), (-1, 4), (-2, 3), (2, 2), (99, 4)):
+        with threads.using(n_jobs):
+            assert threads.thread_count() == expected
+    assert threads.parallel_map(lambda _: threads.thread_count(), range(5)) == [1] * 5
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert threads.thread_count() == 3
+
+
+def test_one_job_stays_on_the_calling_thread():
+    seen = set()
+    model = ka.KNeighborsRegressor(
+        weights=lambda d: seen.add(threading.get_ident()) or d + 1, n_jobs=1, working_memory=1
+    )
+    model.fit(X, X[:, 0]).predict(Q)
+    assert seen == {threading.get_ident()}
+
+
+def test_a_small_job_imports_nothing_heavy():
+    code = """import sys, knn_array as ka
+print(ka.knn_classify([[i % 7, i % 5] for i in range(150)], [1] * 150, [[0, 1]] * 40, 3)[0])
+print(*{"sklearn", "scipy", "numba", "cupy", "triton", "dask", "matplotlib"} & set(sys.modules))"""
+    assert python(code).communicate()[0].split() == ["1"]
+
+
+COMPILE = """
+from knn_array.kernels.cpu.tree_building import order_kernel
+import numpy as np
+kernel, rows = order_kernel(""), np.zeros(2, "i4")
+stored = kernel.is_on_disk()
+kernel.run(np.array([1, 0], "u4"), np.arange(2), rows)
+print(*rows, stored, len(kernel.dispatcher.stats.cache_hits))
+"""
+
+
+def test_processes_compile_at_once_and_the_next_loads_from_disk(tmp_path):
+    for process in [python(COMPILE, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(3)]:
+        assert process.communicate()[0].split()[:2] == ["1", "0"]
+    assert python(COMPILE, NUMBA_CACHE_DIR=str(tmp_path)).communicate()[0].split() == [
+        "1",
+        "0",
+        "True",
+        "1",
+    ]
+
+
+@pytest.mark.parametrize(
+    "broken", ["tempfile.TemporaryFile", "os.replace"], ids=["read-only", "disk full"]
+)
+def test_a_cache_that_cannot_be_written(tmp_path, broken):
+    """Permissions do not bind root, so the failure is injected where Numba writes."""
+    refuse = f"import os, tempfile, numba\ndef refuse(*a, **k): raise PermissionError\n{broken} = refuse\n"
+    assert python(refuse + COMPILE, NUMBA_CACHE_DIR=str(tmp_path)).communicate()[0].split() == [
+        "1",
+        "0",
+        "False",
+        "0",
+    ]

@@ -1,0 +1,176 @@
+"""The bounds as properties: no screen ever leaves out a row within its horizon."""
+
+import math
+
+import numpy as np
+import oracle
+import pytest
+from conftest import Backend
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from strategies import problems
+
+import knn_array as ka
+from knn_array.core.devices import HOST
+from knn_array.core.measure import Measure
+from knn_array.core.metrics import resolve_metric
+from knn_array.core.selection import ABSENT
+from knn_array.kernels import portable
+from knn_array.kernels.cpu.byte_screen import ByteScreen
+from knn_array.kernels.cpu.tiles import TILES, runnable_tiles
+from knn_array.kernels.cpu.tree_screen import TreeScreen
+from knn_array.kernels.protocol import Request
+from knn_array.kernels.spaces import space_for
+from knn_array.search.cascade import Cascade
+
+METRICS = {2: ["euclidean", "cosine", "inner_product"], 1: ["manhattan"], math.inf: ["chebyshev"]}
+
+
+def searched(build, place, metric, references, queries, k, room, radius=False, space_of=space_for):
+    """Checks the promise, and returns the share of queries settled and the candidates for each."""
+    measure = Measure(resolve_metric(metric, 2, None, references.shape[1]), place)
+    if metric == "cosine":
+        references, queries = (
+            np.vstack([r[r.any(axis=1)], np.ones_like(r[:1])]) for r in (references, queries)
+        )
+    rows, asked = (measure.prepare(place.put(array)) for array in (references, queries))
+    space = space_of(measure.metric, rows, None)
+    space.surplus = max(space.surplus, 1.01)  # so that floors are returned
+    distances = oracle.distances(queries, references, metric)
+    reach = np.stack(
+        [HOST.put(space.reach(place.put(column), asked)) for column in np.sort(distances).T], 1
+    )
+    order, kth = np.argsort(distances, kind="stable"), reach[:, min(k, len(references)) - 1]
+    request = (
+        Request(0, place.put(kth), room, 1 << 24) if radius else Request(k, None, room, 1 << 24)
+    )
+    ids, horizon, floors = (
+        None if a is None else HOST.put(a)
+        for a in build(space, rows, None).candidates(asked, request)
+    )
+    for i, (row, needed) in enumerate(zip(ids, reach <= horizon[:, None], strict=True)):
+        present = row[row != ABSENT]
+        assert len(set(present)) == len(present)
+        assert set(order[i, needed]) <= set(present) <= set(order[i])
+        if floors is not None:
+            lowest = dict(zip(row, floors[i], strict=True))
+            assert all(
+                lowest[j] <= r for j, r in zip(order[i, needed], reach[i, needed], strict=True)
+            )
+    return np.mean(kth <= horizon), (ids != ABSENT).sum(axis=1).mean()
+
+
+def holds(build, place, norm, examples=60, widest=230):
+    @settings(max_examples=examples)
+    @given(
+        problems(600, widest),
+        st.sampled_from(METRICS[norm]),
+        st.booleans(),
+        st.sampled_from([16, 700]),
+    )
+    def check(problem, metric, radius, room):
+        references, queries, k = problem
+        searched(build, place, metric, references, queries, k, 2 * k + room, radius)
+
+    check()
+    rows = np.random.default_rng(0).standard_normal((2040, 21))
+    settled, candidates = searched(build, place, METRICS[norm][0], rows[:2000], rows[2000:], 5, 300)
+    assert settled > 0.9
+    assert candidates < 30
+
+
+@pytest.mark.parametrize("name", TILES)
+def test_byte_screens(name):
+    if name not in runnable_tiles(name.rpartition("_")[2]):
+        pytest.skip(f"this CPU cannot run {name}")
+    holds(lambda *arguments: ByteScreen(*arguments, name), HOST, 2 if name.endswith("dot") else 1)
+
+
+@pytest.mark.parametrize("name", runnable_tiles("dot"))
+@pytest.mark.parametrize("width", [4, 64, 100, 104, 1000])
+def test_the_largest_codes_do_not_overflow(name, width, rng):
+    signs = rng.choice([-1.0, 1.0], (100, 1)) * np.where(rng.random((100, width)) < 0.01, -1, 1)
+    rows = np.vstack([signs, signs * (np.arange(width) < 2), np.zeros((200, width))])
+    searched(
+        lambda *arguments: ByteScreen(*arguments, name),
+        HOST,
+        "euclidean",
+        rows,
+        rows[:200:9],
+        3,
+        500,
+    )
+
+
+@pytest.mark.parametrize("norm", METRICS)
+def test_tree(norm):
+    holds(lambda *arguments: TreeScreen(*arguments, leaf=4), HOST, norm, widest=12)
+
+
+@pytest.mark.parametrize("fine", [False, True])
+def test_portable(on, fine):
+    holds(
+        lambda *a: portable.PortableScreen(*a, fine=fine, stored=not fine), on.place, 2, examples=15
+    )
+
+
+def test_portable_with_tf32_products(monkeypatch):
+    """Off the host, a product may keep only 10 bits of each operand."""
+    on, shortened = Backend("strict"), []
+
+    def product(left, right):
+        shortened.append(True)
+        a, b = ((HOST.put(x).view(np.uint32) & 0xFFFFE000).view(np.float32) for x in (left, right))
+        return on(a @ b)
+
+    monkeypatch.setattr(type(on([1])), "__matmul__", product)
+    holds(portable.PortableScreen, on.place, 2, examples=25)
+    assert shortened
+
+
+@pytest.mark.parametrize("norm", METRICS)
+def test_gpu_screens(gpu, norm):
+    from knn_array.kernels.cuda.screens import DeviceScreen
+
+    holds(DeviceScreen, gpu.place, norm, examples=20, widest=230 if norm == 2 else 20)
+
+
+@pytest.mark.parametrize(
+    ("route", "metric", "width", "algorithm"),
+    [
+        ("tree", "euclidean", 3, "tuned"),
+        ("byte", "euclidean", 64, "tuned"),
+        ("byte", "manhattan", 64, "tuned"),
+        ("byte", "euclidean", 3, "brute"),
+        ("portable", "cosine", 64, "portable"),
+    ],
+)
+def test_the_planned_screen_settles_ordinary_data(
+    monkeypatch, rng, route, metric, width, algorithm
+):
+    if route == "byte" and not runnable_tiles("dot"):
+        pytest.skip("this CPU has no byte kernel")
+    references, queries = rng.standard_normal((20_000, width)), rng.standard_normal((1000, width))
+    ka.kneighbors(rng.random((9000, 64)), rng.random((99, 64)), 5, algorithm="tuned")
+    monkeypatch.delattr(Cascade, "_directly")
+    model = ka.NearestNeighbors(metric=metric, algorithm=algorithm).fit(references)
+    assert route in model.explain(queries).partition(":")[0]
+    found = model.kneighbors(queries)
+    oracle.assert_same(
+        (array[:20] for array in found), oracle.kneighbors(references, queries[:20], 5, metric)
+    )
+
+
+@pytest.mark.parametrize("algorithm", ["portable", "tuned"])
+@pytest.mark.parametrize("count", [1, 2, 7])
+def test_threads_share_the_references_of_few_queries(rng, algorithm, count):
+    references, queries = (
+        rng.integers(0, 3, (40_000, 90), np.uint8),
+        rng.integers(0, 3, (count, 90)),
+    )
+    model, expected = (
+        ka.NearestNeighbors(algorithm=algorithm).fit(references),
+        oracle.kneighbors(references, queries, 5),
+    )
+    for _ in range(5):  # the plan changes as queries add up
+        oracle.assert_same(model.kneighbors(queries), expected)

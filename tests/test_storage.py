@@ -1,0 +1,80 @@
+"""Pickled models, and moving a fitted model."""
+
+import pickle
+from pathlib import Path
+
+import joblib
+import numpy as np
+import oracle
+import pytest
+from conftest import NO_GPU
+
+import knn_array as ka
+
+X = (np.arange(600).reshape(200, 3) * 7919 % 101).astype(np.float32)
+Y, Q = np.array(["x", "y", "z"])[np.arange(200) % 7 % 3], X[:9] + 0.5
+
+
+def test_a_pickle_is_about_the_size_of_the_data(way, rng):
+    rows = rng.random((2000, 16), np.float32)
+    model = ka.KNeighborsClassifier(algorithm=way.algorithm).fit(
+        way(rows), way(np.arange(2000) % 3)
+    )
+    expected = model.predict_proba(rows[:9])
+    stored = pickle.dumps(model)
+    assert len(stored) < 1.05 * rows.nbytes
+    assert b"cupy" not in stored
+    assert b"array_api_strict" not in stored
+    np.testing.assert_array_equal(pickle.loads(stored).predict_proba(rows[:9]), expected)
+
+
+def test_joblib_can_map_the_stored_rows(tmp_path):
+    model = ka.KNeighborsRegressor(metric="cosine").fit(X, X[:, 0]).partial_fit(Q, Q[:, 0])
+    joblib.dump(model, tmp_path / "model")
+    np.testing.assert_array_equal(
+        joblib.load(tmp_path / "model", mmap_mode="r").predict(Q), model.predict(Q)
+    )
+
+
+def test_format_1_opens():
+    """The file holds a classifier on X and Y, and a regressor and a CV classifier, all weighted by distance."""
+    classifier, regressor, chosen = pickle.loads(
+        (Path(__file__).parent / "format_1.pickle").read_bytes()
+    )
+    distances, indices = oracle.kneighbors(X, Q, 5)
+    for model in (classifier, chosen):
+        np.testing.assert_array_equal(
+            model.predict_proba(Q), oracle.proba(Y[indices], distances, "xyz", "distance")
+        )
+    np.testing.assert_allclose(
+        regressor.predict(Q), np.average(X[indices, 0], axis=1, weights=1 / distances)
+    )
+
+
+@pytest.mark.parametrize("kind", [ka.KNeighborsClassifier, ka.KNeighborsClassifierCV])
+def test_a_newer_format_is_refused(kind):
+    state = kind().fit(X, Y).__getstate__() | {"format": 2}
+    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+        kind().__setstate__(state)
+
+
+def test_a_gpu_model_loads_where_it_can():
+    state = ka.KNeighborsClassifier().fit(X, Y).__getstate__() | {"device": "cuda:5"}
+    state["attributes"]["device"] = "cuda:5"
+    model = ka.KNeighborsClassifier.__new__(ka.KNeighborsClassifier)
+    model.__setstate__(state)
+    assert model._fitted.searcher.place.is_cuda == (not NO_GPU)
+    np.testing.assert_array_equal(model.predict(Q), ka.knn_classify(X, Y, Q, 5))
+    assert model.__getstate__()["device"] == "cuda:5"
+
+
+def test_set_params_moves_a_fitted_model(away):
+    model = ka.KNeighborsClassifier().fit(X, Y)
+    expected = model.predict_proba(Q)
+    for device in (away.device, "cpu"):
+        model.set_params(device=device)
+        assert model._fitted.searcher.place.is_host == (device == "cpu")
+        np.testing.assert_array_equal(model.predict_proba(Q), expected)
+    with pytest.raises(RuntimeError, match=r"cuda"):
+        model.set_params(device="cuda:99")
+    assert model.device == "cpu"
