@@ -104,7 +104,7 @@ VARIED = [
         ("intelex", "SciPy", "pykdtree"),
     ),
     Job("Gaussian 200,000 x 8, 20,000 queries", gaussian(200_000, 8, 20_000), 10, 3, ALL),
-    Job("Manhattan, Fashion-MNIST pixels", partial(fashion, 1000), 5, 10, metric="manhattan"),
+    Job("Manhattan, Fashion-MNIST pixels", partial(fashion, 4000), 5, 10, metric="manhattan"),
     Job(
         "Manhattan, Fashion-MNIST standardised",
         partial(fashion, 1000, True),

@@ -35,7 +35,7 @@ def searched(build, place, metric, references, queries, k, room, radius=False, s
         )
     rows, asked = (measure.prepare(place.put(array)) for array in (references, queries))
     space = space_of(measure.metric, rows, None)
-    space.surplus = max(space.surplus, 1.01)  # so that floors are returned
+    space.loose = True  # so that floors are returned
     distances = oracle.distances(queries, references, metric)
     reach = np.stack(
         [HOST.put(space.reach(place.put(column), asked)) for column in np.sort(distances).T], 1

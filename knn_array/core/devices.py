@@ -87,6 +87,8 @@ class Place:
     def pick(self, values: Array, columns: Array) -> Array:
         """values[i, columns[i, j]] for every i and j."""
         count, width = values.shape
+        if self.is_host and not values.flags.c_contiguous:
+            return values[np.arange(count)[:, None], columns]
         if count > 1 and width:
             columns = columns + self.arange(0, count * width, width)[:, None]
         return self.gather(self.xp.reshape(values, (count * width,)), columns)

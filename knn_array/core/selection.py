@@ -143,9 +143,17 @@ def rectangle(place: Place, counts: Array, values: Array, ids: Array) -> Neighbo
     return out
 
 
+def _marks(place: Place, mask: Array) -> tuple[Array, Array]:
+    """The flat positions of the marks, and how many each row has."""
+    xp, (count, length) = place.xp, mask.shape
+    cells = xp.nonzero(xp.reshape(mask, (count * length,)))[0]
+    ends = xp.searchsorted(cells, place.arange(0, (count + 1) * length, length))
+    return cells, ends[1:] - ends[:-1]
+
+
 def kept(place: Place, values: Array, ids: Array, keep: Array) -> Neighbors:
     """The marked entries, moved left in order, in a rectangle that just holds them."""
-    return rectangle(place, place.xp.count_nonzero(keep, axis=1), values[keep], ids[keep])
+    return rectangle(place, _marks(place, keep)[1], values[keep], ids[keep])
 
 
 def renumbered(place: Place, ids: Array, numbers: Array | int) -> Array:
@@ -168,11 +176,9 @@ def without_self(place: Place, found: Neighbors, own: Array, k: int | None) -> N
 
 def marked(place: Place, values: Array, mask: Array) -> Neighbors:
     """The few marked values of a wide array, and their columns."""
-    xp, (count, length) = place.xp, values.shape
-    cells = xp.nonzero(xp.reshape(mask, (count * length,)))[0]
-    ends = xp.searchsorted(cells, place.arange(0, (count + 1) * length, length))
-    chosen = place.gather(xp.reshape(values, (count * length,)), cells)
-    return rectangle(place, ends[1:] - ends[:-1], chosen, cells % length)
+    cells, counts = _marks(place, mask)
+    chosen = place.gather(place.xp.reshape(values, (values.size,)), cells)
+    return rectangle(place, counts, chosen, cells % values.shape[1])
 
 
 def stacked(place: Place, parts: Sequence[Neighbors]) -> Neighbors:

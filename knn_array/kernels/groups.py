@@ -112,11 +112,12 @@ class GroupScreen(ABC):
 
     @abstractmethod
     def scan(self, queries: Rows, request: Request) -> tuple[Bound, Iterator[Chunk]]:
-        """Score the queries chunk by chunk. Padding scores infinity."""
+        """Score the lifted queries chunk by chunk. Padding scores infinity."""
 
     def candidates(self, queries: Rows, request: Request) -> Candidates:
         place, xp, count, k = self.place, self.place.xp, len(queries), request.k
-        bound, chunks = self.scan(queries, request)
+        lifted = self.space.lift(queries, as_queries=True)
+        bound, chunks = self.scan(lifted, request)
         hits = Hits(place, count, request.room)
         horizon = place.full(count, xp.inf) if request.reach is None else request.reach
         guessing = xp.isinf(horizon)
@@ -129,6 +130,8 @@ class GroupScreen(ABC):
                 best = xp.sort(pool, axis=1, stable=False)[:, : min(k, pool.shape[1])]
                 if best.shape[1] == k:
                     guess = bound.horizon(xp.astype(best[:, -1], xp.float64))
+                    if self.space.loose:
+                        guess = xp.sqrt(guess * guess + self.space.hidden(lifted))
                     horizon = xp.where(guessing, xp.minimum(horizon, guess), horizon)
             ceiling = float(xp.finfo(chunk.minima.dtype).max)
             threshold = xp.astype(xp.minimum(bound.threshold(horizon), ceiling), chunk.minima.dtype)
@@ -137,5 +140,5 @@ class GroupScreen(ABC):
         scores, ids = rectangle(place, counts, *hits.parts[0][1:])
         if self.members is not None:
             ids = renumbered(place, ids, self.members)
-        floors = bound.floors(scores, horizon) if self.space.surplus > 1 else None
+        floors = bound.floors(scores, horizon) if self.space.loose else None
         return Candidates(ids, xp.where(hits.alive, horizon, -xp.inf), floors)

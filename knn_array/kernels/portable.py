@@ -35,7 +35,8 @@ class PortableScreen(GroupScreen):
         xp = self.place.xp
         self.dtype = xp.float64 if fine else xp.float32
         operands = 0.0 if fine or self.place.is_host else TF32
-        self.error = product_error(space.width, FLOAT64 if fine else FLOAT32, operands)
+        # The squared length is a sum of its own, and then one more term of the product.
+        self.error = product_error(2 * space.width, FLOAT64 if fine else FLOAT32, operands)
         self.padded = -(-self.count // LARGEST_GROUP) * LARGEST_GROUP
         self.table = self._table(slice(0, self.padded)) if stored else None
         self.longest = BEYOND
@@ -50,9 +51,9 @@ class PortableScreen(GroupScreen):
 
         def fill(block: slice) -> None:
             source = slice(rows.start + block.start, rows.start + block.stop)
-            points = self.space.coordinates(self.references.among(self.members, source), False)
-            table[block, :width] = points if place.is_host else xp.astype(points, self.dtype)
-            table[block, width] = xp.astype(place.squares(points), self.dtype)
+            chosen = self.references.among(self.members, source)
+            table[block, :width] = points = self.space.coordinates(chosen, False, dtype=self.dtype)
+            table[block, width] = place.squares(points)
 
         map_blocks(fill, filled, 4 * self.references.width, place.is_host)
         if filled < table.shape[0]:
@@ -61,7 +62,7 @@ class PortableScreen(GroupScreen):
 
     def scan(self, queries: Rows, request: Request) -> tuple[Bound, Iterator[Chunk]]:
         place, xp = self.place, self.place.xp
-        points = self.space.coordinates(queries, as_queries=True)
+        points = self.space.framed(queries)
         left = xp.concat([-2.0 * points, place.full((len(queries), 1), 1.0)], axis=1)
         bound = ProductBound(place.squares(points), points.shape[1], self.error, self.longest)
         return bound, self._chunks(xp.astype(left, self.dtype), request)

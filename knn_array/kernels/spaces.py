@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from typing import Any
 
 import numpy as np
 
@@ -30,11 +31,11 @@ class Space:
     """Row x sits at clip((lift(x) - centre) * factors), and distances there use `norm`.
 
     `reach` is the link to the metric: a row at metric distance d or less from a query is at
-    reach(d) or less from it in the space. Where `surplus` is 1, the converse nearly holds too.
+    reach(d) or less from it in the space. Unless it is `loose`, the converse nearly holds too.
     """
 
     lifts = False  # whether `lift` changes the rows
-    surplus = 1.0  # how many candidates the space's looseness leaves for each neighbour
+    loose = False  # whether it hides part of each distance
 
     def __init__(self, metric: Metric, references: Rows, members: Array | None = None) -> None:
         assert metric.norm is not None
@@ -59,6 +60,14 @@ class Space:
         typical = float(extents[count // 2] or extents[-1] or 1.0)
         self.scale = 2.0 ** min(max(-math.frexp(typical)[1], -500), 500)
         self.factors = weights * self.scale
+        # With a float32 centre, and factors that are a power of two, float32 rounds only once.
+        centre = HOST.put(self.centre)
+        plain = metric.weights is None and abs(math.log2(self.scale)) < 60
+        self.single = (
+            plain and bool(np.abs(centre).max() * self.scale < 2.0**12) and self.place.is_host
+        )
+        if self.single:
+            self.centre = centre.astype(np.float32).astype(np.float64)
 
     def centred_on(self, queries: Rows) -> Space:
         """The same space about another centre: rounding is finest near it."""
@@ -69,11 +78,29 @@ class Space:
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
         return rows
 
-    def coordinates(self, rows: Rows, as_queries: bool, box: float = BOX) -> Array:
-        points = self.lift(rows, as_queries).read() - self.centre
+    def hidden(self, lifted: Rows) -> Array:
+        """For lifted queries, a guess at the squared distance to a neighbour that is not shown."""
+        return self.place.full(len(lifted), 0.0)
+
+    def coordinates(
+        self, rows: Rows, as_queries: bool, box: float = BOX, dtype: Any = None
+    ) -> Array:
+        return self.framed(self.lift(rows, as_queries), box, dtype)
+
+    def framed(self, lifted: Rows, box: float = BOX, dtype: Any = None) -> Array:
+        """The coordinates of lifted rows, as float64 or rounded once to `dtype`."""
+        fits = (
+            self.single and lifted.scaling is None and np.can_cast(lifted.values.dtype, np.float32)
+        )
         with np.errstate(over="ignore"):
+            if fits and dtype is np.float32:
+                points = lifted.values - self.centre.astype(dtype)
+                points *= dtype(self.scale)
+                return points.clip(-box, box, out=points)
+            points = lifted.read() - self.centre
             points *= self.factors
-        return self.place.clip(points, -box, box)
+        points = self.place.clip(points, -box, box)
+        return points if dtype is None else self.place.xp.astype(points, dtype, copy=False)
 
     def reach(self, distances: Array, queries: Rows) -> Array:
         with np.errstate(over="ignore"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 
 from ..core.devices import Array
@@ -46,7 +45,7 @@ class Cascade:
     def search(self, values: Array) -> Neighbors:
         queries, xp, want = self.measure.prepare(values), self.place.xp, self.want
         blanks = queries.blank is not None or self.references.blank is not None
-        if self.plan.screen is None or (blanks and want.k is None and want.radius >= 1):
+        if self.plan.route.screen is None or (blanks and want.k is None and want.radius >= 1):
             return self._directly(queries)
         if queries.blank is None:
             return self._screened(queries)
@@ -64,8 +63,10 @@ class Cascade:
         )
 
     def _primary(self) -> Screen:
-        assert self.plan.screen is not None
-        return self.index.screen(self.plan.screen, self.index.copies_for(self.want.k))
+        assert self.plan.route.screen is not None
+        return self.index.screen(
+            self.plan.route.screen, self.index.copies_for(self.want.k), self.plan.route.components
+        )
 
     def _screened(self, queries: Rows) -> Neighbors:
         place, xp, k = self.place, self.place.xp, self.want.k
@@ -115,10 +116,9 @@ class Cascade:
         assert space is not None
         if space.norm != 2:
             return
-        if (
-            plan.screen in ("bytes", "projected", "tensor")
-            and len(unsettled()) >= WORTH_FINER[plan.tuned]
-        ):
+        if (plan.route.screen in ("bytes", "tensor") or plan.route.components) and len(
+            unsettled()
+        ) >= WORTH_FINER[plan.tuned]:
             yield index.screen("portable", copies), room, True
         left = unsettled()
         if len(left) >= WORTH_FINER[plan.tuned]:
@@ -153,24 +153,27 @@ class Cascade:
     ) -> tuple[Neighbors, Array]:
         place, xp, k, space = self.place, self.place.xp, self.want.k, screen.space
         reach = None if bound is None else space.reach(bound, queries)
-        asked = 0 if k is None else math.ceil(k * space.surplus)
         ids, horizon, floors = self._candidates(
-            screen, queries, Request(asked, reach, room, self.memory)
+            screen, queries, Request(k or 0, reach, room, self.memory)
         )
         if k is None:
             distances = self.measure.pairs(queries, self.references, ids)
             within = kept(place, distances, ids, (distances <= self.want.radius) & (ids != ABSENT))
             return ordered(place, *within, ids.shape[1]), reach <= horizon
+        limit = None
         if floors is not None and ids.shape[1] > 2 * k:
             # The most promising few give a distance that rules most of the others out.
             first = place.pick(ids, smallest(place, floors, 2 * k).indices)
-            kth = xp.sort(self.measure.pairs(queries, self.references, first), axis=1)[:, k - 1]
-            ids = kept(place, floors, ids, floors <= space.reach(kth, queries)[:, None]).indices
+            limit = xp.sort(self.measure.pairs(queries, self.references, first), axis=1)[:, k - 1]
+            highest = xp.astype(xp.minimum(space.reach(limit, queries) * (1 + 1e-6), 1e38), floors.dtype)
+            ids = kept(place, floors, ids, floors <= highest[:, None]).indices
         blank = self.index.blank_ids
         if blank is not None:
             first = blank[: min(k, blank.shape[0])]
             ids = xp.concat([ids, xp.broadcast_to(first, (len(queries), first.shape[0]))], axis=1)
         distances = self.measure.pairs(queries, self.references, ids)
+        if limit is not None:
+            distances, ids = kept(place, distances, ids, distances <= limit[:, None])
         found = padded(place, ordered(place, distances, ids, k), k)
         return found, space.reach(found.distances[:, -1], queries) <= horizon
 

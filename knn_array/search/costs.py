@@ -8,7 +8,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from ..core.metrics import Metric
+
 NS = 1e-9
+# Waking another thread is worth it for a call that takes this long.
+WORTH_THREADS = 250e-6
+# A first look at a sample of the data.
+GLANCE = 1e-3
 # With fewer queries than this, a scan waits for memory instead of arithmetic.
 FEW = 8
 
@@ -25,6 +31,14 @@ class Cost(NamedTuple):
     build: float
     call: float
     query: float
+
+
+def effort_of(metric: Metric) -> float:
+    if metric.fold is None:
+        return 1000.0
+    if not metric.fold.compilable:
+        return 10.0
+    return 1.0 if metric.norm is not None else 3.0
 
 
 def _read_once(job: Job, nanoseconds: float) -> float:
@@ -44,20 +58,37 @@ def direct(job: Job, tuned: bool) -> Cost:
     return Cost(0.0, 20e-6, query)
 
 
-def portable(job: Job, tuned: bool) -> Cost:
-    scan = job.references * (job.width * 0.024 + 0.6) * NS + _read_once(job, 0.2)
-    selection = (600 + job.k * 200 + job.k * min(job.references, 2e5) / 40) * NS
-    build = 150e-6 + job.references * (job.width * 2.2 + 40) * NS
-    return Cost(build, 200e-6, scan + selection + _refine(job, tuned, job.k + 1))
+def portable(job: Job, width: int, surplus: float, tuned: bool) -> Cost:
+    scan = job.references * (width * (0.024 + 0.2 / min(job.queries, 64)) + 0.6)
+    selection = 600 + job.k * (200 * surplus + min(job.references, 2e5) / 40)
+    build = 150e-6 + job.references * (width * 1.2 + 40) * NS
+    refine = _refine(job, tuned, job.k * max(1, surplus - 1) + 1)
+    return Cost(build, 200e-6, (scan + selection) * NS + refine)
 
 
-def byte_scan(job: Job, width: int | None = None, surplus: float = 1.0) -> Cost:
-    width, k = width or job.width, job.k * surplus
-    scan = job.references * (width * (0.007 + 0.03 / min(job.queries, FEW) ** 2) + 0.2) * NS
-    keeping = (500 + 100 * min(k + 6 * math.sqrt(k), job.references)) * NS
+def byte_scan(job: Job, width: int, surplus: float) -> Cost:
+    scan = job.references * (width * (0.007 + 0.03 / min(job.queries, FEW) ** 2) + 0.17)
+    candidates = max(job.k * surplus, 1.5 * job.k + 4 + width / 16)
+    keeping = 500 + 70 * min(candidates + 12 * math.sqrt(candidates), job.references)
     build = 250e-6 + job.references * (width * 0.9 + 60) * NS
-    candidates = k if surplus > 1 else 2 * k + 4 + job.width / 16
-    return Cost(build, 70e-6, scan + keeping + _refine(job, True, candidates))
+    return Cost(build, 70e-6, (scan + keeping) * NS + _refine(job, True, candidates))
+
+
+def direct_on_device(job: Job) -> Cost:
+    return Cost(0.0, 1e-3, job.references * (job.width + 100) * 1e-12)
+
+
+def scan_on_device(job: Job, width: int, surplus: float, tuned: bool) -> Cost:
+    """From data-sheet rates, in seconds of the device. None of it is measured."""
+    scan = job.references * (width + 64) * (4e-15 if tuned else 5e-14)
+    opening = job.k * surplus * (128 * width * 1e-12 + job.width * (1e-11 if tuned else 1e-10))
+    return Cost(job.references * width * 5e-11, 2e-3, scan + opening)
+
+
+def projection(job: Job, kept: int, on_host: bool) -> Cost:
+    """What it adds to a scan, to find principal components and put rows on them."""
+    row = job.width * ((kept * 0.025 + 1.2) * NS if on_host else kept * 1e-12 + 5e-11)
+    return Cost(2e-3 + job.width * min(job.width, 768) * 4e-8 + job.references * row, 200e-6, 3 * row)
 
 
 def tree_visits(job: Job, leaf: int) -> float:

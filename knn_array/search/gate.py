@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 
+from ..core.metrics import Metric
+
 # Seconds of one core's work that kernels must save. One job that saves this much compiles them.
 LARGE_JOB = 0.4
 # Small jobs add up. The wait is for Numba's compiler, its import, or only a file from its cache.
@@ -45,3 +47,15 @@ class Gate:
 
 
 GATE = Gate()
+
+
+def exact_needs(metric: Metric) -> tuple[str, ...]:
+    """The compiled folds that preparing rows and measuring them take."""
+    if metric.fold is None or not metric.fold.compilable:
+        return ()
+    names = [metric.fold.name]
+    if metric.normalise is not None:
+        names.append("euclidean")
+    if metric.normalise == "mean_and_length" or metric.transform is not None:
+        names.append("inner_product")
+    return tuple(f"exact:{name}" for name in names)

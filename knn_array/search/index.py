@@ -13,6 +13,7 @@ from ..core.metrics import Metric
 from ..core.rows import Rows
 from ..core.threads import build_lock
 from ..kernels.portable import PortableScreen
+from ..kernels.projection import ProjectedSpace
 from ..kernels.protocol import Screen
 from ..kernels.spaces import Space, space_for
 from .duplicates import copy_numbers
@@ -104,12 +105,17 @@ class Index:
 
         return self.once("space", build)
 
-    def screen(self, kind: str, copies: int | None = None) -> Screen:
-        return self.once((kind, copies), lambda: self._build(kind, self.members(copies)))
+    def screen(self, kind: str, copies: int | None = None, components: int | None = None) -> Screen:
+        """`components` is a size that `self.built["components"]` has offered."""
+        key = kind, copies, components
+        return self.once(key, lambda: self._build(kind, self.members(copies), components))
 
-    def _build(self, kind: str, members: Array | None) -> Screen:
+    def _build(self, kind: str, members: Array | None, components: int | None) -> Screen:
         space, rows = self.space, self.rows
         assert space is not None
+        if components is not None:
+            basis = self.built["components"].rotated(components)
+            space = ProjectedSpace(space, basis, rows, members)
         if kind == "portable":
             stored = 4 * self.count * (space.width + 1) <= self.allowance
             return PortableScreen(space, rows, members, stored=stored)
@@ -125,6 +131,4 @@ class Index:
 
         tile = best_tile(space.norm)
         assert tile is not None
-        return ByteScreen(
-            self.built["projection"] if kind == "projected" else space, rows, members, tile
-        )
+        return ByteScreen(space, rows, members, tile)

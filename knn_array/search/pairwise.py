@@ -7,9 +7,8 @@ from ..core.metrics import Metric
 from ..core.threads import parallel_map, spans, thread_count, using
 from ..kernels.cuda.trust import kernels_on, with_fallback
 from . import costs
-from .gate import GATE
+from .gate import GATE, exact_needs
 from .index import Index
-from .planner import WORTH_THREADS, effort_of, exact_needs
 
 # Pairs times features in a tile: a few hundredths of a second on one core.
 HOST_TILE, DEVICE_TILE = 1 << 27, 1 << 34
@@ -26,7 +25,7 @@ def _fill(a: Array, b: Array, metric: Metric, place: Place) -> Array:
     out = place.xp.empty((count, total), dtype=place.xp.float64, device=place.device)
     if not count or not total:
         return out
-    job = costs.Job(total, width, count, 0, effort_of(metric))
+    job = costs.Job(total, width, count, 0, costs.effort_of(metric))
     slow, fast = (count * costs.direct(job, tuned).query for tuned in (False, True))
     if place.is_host:
         needs = exact_needs(metric)
@@ -38,7 +37,7 @@ def _fill(a: Array, b: Array, metric: Metric, place: Place) -> Array:
     measure, references = index.measure(tuned), index.prepare(tuned)
     queries = references if a is b else measure.prepare(a)
 
-    shared = place.is_host and metric.function is None and fast > 4 * WORTH_THREADS
+    shared = place.is_host and metric.function is None and fast > 4 * costs.WORTH_THREADS
     threads = thread_count() if shared else 1
     pairs = (HOST_TILE if place.is_host else DEVICE_TILE) // max(width, 128)
     pairs = max(1, min(pairs, -(-count * total // threads)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,80 +15,67 @@ from ..kernels.cuda.trust import kernels_on
 from ..kernels.protocol import leaf_rows
 from ..kernels.spaces import screen_norm
 from . import costs, probes
+from .components import Components
 from .costs import Cost, Job
-from .gate import GATE
+from .gate import GATE, exact_needs
 from .index import Index
 from .request import Want
 
 # Sums of byte products must fit 32 bits, and float32 bounds must stay meaningful.
 WIDEST_SCREEN = 1 << 16
-# A probe of the data may cost this share of the job.
-PROBE_SHARE = 0.05
-# Waking another thread is worth it for a call that takes this many seconds.
-WORTH_THREADS = 250e-6
+# The tree numbers its padded rows in 31 bits.
+MOST_SCREENED_ROWS = 1 << 30
+# A job must be this many times as long as a probe of the data, to be worth one.
+PROBE_RATIO = 12
 # With fewer queries than this for each thread, threads share out the references instead.
 QUERIES_PER_THREAD = 12
 # On a device, pairs times features below which one tile beats a screen's launches.
 SMALL_ON_DEVICE = 1 << 16
+# The neighbours assumed within a radius, where the job is too small to look.
+ASSUMED_WITHIN = 32
 
 NAMES = {
     None: "direct distances",
     "portable": "portable matrix-product screen",
     "bytes": "byte screen",
-    "projected": "byte screen on principal components",
     "tree": "k-d tree screen",
     "tensor": "GPU screen",
 }
 
 
-class Plan(NamedTuple):
+class Route(NamedTuple):
     screen: str | None
+    needs: tuple[str, ...]  # CPU kernels
+    cost: Cost
+    components: int | None = None  # principal components that the screen works on
+    surplus: float = 1.0  # candidates for each neighbour
+
+    def __str__(self) -> str:
+        basis = f" on {self.components} rotated components" if self.components else ""
+        return NAMES[self.screen] + basis
+
+
+class Plan(NamedTuple):
+    route: Route
     tuned: bool  # whether exact distances use a compiled kernel
     room: int  # candidates allowed for each query at the first attempt
     entries: int  # candidates that take up memory for each query
-    seconds: float  # of one core for each query, estimated; 0 on a device
     shares: int  # threads that divide the references
     forgone: float  # seconds for each query that a kernel would save, were it loaded
-    reason: str
+    estimates: list[tuple[float, Route]]
 
     def describe(self) -> str:
-        return f"{NAMES[self.screen]}, {'compiled' if self.tuned else 'Array API'}: {self.reason}"
-
-
-class Route(NamedTuple):
-    screen: str | None
-    needs: tuple[str, ...]
-    cost: Cost
-    surplus: float = 1.0
-
-
-def exact_needs(metric: Metric) -> tuple[str, ...]:
-    """The compiled folds that preparing rows and measuring them take."""
-    if metric.fold is None or not metric.fold.compilable:
-        return ()
-    names = [metric.fold.name]
-    if metric.normalise is not None:
-        names.append("euclidean")
-    if metric.normalise == "mean_and_length" or metric.transform is not None:
-        names.append("inner_product")
-    return tuple(f"exact:{name}" for name in names)
-
-
-def effort_of(metric: Metric) -> float:
-    if metric.fold is None:
-        return 1000.0
-    if not metric.fold.compilable:
-        return 10.0
-    return 1.0 if metric.norm is not None else 3.0
+        cheapest = {str(route): seconds for seconds, route in reversed(self.estimates)}
+        listed = ", ".join(f"{s:.2g} s for {name}" for name, s in sorted(cheapest.items()))
+        reason = "the cheapest" if self.route == self.estimates[0][1] else "ready or asked for"
+        return f"{self.route}, {'compiled' if self.tuned else 'Array API'}: {reason}, of {listed}"
 
 
 def require_tuned(metric: Metric, place: Place) -> None:
     """Raise with the reason if algorithm="tuned" cannot be honoured."""
-    reason = None
-    if metric.function is not None or metric.name == "precomputed":
+    reason = None if place.is_host else kernels_on(place).unusable
+    if metric.fold is None:
         reason = f"a {metric.name} metric has no kernel"
-    elif not place.is_host:
-        reason = kernels_on(place).unusable
     if reason is not None:
         raise RuntimeError(f'algorithm="tuned" cannot run: {reason}. Use algorithm="auto".')
 
@@ -115,170 +103,146 @@ class _Planner:
         self, index: Index, algorithm: str, want: Want, count: int, sample: Callable[[int], Array]
     ) -> None:
         self.index, self.algorithm, self.want, self.sample = index, algorithm, want, sample
-        self.job = Job(index.count, index.width, count, want.k or 32, effort_of(index.metric))
-        self.exact = exact_needs(index.metric)
-        self.screenable = (
-            index.metric.norm is not None
-            and index.width < WIDEST_SCREEN
-            and index.count < 2**31 - 2**28
-            and not (want.k is None and math.isinf(want.radius))
-        )
+        metric, self.on_host = index.metric, index.place.is_host
+        self.job = Job(index.count, index.width, count, want.k or ASSUMED_WITHIN, costs.effort_of(metric))
+        self.exact = exact_needs(metric)
+        self.tunable = algorithm != "portable" and metric.fold is not None
+        self.norm = None if metric.norm is None else screen_norm(metric.norm)
+        too_large = index.width >= WIDEST_SCREEN or index.count >= MOST_SCREENED_ROWS
+        if too_large or math.isinf(want.radius):
+            self.norm = None
+        if algorithm == "tuned":
+            require_tuned(metric, index.place)
+        elif not self.on_host:
+            small = count * index.count * index.width < SMALL_ON_DEVICE and algorithm != "portable"
+            self.tunable = self.tunable and not small and not kernels_on(index.place).unusable
+            self.norm = None if small else self.norm
 
     def plan(self) -> Plan:
-        if self.algorithm == "tuned":
-            require_tuned(self.index.metric, self.index.place)
-        return self._on_host() if self.index.place.is_host else self._on_device()
+        index, routes = self.index, self._routes()
+        route = self._choose(routes)
+        self.tuned = bool(route.needs) if self.on_host else self.tunable
+        index.prepare(self.tuned)
+        long = self._seconds(route) > PROBE_RATIO * costs.GLANCE
+        if self.norm is not None and (route.screen is not None or long):
+            if index.space is None:
+                self.norm = None
+            elif self.want.k is None and long:
+                within = probes.expected_within(index, self.tuned, self._queries, self.want.radius)
+                self.job = self.job._replace(k=ASSUMED_WITHIN // 2 + within)
+            routes = self._routes()
+            if self.norm is not None and long and index.count >= 1024:
+                routes += self._probed_tree(self._choose(routes))
+                routes = self._with_projections(routes)
+            route = self._choose(routes)
+        if route.screen is not None:
+            index.screen(route.screen, index.copies_for(self.want.k), route.components)
 
-    def _room(self, surplus: float = 1.0) -> int:
-        return int(4 * self.job.k * surplus) + 256 + self.job.width // 4
-
-    def _on_device(self) -> Plan:
-        index, job = self.index, self.job
-        small = (
-            job.queries * job.references * job.width < SMALL_ON_DEVICE and self.algorithm == "auto"
+        job, threads = self.job, 1
+        if self.on_host and self._this_call(route) > costs.WORTH_THREADS and index.metric.fold:
+            threads = min(thread_count(), max(1, job.references // 1024))
+        room = int(job.k * max(4, 10 * route.surplus - 16)) + 256 + job.width // 4
+        lean = self.want.k is not None and route.screen in (None, "tree")
+        return Plan(
+            route,
+            tuned=bool(route.needs) if self.on_host else self.tunable,
+            room=room,
+            entries=job.k if lean else room,
+            shares=threads if job.queries < QUERIES_PER_THREAD * threads else 1,
+            forgone=self.on_host * (self._this_call(route) - min(map(self._this_call, routes))) / job.queries,
+            estimates=[(self._seconds(r), r) for r in sorted(routes, key=self._seconds)],
         )
-        tuned = self.algorithm != "portable" and not small and not kernels_on(index.place).unusable
-        index.prepare(tuned)
-        screen, reason = None, "no screen would pay"
-        if (
-            self.screenable
-            and not small
-            and 8 * job.k <= job.references
-            and index.space is not None
-        ):
-            screen = "tensor" if tuned else "portable" if index.space.norm == 2 else None
-            reason = "the best for this device and metric"
-        return Plan(screen, tuned, self._room(), self._room(), 0.0, 1, 0.0, reason)
-
-    def _seconds(self, route: Route) -> float:
-        """This call, and as many queries again as have come so far: more are likely to follow."""
-        index, job, cost = self.index, self.job, route.cost
-        built = (route.screen, index.copies_for(self.want.k)) in index.built
-        calls = 1 + index.served / job.queries
-        return (0.0 if built else cost.build) + calls * (cost.call + job.queries * cost.query)
-
-    def _routes(self) -> list[Route]:
-        index, job, norm = self.index, self.job, self.index.metric.norm
-        routes = [Route(None, (), costs.direct(job, False))]
-        tunable = self.algorithm != "portable" and index.metric.fold is not None
-        if tunable and self.exact:
-            routes.append(Route(None, self.exact, costs.direct(job, True)))
-        if not self.screenable or norm is None:
-            return routes
-        norm = self.norm = screen_norm(norm)
-        if norm == 2:
-            routes.append(Route("portable", (), costs.portable(job, False)))
-        if not tunable:
-            return routes
-        if norm == 2 and self.exact:
-            routes.append(Route("portable", self.exact, costs.portable(job, True)))
-        if norm != math.inf and job.references * (job.width + 32) <= index.allowance:
-            routes.append(Route("bytes", (*self.exact, f"bytes:{norm}"), costs.byte_scan(job)))
-        if self._tree_fits():
-            routes.append(self._tree(costs.tree_visits(job, leaf_rows(job.width))))
-        return routes
-
-    def _tree_fits(self) -> bool:
-        needed = self.job.references * (10 * self.job.width + 24)
-        return self.algorithm != "brute" and needed <= self.index.allowance
-
-    def _tree(self, visits: float) -> Route:
-        return Route("tree", (*self.exact, f"tree:{self.norm}"), costs.tree(self.job, visits))
-
-    def _choose(self, routes: list[Route]) -> Route:
-        """The cheapest route whose kernels are ready, or worth waiting for."""
-        routes = sorted(routes, key=self._seconds)
-        if self.algorithm == "tuned":  # compiled screens first, however small the job
-            routes.sort(
-                key=lambda route: route.screen in (None, "portable") and 1 + (not route.needs)
-            )
-        ready = min(self._this_call(r) for r in routes if GATE.loaded.issuperset(r.needs))
-        for route in routes:
-            saving = math.inf if self.algorithm == "tuned" else ready - self._this_call(route)
-            if GATE.allows(route.needs, saving):
-                return route
-        raise AssertionError("direct distances need no kernel")
 
     def _this_call(self, route: Route) -> float:
         return route.cost.call + self.job.queries * route.cost.query
 
-    def _on_host(self) -> Plan:
-        index, routes = self.index, self._routes()
-        route = self._choose(routes)
-        tuned = bool(route.needs)
-        index.prepare(tuned)
-        if self.screenable and (route.screen is not None or self._seconds(route) > 0.01):
-            if index.space is None:
-                routes = [r for r in routes if r.screen is None]
-            else:
-                if self.want.k is None and self.job.queries > 8 * probes.PROBE_QUERIES:
-                    self.job = self.job._replace(k=self._expected_within(route))
-                    routes = self._routes()
-                routes += self._probed_routes(route, tuned)
-            route = self._choose(routes)
-        if route.screen is not None:
-            index.screen(route.screen, index.copies_for(self.want.k))
+    def _seconds(self, route: Route) -> float:
+        """This call, and as many queries again as have come so far: more are likely to follow."""
+        index = self.index
+        built = (route.screen, index.copies_for(self.want.k), route.components) in index.built
+        calls = 1 + index.served / self.job.queries
+        return (0.0 if built else route.cost.build) + calls * self._this_call(route)
 
-        job, threads = self.job, 1
-        if self._this_call(route) > WORTH_THREADS:
-            threads = min(thread_count(), max(1, job.references // 1024))
-        shares = threads if job.queries < QUERIES_PER_THREAD * threads else 1
-        forgone = (self._this_call(route) - min(map(self._this_call, routes))) / job.queries
-        estimates = {
-            NAMES[r.screen]: self._seconds(r) for r in sorted(routes, key=self._seconds)[::-1]
-        }
-        reason = "estimated core-seconds are " + ", ".join(
-            f"{s:.2g} for {n}" for n, s in estimates.items()
-        )
-        if route != min(routes, key=self._seconds):
-            reason += (
-                "; asked for" if self.algorithm == "tuned" else "; the best is not compiled yet"
-            )
-        room = self._room(route.surplus)
-        lean = self.want.k is not None and route.screen in (None, "tree")
-        entries = job.k if lean else room
-        return Plan(
-            route.screen,
-            bool(route.needs),
-            room,
-            entries,
-            route.cost.query,
-            shares,
-            forgone,
-            reason,
-        )
+    def _choose(self, routes: list[Route]) -> Route:
+        """The cheapest route whose kernels are ready, or worth waiting for."""
+        routes = sorted(routes, key=self._seconds)
+        if self.algorithm == "tuned":  # kernels, however small the job
+            routes.sort(key=lambda route: (route.screen in (None, "portable"), not route.needs))
+        ready = min(self._this_call(r) for r in routes if GATE.loaded.issuperset(r.needs))
 
-    def _probe_queries(self, tuned: bool) -> Rows:
-        return self.index.measure(tuned).prepare(self.sample(probes.PROBE_QUERIES))
+        def saving(route: Route) -> float:
+            return math.inf if self.algorithm == "tuned" else ready - self._this_call(route)
 
-    def _expected_within(self, route: Route) -> int:
-        """About as many neighbours as the radius holds, from a sample of the references."""
-        index, tuned = self.index, bool(route.needs)
-        sample = index.rows.sample(max(256, min(index.count // 16, 2**18 // index.width)))
-        distances = index.measure(tuned).dense(self._probe_queries(tuned), sample)
-        return 16 + int((distances <= self.want.radius).mean() * index.count)
+        return next(route for route in routes if GATE.allows(route.needs, saving(route)))
 
-    def _probed_routes(self, best: Route, tuned: bool) -> list[Route]:
-        """Routes whose cost depends on the data, where the job is long enough to look."""
-        index, job, space = self.index, self.job, self.index.space
-        assert space is not None
-        if self.algorithm == "portable" or job.references < 256:
+    def _routes(self) -> list[Route]:
+        job = self.job
+        if not self.on_host:
+            return self._scans(job.width, 1.0) or [Route(None, (), costs.direct_on_device(job))]
+        routes = [Route(None, (), costs.direct(job, False)), *self._scans(job.width, 1.0)]
+        if self.tunable and self.exact:
+            routes.append(Route(None, self.exact, costs.direct(job, True)))
+        if self._tree_is_allowed():
+            routes.append(self._tree(costs.tree_visits(job, leaf_rows(job.width))))
+        return routes
+
+    def _scans(self, width: int, surplus: float) -> list[Route]:
+        """The screens that look at every row, over `width` coordinates."""
+        job, norm, routes = self.job, self.norm, []
+        if not self.on_host:
+            if norm is not None and (self.tunable or norm == 2) and 8 * job.k <= job.references:
+                kind = "tensor" if self.tunable else "portable"
+                routes.append(Route(kind, (), costs.scan_on_device(job, width, surplus, self.tunable)))
+            return routes
+        if norm == 2:
+            routes.append(Route("portable", (), costs.portable(job, width, surplus, False)))
+        if norm == 2 and self.tunable and self.exact:
+            routes.append(Route("portable", self.exact, costs.portable(job, width, surplus, True)))
+        if norm in (1, 2) and self.tunable and job.references * (width + 32) <= self.index.allowance:
+            needs = *self.exact, f"bytes:{norm}"
+            routes.append(Route("bytes", needs, costs.byte_scan(job, width, surplus)))
+        return routes
+
+    def _tree_is_allowed(self) -> bool:
+        fits = self.job.references * (10 * self.job.width + 24) <= self.index.allowance
+        return self.on_host and self.tunable and self.norm is not None and self.algorithm != "brute" and fits
+
+    def _tree(self, visits: float) -> Route:
+        return Route("tree", (*self.exact, f"tree:{self.norm}"), costs.tree(self.job, visits))
+
+    @functools.cached_property
+    def _queries(self) -> Rows:
+        return self.index.measure(self.tuned).prepare(self.sample(probes.PROBE_QUERIES))
+
+    def _probed_tree(self, best: Route) -> list[Route]:
+        """A tree may prune far better than the number of features suggests."""
+        index, job, ideal = self.index, self.job, self._tree(self.job.references / 100)
+        if not self._tree_is_allowed() or self._seconds(ideal) > 0.8 * self._seconds(best):
             return []
-        budget, routes = self._seconds(best), []
         hinted = self.algorithm in ("kd_tree", "ball_tree")
-        hopeful = self._seconds(self._tree(job.references / 100)) < 0.8 * budget
-        if (
-            self._tree_fits()
-            and job.width > 4
-            and hopeful
-            and (hinted or budget * PROBE_SHARE > 1e-3)
-        ):
-            queries = self._probe_queries(tuned)
-            if hinted or index.once(
-                "plausible", lambda: probes.tree_is_plausible(index, space, queries)
-            ):
-                if GATE.allows(self._tree(0).needs, self._this_call(best) * 0.8):
-                    key = "tree share", job.k.bit_length()
-                    share = index.once(key, lambda: probes.tree_share(index, space, queries, job.k))
-                    routes.append(self._tree(share * job.references + 4 * job.k))
+        if not (hinted or index.once("plausible", lambda: probes.tree_is_plausible(index, self._queries))):
+            return []
+        if not GATE.allows(ideal.needs, self._this_call(best) - self._this_call(ideal)):
+            return []
+        key = "tree share", job.k.bit_length()
+        share = index.once(key, lambda: probes.tree_share(index, self._queries, job.k))
+        return [self._tree(share * job.references + 4 * job.k)]
+
+    def _with_projections(self, routes: list[Route]) -> list[Route]:
+        """The routes on principal components too, and the byte screen's cost on this data."""
+        index, job, space = self.index, self.job, self.index.space
+        ideal = costs.projection(job, job.width // 8, self.on_host).build
+        worthwhile = 3 * ideal < self._seconds(self._choose(routes)) and index.allowance == math.inf
+        if space is None or self.norm != 2 or job.width < 32 or not worthwhile:
+            return routes
+        found = index.once("components", lambda: Components(space, index.rows, index.members(), self._queries))
+        for kept, surplus in index.once(("choices", job.k), lambda: found.predict(job.k)):
+            if kept is None:
+                cost = costs.byte_scan(job, job.width, surplus)
+                routes = [r._replace(cost=cost) if r.screen == "bytes" else r for r in routes]
+                continue
+            extra = costs.projection(job, kept, self.on_host)
+            for route in self._scans(kept + 1, surplus):
+                cost = Cost(*(a + b for a, b in zip(route.cost, extra, strict=True)))
+                routes.append(route._replace(cost=cost, components=kept, surplus=surplus))
         return routes

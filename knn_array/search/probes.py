@@ -1,4 +1,4 @@
-"""Look at a sample of the data, to see whether a tree would prune it."""
+"""Look at a sample of the data, for what its shape cannot tell."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import numpy as np
 from ..core.rows import Rows
 from ..core.threads import matmul
 from ..kernels.protocol import Request
-from ..kernels.spaces import Space
 from .index import Index
 
 PROBE_QUERIES = 32
@@ -17,8 +16,16 @@ TREE_ROWS = 4096
 HOPELESS = 2.5
 
 
-def tree_is_plausible(index: Index, space: Space, queries: Rows) -> bool:
+def expected_within(index: Index, tuned: bool, queries: Rows, radius: float) -> int:
+    sample = index.rows.sample(max(256, min(index.count // 16, 4 * GLANCE_ELEMENTS // index.width)))
+    within = index.measure(tuned).dense(queries, sample) <= radius
+    return int(index.place.xp.count_nonzero(within)) * index.count // int(within.size)
+
+
+def tree_is_plausible(index: Index, queries: Rows) -> bool:
     """A glance that needs no kernel."""
+    space = index.space
+    assert space is not None
     count = min(max(GLANCE_ELEMENTS // space.width, 128), 1024)
     points = space.coordinates(index.rows.sample(count, index.members()), as_queries=False)
     probes = space.coordinates(queries, as_queries=True)
@@ -27,10 +34,12 @@ def tree_is_plausible(index: Index, space: Space, queries: Rows) -> bool:
     return bool(np.sort(nearest)[len(nearest) // 2] < HOPELESS**2 * points.var(axis=0).max())
 
 
-def tree_share(index: Index, space: Space, queries: Rows, k: int) -> float:
+def tree_share(index: Index, queries: Rows, k: int) -> float:
     """The share of the rows that a query would measure, from a tree over a sample."""
     from ..kernels.cpu.tree_screen import TreeScreen
 
+    space = index.space
+    assert space is not None
     sample = index.rows.sample(min(TREE_ROWS, 16 * GLANCE_ELEMENTS // space.width), index.members())
     thinning = len(sample) / index.count
     request = Request(max(1, int(k * thinning)), None, 0, 0)

@@ -17,9 +17,10 @@ from ..core.validation import check_values, checked, is_read_only_map
 from ..kernels.cuda.trust import with_fallback
 from .batches import Schedule, Searcher
 from .cascade import Cascade
+from .costs import WORTH_THREADS
 from .direct import ENTRY_BYTES, check_width
 from .index import Index
-from .planner import WORTH_THREADS, Plan, plan_for, require_tuned
+from .planner import Plan, plan_for, require_tuned
 from .request import Settings, Want
 
 # A batch should take this long: far above its overhead, and short enough to balance threads.
@@ -173,7 +174,7 @@ class References(Searcher):
         """The queries in a batch, and the threads that run batches side by side."""
         if count == 1:
             return 1, 1
-        seconds = sum(plan.seconds for plan in plans)
+        seconds = sum(plan.route.cost.query for plan in plans)
         threaded = seconds * count > 2 * WORTH_THREADS and all(plan.shares == 1 for plan in plans)
         threads = thread_count() if threaded and self.metric.function is None else 1
         entries = max(plan.entries for plan in plans) + (want.k or 0) * len(plans)

@@ -63,12 +63,21 @@ class ByteScreen:
         blocks[order] = np.arange(panels)
         self.ids = ids.take(order, axis=0)
         self.codes = aligned_bytes((panels, self.steps, lanes, self.tile.group))
-        self.stats = np.empty((panels, STATS, lanes), np.float32)
+        self.stats = aligned_bytes((panels, STATS, 4 * lanes)).view(np.float32)
 
         def encode(part: slice) -> None:
-            self._encode(references, ids[part], blocks[part], self.codes, self.stats, _NO_STARTS)
+            rows, chosen = references, ids[part]
+            if space.lifts or not is_native(rows):
+                rows = space.lift(rows[np.maximum(chosen, 0).ravel()], as_queries=False)
+                chosen = np.where(chosen < 0, -1, np.arange(chosen.size).reshape(chosen.shape))
+            self._encode(rows, chosen, blocks[part], self.codes, self.stats, _NO_STARTS)
 
-        map_blocks(encode, panels, lanes * references.width // (1 if space.lifts else 4), True)
+        map_blocks(
+            encode,
+            panels,
+            lanes * references.width // (1 if space.lifts or not is_native(references) else 4),
+            True,
+        )
 
     def _fit_range(self, sample: Rows) -> None:
         """One step size for every column, and a window of 255 steps in each."""
@@ -91,9 +100,6 @@ class ByteScreen:
     def _encode(
         self, rows: Rows, ids: Array, blocks: Array, codes: Array, stats: Array, starts: Array
     ) -> None:
-        if self.space.lifts or not is_native(rows):
-            rows = self.space.lift(rows[np.maximum(ids, 0).ravel()], as_queries=len(starts) > 0)
-            ids = np.where(ids < 0, -1, np.arange(ids.size).reshape(ids.shape))
         padded = -(-self.steps * self.tile.group // LANES) * LANES + LANES
         scratch = np.zeros(padded, np.float32), np.empty(padded, np.uint8), np.empty(2)
         encode_kernel(self.name).run(
@@ -116,7 +122,8 @@ class ByteScreen:
         stats = np.empty((groups, STATS, rows), np.float32)
         starts = np.zeros((groups, self.segments, rows), np.int32)
         ids = np.minimum(np.arange(groups * rows), count - 1).reshape(groups, rows)
-        self._encode(queries, ids, np.arange(groups), codes, stats, starts)
+        lifted = self.space.lift(queries, as_queries=True)
+        self._encode(lifted, ids, np.arange(groups), codes, stats, starts)
 
         if request.reach is None:
             horizons, ranks = np.full(count, EVERYTHING), np.full(count, request.k)
@@ -130,11 +137,11 @@ class ByteScreen:
         found = np.empty(shape, np.int64)
         width = scan_kernel(self.name).run(
             self.codes[share], self.stats[share], self.ids[share], codes, stats, starts,
-            request.k, request.reach is None, self.caution, horizons, ranks, floors, guesses, found,
-            np.empty((groups * rows, TERMS), np.float32), np.empty(tile.rows * tile.panel, np.int32),
+            request.k, request.reach is None, self.caution, self.space.hidden(lifted), horizons, ranks, floors, guesses, found,
+            np.empty((groups * rows, TERMS), np.float32), aligned_bytes((4 * tile.rows * tile.panel,)).view(np.int32),
             np.empty(MASK_WORDS, np.int64), np.zeros(count, np.int64),
         )  # fmt: skip
         unit = self.unit * (1 - 1e-12)
         horizon = np.where(horizons == EVERYTHING, np.inf, horizons * unit)
-        lower = floors[:, :width] * np.float64(unit) if self.space.surplus > 1 else None
+        lower = floors[:, :width] * np.float32(self.unit) if self.space.loose else None
         return Candidates(found[:, :width], horizon, lower)

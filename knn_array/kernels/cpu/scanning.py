@@ -13,7 +13,7 @@ from ...core.devices import Array
 from ...core.selection import ABSENT
 from .compiling import helper, kernel, reads, writes
 from .encoding import ROUNDING
-from .tiles import RESIDUAL, SCALE, SQUARE, TILES, WORD, U, V, W, next_hit
+from .tiles import BASE, GAIN, REACH, RESIDUAL, SCALE, SQUARE, TILES, WORD, next_hit
 from .vectors import F32, I32, I64, Memory, Value, Variable, Vectors, lowest_bit, traced
 
 # Farther than any two points in the box, and small enough to square in float32.
@@ -74,18 +74,20 @@ def _set_terms(is_dot: bool, horizon: float, stats: Array, query: int, terms: Ar
     )
     reach = (horizon + residual) * (1 + ROUNDING)
     if horizon < 0:
-        terms[query, U], terms[query, V], terms[query, W] = 1.0, 0.0, np.inf
+        gain, base, reach = 0.0, -np.inf, 0.0
     elif is_dot:
-        terms[query, U], terms[query, V] = 0.5 / scale, -reach / scale
-        terms[query, W] = (stats[group, SQUARE, lane] + residual**2 - reach**2) * 0.5 / scale
+        square = stats[group, SQUARE, lane] + residual * residual
+        gain, base, reach = 2 * scale, reach * reach - square, 2 * reach
     else:
-        terms[query, U], terms[query, V], terms[query, W] = 1.0, -1 - ROUNDING, -reach
+        gain, base, reach = 1.0, reach, 1 + ROUNDING
+    terms[query, GAIN], terms[query, BASE], terms[query, REACH] = gain, base, reach
 
 
 @kernel(
     reads(types.uint8, 4), reads(types.float32, 3), reads(types.int64, 2),
     reads(types.uint8, 4), reads(types.float32, 3), reads(types.int32, 3),
-    types.int64, types.boolean, types.float64, writes(types.float64, 1), writes(types.int64, 1),
+    types.int64, types.boolean, types.float64, reads(types.float64, 1),
+    writes(types.float64, 1), writes(types.int64, 1),
     writes(types.float32, 2), writes(types.float32, 2), writes(types.int64, 2),
     writes(types.float32, 2), writes(types.int32, 1), writes(types.int64, 1), writes(types.int64, 1),
 )  # fmt: skip
@@ -95,7 +97,7 @@ def scan_kernel(name: str) -> Any:
 
     def scan(
         codes: Array, stats: Array, ids: Array, query_codes: Array, query_stats: Array, starts: Array,
-        k: int, bold: bool, caution: float, horizons: Array, ranks: Array,
+        k: int, bold: bool, caution: float, hidden: Array, horizons: Array, ranks: Array,
         floors: Array, guesses: Array, found: Array,
         terms: Array, totals: Array, masks: Array, counts: Array,
     ) -> int:  # fmt: skip
@@ -150,7 +152,8 @@ def scan_kernel(name: str) -> Any:
                                 near = math.sqrt(max(near, 0.0))
                             held = counts[query]
                             floors[query, held] = max(near * (1 - ROUNDING) - own - other, 0.0)
-                            guesses[query, held] = near * (1 + ROUNDING) + caution * (own + other)
+                            near = math.sqrt(near * near + hidden[query]) * (1 + ROUNDING)
+                            guesses[query, held] = near + caution * (own + other)
                             found[query, held] = ids[panel, lane]
                             counts[query] = held + 1
                             if held + 1 == room:
@@ -174,7 +177,7 @@ def scan_kernel(name: str) -> Any:
                 review = 2 * review
                 # Rows come in scattered order, so the share seen holds about its share of the k.
                 expected = k * stop / panels
-                rank = min(k, int(expected + 3.5 * math.sqrt(expected) + 4)) if bold else k
+                rank = min(k, int(expected + 3.4 * math.sqrt(expected) + 2.6)) if bold else k
                 for query in range(count):
                     if ranks[query] and counts[query] >= rank:
                         limit = min(

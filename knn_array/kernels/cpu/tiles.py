@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from numba import types
 
@@ -13,8 +14,8 @@ from .vectors import F32, I8, I16, I32, I64, Memory, Value, Variable, Vectors, s
 
 # Each row's numbers, in a panel or in a group of queries. Their meaning is in encoding.py.
 SCALE, SQUARE, RESIDUAL, STATS = 0, 1, 2, 3
-# A pair passes where SQUARE * U - RESIDUAL * V - SCALE * total - W is negative.
-U, V, W, TERMS = 0, 1, 2, 3
+# A query's numbers. A pair passes where GAIN * SCALE * total + BASE > SQUARE - REACH * RESIDUAL.
+GAIN, BASE, REACH, TERMS = 0, 1, 2, 3
 # Masks of hits are packed in words of this many bits.
 WORD, MASK_WORDS = 64, 4
 
@@ -108,40 +109,41 @@ def runnable_tiles(operation: str) -> list[str]:
     return [name for name in names if name in TILES]
 
 
-def _segment(
+def _totals(
     v: Vectors, tile: Tile, rows: int, panel: Memory, queries: Memory, starts: Memory,
-    first: Any, stop: Value,
+    first: Value, stop: Value,
 ) -> list[Value]:  # fmt: skip
-    """The int32 totals over some steps, query by query and vector by vector."""
-    words, group = tile.vector_bytes // 4, I32 if tile.group == 4 else I64
+    """The totals over some steps, query by query and vector by vector."""
+    size, group = tile.vector_bytes, I32 if tile.group == 4 else I64
     totals = [
-        [Variable(starts.load(row).spread(words)) for _ in range(tile.vectors)]
+        [Variable(starts.load(row).spread(size // 4)) for _ in range(tile.vectors)]
         for row in range(rows)
     ]
     with v.loop(first, stop) as step:
-        here = panel.at(step * (tile.vectors * tile.vector_bytes))
-        references = [
-            here.load(i * tile.vector_bytes, tile.vector_bytes) for i in range(tile.vectors)
-        ]
+        here = panel.at(step * (tile.vectors * size))
+        references = [here.load(i * size, size) for i in range(tile.vectors)]
         for row in range(rows):
             query = queries.at(0, group).load(step * rows + row).spread(tile.lanes)
             for total, vector in zip(totals[row], references, strict=True):
-                total.set(tile.step(v, total.get(), vector, query.bits_as(I8, tile.vector_bytes)))
-    return [tile.widen(v, total.get()) for row in totals for total in row]
+                total.set(tile.step(v, total.get(), vector, query.bits_as(I8, size)))
+    return [total.get() for row in totals for total in row]
 
 
-def _test(v: Vectors, tile: Tile, totals: list[Value], stats: Memory, terms: Memory) -> list[Value]:
-    """For each total, an int32 vector that is negative where the pair passes."""
-    signs = []
-    for cell, total in enumerate(totals):
-        row, vector = divmod(cell, tile.vectors)
-        scale, square, residual = (
-            stats.load(i * tile.panel + vector * tile.lanes, tile.lanes) for i in range(STATS)
-        )
-        u, minus_v, minus_w = (terms.load(row * TERMS + i) for i in range(TERMS))
-        margin = v.fma(residual, minus_v, v.fma(square, u, minus_w))
-        signs.append(v.fma(-scale, total.to(F32), margin).bits_as(I32, tile.lanes))
-    return signs
+class _Test:
+    """The two sides of the test, for one panel against one group of queries."""
+
+    def __init__(self, v: Vectors, tile: Tile, stats: Memory, terms: Memory) -> None:
+        self.v, self.tile, self.stats, self.terms = v, tile, stats, terms
+
+    def _stat(self, kind: int, vector: int) -> Value:
+        return self.stats.load(kind * self.tile.panel + vector * self.tile.lanes, self.tile.lanes)
+
+    def left(self, row: int, vector: int, total: Value) -> Value:
+        gain, base = (self.terms.load(row * TERMS + kind) for kind in (GAIN, BASE))
+        return self.v.fma(total.to(F32) * self._stat(SCALE, vector), gain, base)
+
+    def right(self, vector: int, reach: Value) -> Value:
+        return self.v.fma(self._stat(RESIDUAL, vector), -reach, self._stat(SQUARE, vector))
 
 
 @traced(types.int64)
@@ -149,61 +151,60 @@ def next_hit(
     v: Vectors, name: str, references: list[Memory], queries: list[Memory], terms: Memory,
     group: Value, start: Value, stop: Value, totals: Memory, masks: Memory,
 ) -> Value:  # fmt: skip
-    """Scan panels until a pair passes. Returns that panel, with its totals and masks, or `stop`."""
+    """Scan panels until a pair may pass. Returns that panel, with its totals and masks, or `stop`."""
     tile = TILES[name]
     (codes, stats), (query_codes, starts) = references, queries
     steps, segments = codes.shape[1], starts.shape[1]
     length = Value(v, v.builder.sdiv((steps + segments - 1).llvm, segments.llvm))
-    panel, end = Variable(start), Variable(stop)
-    for rows, whole in ((tile.rows, True), (tile.rows, False), (1, False)):
-        cells = range(0, rows * tile.panel, tile.lanes)
-        usual = (segments == 1) if whole else (segments > 1)
-        with v.when((starts.shape[2] == rows) & (usual if rows > 1 else True)):
-            own_codes = query_codes.at(group * steps * (rows * tile.group))
-            own_starts, own_terms = (
-                starts.at(group * segments * rows),
-                terms.at(group * (rows * TERMS)),
-            )
-            with v.repeat(lambda: panel.get() < end.get()):
-                here = codes.at(panel.get() * steps * (tile.panel * tile.group))
-                if whole:
-                    sums = _segment(v, tile, rows, here, own_codes, own_starts, 0, steps)
-                else:
-                    for cell in cells:
-                        totals.store(cell, v.constant(0, I32, tile.lanes))
-                    with v.loop(0, segments) as segment:
-                        first = segment * length
-                        span = (
-                            own_starts.at(segment * rows),
-                            first,
-                            v.minimum(first + length, steps),
-                        )
-                        parts = _segment(v, tile, rows, here, own_codes, *span)
-                        for cell, part in zip(cells, parts, strict=True):
-                            totals.store(cell, totals.load(cell, tile.lanes) + part)
-                    sums = [totals.load(cell, tile.lanes) for cell in cells]
-                own_stats = stats.at(panel.get() * (STATS * tile.panel))
-                if whole:
-                    for cell, total in zip(cells, sums, strict=True):
-                        totals.store(cell, total)
-                signs = _test(v, tile, sums, own_stats, own_terms)
-                combined = signs[0]
-                for sign in signs[1:]:
-                    combined = combined | sign
-                hit = (combined < 0).mask() != 0
-                with v.builder.if_else(hit.llvm, likely=False) as (passed, failed):
-                    with passed:
-                        _store_masks(v, signs, masks)
-                        end.set(panel.get())
-                    with failed:
-                        panel.set(panel.get() + 1)
+    panel = Variable(start)
+
+    def scan(rows: int) -> None:
+        cells = [(row, vector) for row in range(rows) for vector in range(tile.vectors)]
+        places = range(0, rows * tile.panel, tile.lanes)
+        own_codes = query_codes.at(group * steps * (rows * tile.group))
+        own_starts, own_terms = starts.at(group * segments * rows), terms.at(group * (rows * TERMS))
+        reaches = [own_terms.load(row * TERMS + REACH) for row in range(rows)]
+        longest = functools.reduce(v.maximum, reaches)
+
+        with v.repeat(lambda: panel.get() < stop) as leave:
+            here = codes.at(panel.get() * steps * (tile.panel * tile.group))
+            with v.loop(0, segments) as segment:
+                span = segment * length, v.minimum((segment + 1) * length, steps)
+                parts = _totals(
+                    v, tile, rows, here, own_codes, own_starts.at(segment * rows), *span
+                )
+                with v.builder.if_else((segment == 0).llvm) as branches:
+                    for later, branch in enumerate(branches):
+                        with branch:
+                            for place, part in zip(places, parts, strict=True):
+                                total = tile.widen(v, part)
+                                totals.store(
+                                    place,
+                                    totals.load(place, tile.lanes) + total if later else total,
+                                )
+                v.forget_memory()
+            # The quick test takes the best of the queries, and the longest of their reaches.
+            test = _Test(v, tile, stats.at(panel.get() * (STATS * tile.panel)), own_terms)
+            best: dict[int, Value] = {}
+            for (row, vector), place in zip(cells, places, strict=True):
+                left = test.left(row, vector, totals.load(place, tile.lanes))
+                best[vector] = v.maximum(best[vector], left) if row else left
+            passes = (left > test.right(vector, longest) for vector, left in best.items())
+            leave(functools.reduce(operator.or_, passes).mask() != 0)
+            panel.set(panel.get() + 1)
+
+        v.forget_memory()
+        with v.when(panel.get() < stop):
+            test = _Test(v, tile, stats.at(panel.get() * (STATS * tile.panel)), own_terms)
+            words = [v.constant(0, I64)] * MASK_WORDS
+            for (row, vector), place in zip(cells, places, strict=True):
+                left = test.left(row, vector, totals.load(place, tile.lanes))
+                bits = (left > test.right(vector, reaches[row])).mask()
+                words[place // WORD] |= bits << place % WORD
+            for position, word in enumerate(words):
+                masks.store(position, word)
+
+    for rows in (1, tile.rows):
+        with v.when(starts.shape[2] == rows):
+            scan(rows)
     return panel.get()
-
-
-def _store_masks(v: Vectors, signs: list[Value], masks: Memory) -> None:
-    words = [v.constant(0, I64)] * MASK_WORDS
-    for position, sign in enumerate(signs):
-        word, bit = divmod(position * sign.lanes, WORD)
-        words[word] = words[word] | ((sign < 0).mask() << bit)
-    for position, word_value in enumerate(words):
-        masks.store(position, word_value)

@@ -229,6 +229,10 @@ class Vectors:
         flags = (self.constant(flag, I32) for flag in (0, 3, 1))  # read, keep, data
         self.call("llvm.prefetch.p0", ir.VoidType(), Value(self, memory.at(0, I8).address), *flags)
 
+    def forget_memory(self) -> None:
+        """Emits nothing, but stops LLVM from holding values that it has stored in registers."""
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
     def when(self, condition: Value, likely: bool | None = None) -> Any:
         return self.builder.if_then(condition.llvm, likely=likely)
 
@@ -239,14 +243,20 @@ class Vectors:
             yield Value(self, index)
 
     @contextlib.contextmanager
-    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
-        """A while loop."""
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[Callable[[Value], None]]:
+        """A while loop. It yields a function that breaks out of it if its argument is true."""
         test, body, end = (self.builder.append_basic_block() for _ in range(3))
         self.builder.branch(test)
         self.builder.position_at_end(test)
         self.builder.cbranch(condition().llvm, body, end)
         self.builder.position_at_end(body)
-        yield
+
+        def leave(when: Value) -> None:
+            rest = self.builder.append_basic_block()
+            self.builder.cbranch(when.llvm, end, rest)
+            self.builder.position_at_end(rest)
+
+        yield leave
         self.builder.branch(test)
         self.builder.position_at_end(end)
 

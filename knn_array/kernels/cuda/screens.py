@@ -82,7 +82,7 @@ class DeviceScreen(GroupScreen):
 
         def fill(block: slice) -> float:
             squares, losses = self._write(
-                references.among(self.members, block), False, self.table, block
+                space.lift(references.among(self.members, block), False), self.table, block
             )
             bases[block] = xp.astype(squares, xp.float32)
             return (
@@ -98,16 +98,14 @@ class DeviceScreen(GroupScreen):
             return Buffer(self.place.full((tiles * TILE, self.width), 0, xp.int16), "fp16", True)
         return Buffer(self.place.full((self.width, tiles * TILE), 0.0, xp.float32), "fp32", True)
 
-    def _write(
-        self, rows: Rows, as_queries: bool, table: Buffer, block: slice
-    ) -> tuple[Array, Array]:
-        """Put rows in a table. Returns their squares and squared losses, or zeros and 1-norms."""
+    def _write(self, rows: Rows, table: Buffer, block: slice) -> tuple[Array, Array]:
+        """Put lifted rows in a table. Returns their squares and squared losses, or zeros and 1-norms."""
         place, xp, count = self.place, self.place.xp, len(rows)
         if not self.halves:
-            points = self.space.coordinates(rows, as_queries)
+            points = self.space.framed(rows)
             table.array[:, block] = xp.astype(points, xp.float32).T
             return place.full(count, 0.0), xp.sum(xp.abs(points), axis=1)
-        points = self.space.coordinates(rows, as_queries, HALF_BOX) * GAIN
+        points = self.space.framed(rows, HALF_BOX) * GAIN
         sums = place.full((2, count), 0.0)
         arguments = (
             Buffer(points, "fp64"),
@@ -131,7 +129,7 @@ class DeviceScreen(GroupScreen):
             variant = "the GPU screen", self.space.norm, self.width, grouping
             self.kernels.verify(variant, functools.partial(self._matches, grouping))
         table = self._empty_table(-(-len(queries) // TILE))
-        first, second = self._write(queries, True, table, slice(0, len(queries)))
+        first, second = self._write(queries, table, slice(0, len(queries)))
         bound: Bound = (
             HalfBound(first, second, self.loss, self.width, GAIN)
             if self.halves

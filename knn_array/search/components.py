@@ -1,0 +1,122 @@
+"""Find principal components in a sample, and predict how many candidates each choice leaves."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.devices import HOST, Array
+from ..core.rows import Rows
+from ..core.threads import matmul, one_blas_thread, parallel_map, spans
+from ..kernels.spaces import Space
+
+MOST_COMPONENTS = 191
+ROWS_PER_COMPONENT = 10
+GLANCE_ROWS = 96
+# Rows whose largest coordinate is this many times their typical one round badly to bytes.
+SPIKY = 8.0
+# A screen's rounding error, as a share of an evenly spread row's length.
+EVEN_LOSS = 0.012
+
+
+class Choice(NamedTuple):
+    kept: int | None  # components; None for the space as it is
+    surplus: float  # candidates for each neighbour
+
+
+def _on_host(space: Space, rows: Rows, as_queries: bool) -> Array:
+    return HOST.put(space.coordinates(rows, as_queries, dtype=rows.place.xp.float32))
+
+
+def _lengths(points: Array) -> Array:
+    return np.sqrt(np.vecdot(points, points).astype(np.float64)) + 1e-30
+
+
+class Components:
+    """There are no choices where a glance shows that the data is already even and spread out."""
+
+    def __init__(
+        self, space: Space, references: Rows, members: Array | None, queries: Rows
+    ) -> None:
+        self.width, self.count, self.sizes = space.width, len(references), list[int]()
+        glance = _on_host(space, references.sample(GLANCE_ROWS, members), False)
+        glance = glance / _lengths(glance)[:, None]
+        crest = float(np.median(np.abs(glance).max(axis=1))) * math.sqrt(self.width)
+        cosines = matmul(glance, glance.T)[np.triu_indices(len(glance), 1)]
+        concentrated = np.mean(cosines**2) > 4 / self.width
+        most = min(MOST_COMPONENTS, self.width // 32 * 8 - 1)
+        if not ((concentrated and most > 0) or crest > SPIKY):
+            return
+        sample = references.sample(ROWS_PER_COMPONENT * max(most, 64), members)
+        self.sample, self.queries = _on_host(space, sample, False), _on_host(space, queries, True)
+        with one_blas_thread():
+            self.basis = self._leading(most) if concentrated and most > 0 else glance[:0].T
+        self.crest, self.most = crest, self.basis.shape[1]
+        fewer = {
+            int((self.most + 1) * share) // 4 * 4 - 1 for share in (1 / 8, 1 / 4, 1 / 2, 3 / 4)
+        }
+        self.sizes = sorted(size for size in {*fewer, self.most, self.width} if size > 0)
+
+    def _leading(self, most: int) -> Array:
+        """One step of subspace iteration, from some of the rows. Outliers count as other rows do."""
+        lengths = _lengths(self.sample)
+        rows = self.sample / np.maximum(lengths, 2 * np.median(lengths))[:, None].astype(np.float32)
+        start, halves = rows[:most].T, spans(len(rows), -(-len(rows) // 2))
+
+        def step(half: slice) -> tuple[Array, Array]:
+            scores = rows[half] @ start
+            return rows[half].T @ scores, scores.T.astype(np.float64) @ scores
+
+        spanning, gram = (sum(parts) for parts in zip(*parallel_map(step, halves), strict=True))
+        gram += np.eye(len(gram)) * (1e-12 * np.trace(gram) + 1e-300)
+        spanning = spanning @ np.linalg.inv(np.linalg.cholesky(gram)).T
+        values, vectors = np.linalg.eigh(spanning.T @ spanning)
+        sound = np.flatnonzero(values > 1e-9 * values[-1])[::-1]
+        return spanning @ (vectors[:, sound] / np.sqrt(values[sound]))
+
+    def predict(self, k: int) -> list[Choice]:
+        if not self.sizes:
+            return []
+        basis = self.basis.astype(np.float32)
+        rows, queries = matmul(self.sample, basis), matmul(self.queries, basis)
+        uneven = max(EVEN_LOSS, self.crest / 90 / math.sqrt(12))
+        whole = self._near(self.sample, self.queries)
+        choices = [Choice(None, self._surplus(whole, 0.0, uneven, k))]
+        for size in self.sizes:
+            if size == self.width:
+                choices.append(Choice(size, self._surplus(whole, 0.0, EVEN_LOSS, k)))
+                continue
+            rests = np.abs(_lengths(self.queries) ** 2 - _lengths(queries[:, :size]) ** 2)
+            near = self._near(rows[:, :size], queries[:, :size])
+            choices.append(Choice(size, self._surplus(near, rests, EVEN_LOSS, k)))
+        return choices
+
+    @staticmethod
+    def _near(rows: Array, queries: Array) -> Array:
+        """Each query's 2nd and 16th distances. The first may be to itself."""
+        squares = (
+            np.vecdot(rows, rows)
+            - 2 * matmul(queries, rows.T)
+            + np.vecdot(queries, queries)[:, None]
+        )
+        return np.sqrt(np.abs(np.sort(squares, axis=1)[:, [1, 15]]).astype(np.float64)) + 1e-20
+
+    def _surplus(self, near: Array, rests: Array | float, loss: float, k: int) -> float:
+        """Rows within r grow as r ** dimension, which the sample shows."""
+        dimension = min(
+            self.width, math.log(8) / max(1e-6, np.mean(np.log(near[:, 1] / near[:, 0])))
+        )
+        kth = near[:, 0] * (k * len(self.sample) / self.count / 2) ** (1 / dimension)
+        horizon = np.sqrt(kth**2 + rests) + 2.4 * loss * _lengths(self.queries)
+        typical = float(np.exp(min(dimension * np.median(np.log(horizon / kth)), 30)))
+        return float(min(typical**1.6, 4.5 * typical))  # a few queries have far more
+
+    def rotated(self, kept: int) -> Array:
+        """The first components, mixed so that each coordinate is about as large as any other."""
+        i = np.arange(kept)
+        angles = 2 * np.pi / kept * (np.outer(i, i) % kept)  # the Hartley transform is orthogonal
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (kept, 1))
+        mixing = signs * (np.cos(angles) + np.sin(angles)) / math.sqrt(kept)
+        return mixing if kept == self.width else matmul(self.basis[:, :kept], mixing)
