@@ -25,15 +25,15 @@ def test_the_tile_compiles(name):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(I64, [I8.as_pointer()] * 7 + [I64] * 6), "scan")
+    function = ir.Function(module, ir.FunctionType(I64, [I8.as_pointer()] * 8 + [I64] * 7), "scan")
     v = Vectors(ir.IRBuilder(function.append_basic_block()))
-    numbers = [Value(v, argument) for argument in function.args[7:]]
-    codes, stats, queries, starts, terms, totals, masks = (
+    numbers = [Value(v, argument) for argument in function.args[8:]]
+    codes, stats, queries, starts, terms, totals, masks, chosen = (
         Memory(v, address, dtype, numbers[:3])
-        for address, dtype in zip(function.args, (I8, F32, I8, I32, F32, I32, I64), strict=False)
+        for address, dtype in zip(function.args, (I8, F32, I8, I32, F32, I32, I64, I64), strict=False)
     )
     panel = tiles.next_hit.trace(
-        v, name, [codes, stats], [queries, starts], terms, *numbers[3:], totals, masks
+        v, name, [codes, stats], [queries, starts, terms], chosen, *numbers[3:], totals, masks
     )
     v.builder.ret(panel.llvm)
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu)

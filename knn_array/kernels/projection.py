@@ -14,7 +14,8 @@ from .spaces import SAMPLE, Space
 
 # This share of a row's squared length joins the rest, whose square root is then well conditioned.
 BALLAST = 2.0**-7
-# Features in one float32 product. Shorter sums have a smaller worst-case error.
+# Features in one float32 product. Shorter sums have a smaller worst-case error, which
+# matters where there are many components.
 SUMMED_AT_ONCE = 128
 
 
@@ -28,7 +29,7 @@ class ProjectedSpace(Space):
         xp, (width, kept) = self.place.xp, basis.shape
         # Off the host, a float32 product may be rounded to TF32.
         self.dtype = xp.float32 if self.place.is_host else xp.float64
-        self.pieces = spans(width, SUMMED_AT_ONCE if self.place.is_host else width)
+        self.pieces = spans(width, SUMMED_AT_ONCE * max(1, 64 // kept) if self.place.is_host else width)
         basis = basis.astype(np.float32).astype(np.float64)
         if np.linalg.norm(matmul(basis.T, basis) - np.eye(kept)) > BALLAST / 16:
             raise np.linalg.LinAlgError("The basis is not orthonormal.")
@@ -40,6 +41,7 @@ class ProjectedSpace(Space):
         of_square = 2.1 * of_components + product_error(width + kept, rounding)
         self.error = of_components + of_square / math.sqrt(0.9 * BALLAST) + 4 * rounding
         self._frame(self.lift(references.sample(SAMPLE, members), as_queries=False))
+        self.magnification = self.scale
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
         place, xp = self.place, self.place.xp
@@ -56,9 +58,13 @@ class ProjectedSpace(Space):
         points = lifted.read() * self.scale
         return 2.0 * points[:, -1] ** 2 + 6 * self.error * self.place.squares(points)
 
-    def reach(self, distances: Array, queries: Rows) -> Array:
-        radius = self.base.reach(distances, queries)
+    def allowance(self, queries: Rows) -> tuple[float, Array]:
+        """(a, b) such that rows within r in the base space are within a * r + b here."""
         squares = self.place.squares(self.base.coordinates(queries, True, dtype=self.dtype))
         lengths = 1.01 * self.place.xp.sqrt(self.place.widen(squares))
-        stretched = radius * math.sqrt(1 + BALLAST) + self.error * (2.0 * lengths + radius)
-        return (stretched + 2.0**-40) * self.scale
+        stretch = math.sqrt(1 + BALLAST) + self.error
+        return stretch * self.scale, (2.0 * self.error * lengths + 2.0**-40) * self.scale
+
+    def reach(self, distances: Array, queries: Rows) -> Array:
+        stretch, slack = self.allowance(queries)
+        return self.base.reach(distances, queries) * stretch + slack

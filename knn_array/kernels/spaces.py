@@ -35,6 +35,7 @@ class Space:
     """
 
     lifts = False  # whether `lift` changes the rows
+    magnification = 1.0  # `reach` is at least this many times that of the space it derives from
     loose = False  # whether it hides part of each distance
 
     def __init__(self, metric: Metric, references: Rows, members: Array | None = None) -> None:

@@ -20,7 +20,7 @@ from ..core.threads import parallel_map, spans
 from ..kernels.portable import PortableScreen
 from ..kernels.protocol import Candidates, Request, Screen
 from .direct import ENTRY_BYTES, check_width, search_directly
-from .index import Index
+from .index import Design, Index
 from .planner import Plan
 from .request import Want
 
@@ -64,9 +64,7 @@ class Cascade:
 
     def _primary(self) -> Screen:
         assert self.plan.route.screen is not None
-        return self.index.screen(
-            self.plan.route.screen, self.index.copies_for(self.want.k), self.plan.route.components
-        )
+        return self.index.screen(self.plan.route.screen, self.index.copies_for(self.want.k))
 
     def _screened(self, queries: Rows) -> Neighbors:
         place, xp, k = self.place, self.place.xp, self.want.k
@@ -116,10 +114,12 @@ class Cascade:
         assert space is not None
         if space.norm != 2:
             return
-        if (plan.route.screen in ("bytes", "tensor") or plan.route.components) and len(
-            unsettled()
-        ) >= WORTH_FINER[plan.tuned]:
-            yield index.screen("portable", copies), room, True
+        if (
+            plan.route.kind != "tree"
+            and plan.route.screen != Design("portable")
+            and len(unsettled()) >= WORTH_FINER[plan.tuned]
+        ):
+            yield index.screen(Design("portable"), copies), room, True
         left = unsettled()
         if len(left) >= WORTH_FINER[plan.tuned]:
             members = index.members(copies)
@@ -165,7 +165,9 @@ class Cascade:
             # The most promising few give a distance that rules most of the others out.
             first = place.pick(ids, smallest(place, floors, 2 * k).indices)
             limit = xp.sort(self.measure.pairs(queries, self.references, first), axis=1)[:, k - 1]
-            highest = xp.astype(xp.minimum(space.reach(limit, queries) * (1 + 1e-6), 1e38), floors.dtype)
+            highest = xp.astype(
+                xp.minimum(space.reach(limit, queries) * (1 + 1e-6), 1e38), floors.dtype
+            )
             ids = kept(place, floors, ids, floors <= highest[:, None]).indices
         blank = self.index.blank_ids
         if blank is not None:

@@ -12,7 +12,8 @@ from ..core.rows import Rows
 from ..core.threads import matmul, one_blas_thread, parallel_map, spans
 from ..kernels.spaces import Space
 
-MOST_COMPONENTS = 191
+# Enough to sort rows into blocks by, and the most that a screen works on.
+GUIDE_COMPONENTS, MOST_COMPONENTS = 7, 191
 ROWS_PER_COMPONENT = 10
 GLANCE_ROWS = 96
 # Rows whose largest coordinate is this many times their typical one round badly to bytes.
@@ -38,7 +39,7 @@ class Components:
     """There are no choices where a glance shows that the data is already even and spread out."""
 
     def __init__(
-        self, space: Space, references: Rows, members: Array | None, queries: Rows
+        self, space: Space, references: Rows, members: Array | None, queries: Rows, most: int
     ) -> None:
         self.width, self.count, self.sizes = space.width, len(references), list[int]()
         glance = _on_host(space, references.sample(GLANCE_ROWS, members), False)
@@ -46,13 +47,13 @@ class Components:
         crest = float(np.median(np.abs(glance).max(axis=1))) * math.sqrt(self.width)
         cosines = matmul(glance, glance.T)[np.triu_indices(len(glance), 1)]
         concentrated = np.mean(cosines**2) > 4 / self.width
-        most = min(MOST_COMPONENTS, self.width // 32 * 8 - 1)
-        if not ((concentrated and most > 0) or crest > SPIKY):
+        most = min(most, max(8, self.width // 32 * 8) - 1)
+        if not (concentrated or crest > SPIKY):
             return
         sample = references.sample(ROWS_PER_COMPONENT * max(most, 64), members)
         self.sample, self.queries = _on_host(space, sample, False), _on_host(space, queries, True)
         with one_blas_thread():
-            self.basis = self._leading(most) if concentrated and most > 0 else glance[:0].T
+            self.basis = self._leading(max(most, 23))[:, :most] if concentrated else glance[:0].T
         self.crest, self.most = crest, self.basis.shape[1]
         fewer = {
             int((self.most + 1) * share) // 4 * 4 - 1 for share in (1 / 8, 1 / 4, 1 / 2, 3 / 4)
@@ -93,6 +94,21 @@ class Components:
             choices.append(Choice(size, self._surplus(near, rests, EVEN_LOSS, k)))
         return choices
 
+    def share_of_blocks(self, k: int) -> float:
+        """The share of the blocks that a query visits, if these components bound them."""
+        if not self.sizes or not self.most:
+            return 1.0
+
+        def lifted(points: Array) -> Array:
+            components = matmul(points, self.basis.astype(np.float32))
+            rests = np.sqrt(np.abs(_lengths(points) ** 2 - _lengths(components) ** 2))
+            return np.column_stack([components, rests])
+
+        kth = self._kth(self._near(self.sample, self.queries), k)[0]
+        gaps = lifted(self.queries)[:, None] - lifted(self.sample)
+        # A block's box comes nearer than its rows do.
+        return math.sqrt(np.mean(np.vecdot(gaps, gaps) <= (1.1 * kth[:, None]) ** 2) + 1e-3)
+
     @staticmethod
     def _near(rows: Array, queries: Array) -> Array:
         """Each query's 2nd and 16th distances. The first may be to itself."""
@@ -103,12 +119,14 @@ class Components:
         )
         return np.sqrt(np.abs(np.sort(squares, axis=1)[:, [1, 15]]).astype(np.float64)) + 1e-20
 
+    def _kth(self, near: Array, k: int) -> tuple[Array, float]:
+        """The k-th distances among all the rows, where those within r grow as r ** dimension."""
+        growth = max(1e-6, float(np.mean(np.log(near[:, 1] / near[:, 0]))))
+        dimension = min(self.width, math.log(8) / growth)
+        return near[:, 0] * (k * len(self.sample) / self.count / 2) ** (1 / dimension), dimension
+
     def _surplus(self, near: Array, rests: Array | float, loss: float, k: int) -> float:
-        """Rows within r grow as r ** dimension, which the sample shows."""
-        dimension = min(
-            self.width, math.log(8) / max(1e-6, np.mean(np.log(near[:, 1] / near[:, 0])))
-        )
-        kth = near[:, 0] * (k * len(self.sample) / self.count / 2) ** (1 / dimension)
+        kth, dimension = self._kth(near, k)
         horizon = np.sqrt(kth**2 + rests) + 2.4 * loss * _lengths(self.queries)
         typical = float(np.exp(min(dimension * np.median(np.log(horizon / kth)), 30)))
         return float(min(typical**1.6, 4.5 * typical))  # a few queries have far more

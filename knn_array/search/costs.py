@@ -32,6 +32,9 @@ class Cost(NamedTuple):
     call: float
     query: float
 
+    def plus(self, other: Cost) -> Cost:
+        return Cost(*(a + b for a, b in zip(self, other, strict=True)))
+
 
 def effort_of(metric: Metric) -> float:
     if metric.fold is None:
@@ -66,12 +69,25 @@ def portable(job: Job, width: int, surplus: float, tuned: bool) -> Cost:
     return Cost(build, 200e-6, (scan + selection) * NS + refine)
 
 
+def _byte_pass(job: Job, width: int) -> float:
+    return job.references * (width * (0.007 + 0.03 / min(job.queries, FEW) ** 2) + 0.17) * NS
+
+
 def byte_scan(job: Job, width: int, surplus: float) -> Cost:
-    scan = job.references * (width * (0.007 + 0.03 / min(job.queries, FEW) ** 2) + 0.17)
     candidates = max(job.k * surplus, 1.5 * job.k + 4 + width / 16)
     keeping = 500 + 70 * min(candidates + 12 * math.sqrt(candidates), job.references)
     build = 250e-6 + job.references * (width * 0.9 + 60) * NS
-    return Cost(build, 70e-6, (scan + keeping) * NS + _refine(job, True, candidates))
+    return Cost(
+        build, 70e-6, _byte_pass(job, width) + keeping * NS + _refine(job, True, candidates)
+    )
+
+
+def guided(job: Job, plain: Cost, width: int, share: float) -> Cost:
+    """A byte scan that visits only a share of the blocks."""
+    skipped = Cost(
+        1e-3 + job.references * 120 * NS, 150e-6, 3e-6 - (1 - share) * 0.93 * _byte_pass(job, width)
+    )
+    return plain.plus(projection(job, 7, on_host=True)).plus(skipped)
 
 
 def direct_on_device(job: Job) -> Cost:
@@ -88,7 +104,9 @@ def scan_on_device(job: Job, width: int, surplus: float, tuned: bool) -> Cost:
 def projection(job: Job, kept: int, on_host: bool) -> Cost:
     """What it adds to a scan, to find principal components and put rows on them."""
     row = job.width * ((kept * 0.025 + 1.2) * NS if on_host else kept * 1e-12 + 5e-11)
-    return Cost(2e-3 + job.width * min(job.width, 768) * 4e-8 + job.references * row, 200e-6, 3 * row)
+    return Cost(
+        2e-3 + job.width * min(8 * kept, 768) * 4e-8 + job.references * row, 200e-6, 3 * row
+    )
 
 
 def tree_visits(job: Job, leaf: int) -> float:

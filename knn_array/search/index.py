@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..core.devices import Array, place_of
 from ..core.distances import PortableArithmetic
@@ -16,9 +16,23 @@ from ..kernels.portable import PortableScreen
 from ..kernels.projection import ProjectedSpace
 from ..kernels.protocol import Screen
 from ..kernels.spaces import Space, space_for
+from .components import GUIDE_COMPONENTS, MOST_COMPONENTS, Components
 from .duplicates import copy_numbers
 
 T = TypeVar("T")
+NAMES = {"portable": "portable", "bytes": "byte", "tree": "k-d tree", "tensor": "GPU"}
+
+
+class Design(NamedTuple):
+    """Which screen, in which space."""
+
+    kind: str
+    components: int | None = None  # rotated principal components, in place of the features
+    guided: bool = False  # whether it skips far blocks
+
+    def __str__(self) -> str:
+        basis = f" on {self.components} rotated components" if self.components else ""
+        return f"{NAMES[self.kind]} screen{basis}{', skipping far blocks' * self.guided}"
 
 
 class Index:
@@ -105,30 +119,39 @@ class Index:
 
         return self.once("space", build)
 
-    def screen(self, kind: str, copies: int | None = None, components: int | None = None) -> Screen:
-        """`components` is a size that `self.built["components"]` has offered."""
-        key = kind, copies, components
-        return self.once(key, lambda: self._build(kind, self.members(copies), components))
+    def components(self, most: int, queries: Callable[[], Rows]) -> Components:
+        def build() -> Components:
+            assert self.space is not None
+            return Components(self.space, self.rows, self.members(), queries(), most)
 
-    def _build(self, kind: str, members: Array | None, components: int | None) -> Screen:
-        space, rows = self.space, self.rows
-        assert space is not None
-        if components is not None:
-            basis = self.built["components"].rotated(components)
-            space = ProjectedSpace(space, basis, rows, members)
-        if kind == "portable":
+        return self.once(("components", most), build)
+
+    def screen(self, design: Design, copies: int | None = None) -> Screen:
+        return self.once((design, copies), lambda: self._build(design, self.members(copies)))
+
+    def _build(self, design: Design, members: Array | None) -> Screen:
+        base, rows = self.space, self.rows
+        assert base is not None
+        space = base
+        if design.components is not None:
+            basis = self.built["components", MOST_COMPONENTS].rotated(design.components)
+            space = ProjectedSpace(base, basis, rows, members)
+        if design.kind == "portable":
             stored = 4 * self.count * (space.width + 1) <= self.allowance
             return PortableScreen(space, rows, members, stored=stored)
-        if kind == "tensor":
+        if design.kind == "tensor":
             from ..kernels.cuda.screens import DeviceScreen
 
             return DeviceScreen(space, rows, members)
-        if kind == "tree":
-            from ..kernels.cpu.tree_screen import TreeScreen
-
-            return TreeScreen(space, rows, members)
         from ..kernels.cpu.byte_screen import ByteScreen, best_tile
+        from ..kernels.cpu.guide import Guide
+        from ..kernels.cpu.tree_screen import TreeScreen
 
-        tile = best_tile(space.norm)
+        if design.kind == "tree":
+            return TreeScreen(space, rows, members)
+        tile, guide = best_tile(space.norm), None
         assert tile is not None
-        return ByteScreen(space, rows, members, tile)
+        if design.guided:
+            basis = self.built["components", GUIDE_COMPONENTS].basis
+            guide = Guide(ProjectedSpace(base, basis, rows, members), rows, members, space.width)
+        return ByteScreen(space, rows, members, tile, guide)

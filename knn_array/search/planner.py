@@ -15,10 +15,10 @@ from ..kernels.cuda.trust import kernels_on
 from ..kernels.protocol import leaf_rows
 from ..kernels.spaces import screen_norm
 from . import costs, probes
-from .components import Components
+from .components import GUIDE_COMPONENTS, MOST_COMPONENTS
 from .costs import Cost, Job
 from .gate import GATE, exact_needs
-from .index import Index
+from .index import Design, Index
 from .request import Want
 
 # Sums of byte products must fit 32 bits, and float32 bounds must stay meaningful.
@@ -34,25 +34,19 @@ SMALL_ON_DEVICE = 1 << 16
 # The neighbours assumed within a radius, where the job is too small to look.
 ASSUMED_WITHIN = 32
 
-NAMES = {
-    None: "direct distances",
-    "portable": "portable matrix-product screen",
-    "bytes": "byte screen",
-    "tree": "k-d tree screen",
-    "tensor": "GPU screen",
-}
-
 
 class Route(NamedTuple):
-    screen: str | None
+    screen: Design | None
     needs: tuple[str, ...]  # CPU kernels
     cost: Cost
-    components: int | None = None  # principal components that the screen works on
     surplus: float = 1.0  # candidates for each neighbour
 
+    @property
+    def kind(self) -> str | None:
+        return self.screen and self.screen.kind
+
     def __str__(self) -> str:
-        basis = f" on {self.components} rotated components" if self.components else ""
-        return NAMES[self.screen] + basis
+        return str(self.screen or "direct distances")
 
 
 class Plan(NamedTuple):
@@ -104,7 +98,9 @@ class _Planner:
     ) -> None:
         self.index, self.algorithm, self.want, self.sample = index, algorithm, want, sample
         metric, self.on_host = index.metric, index.place.is_host
-        self.job = Job(index.count, index.width, count, want.k or ASSUMED_WITHIN, costs.effort_of(metric))
+        self.job = Job(
+            index.count, index.width, count, want.k or ASSUMED_WITHIN, costs.effort_of(metric)
+        )
         self.exact = exact_needs(metric)
         self.tunable = algorithm != "portable" and metric.fold is not None
         self.norm = None if metric.norm is None else screen_norm(metric.norm)
@@ -133,23 +129,25 @@ class _Planner:
             routes = self._routes()
             if self.norm is not None and long and index.count >= 1024:
                 routes += self._probed_tree(self._choose(routes))
-                routes = self._with_projections(routes)
+                routes = self._with_components(routes)
             route = self._choose(routes)
         if route.screen is not None:
-            index.screen(route.screen, index.copies_for(self.want.k), route.components)
+            index.screen(route.screen, index.copies_for(self.want.k))
 
         job, threads = self.job, 1
         if self.on_host and self._this_call(route) > costs.WORTH_THREADS and index.metric.fold:
             threads = min(thread_count(), max(1, job.references // 1024))
         room = int(job.k * max(4, 10 * route.surplus - 16)) + 256 + job.width // 4
-        lean = self.want.k is not None and route.screen in (None, "tree")
+        lean = self.want.k is not None and route.kind in (None, "tree")
         return Plan(
             route,
             tuned=bool(route.needs) if self.on_host else self.tunable,
             room=room,
             entries=job.k if lean else room,
             shares=threads if job.queries < QUERIES_PER_THREAD * threads else 1,
-            forgone=self.on_host * (self._this_call(route) - min(map(self._this_call, routes))) / job.queries,
+            forgone=self.on_host
+            * (self._this_call(route) - min(map(self._this_call, routes)))
+            / job.queries,
             estimates=[(self._seconds(r), r) for r in sorted(routes, key=self._seconds)],
         )
 
@@ -159,7 +157,7 @@ class _Planner:
     def _seconds(self, route: Route) -> float:
         """This call, and as many queries again as have come so far: more are likely to follow."""
         index = self.index
-        built = (route.screen, index.copies_for(self.want.k), route.components) in index.built
+        built = (route.screen, index.copies_for(self.want.k)) in index.built
         calls = 1 + index.served / self.job.queries
         return (0.0 if built else route.cost.build) + calls * self._this_call(route)
 
@@ -167,7 +165,7 @@ class _Planner:
         """The cheapest route whose kernels are ready, or worth waiting for."""
         routes = sorted(routes, key=self._seconds)
         if self.algorithm == "tuned":  # kernels, however small the job
-            routes.sort(key=lambda route: (route.screen in (None, "portable"), not route.needs))
+            routes.sort(key=lambda route: (route.kind in (None, "portable"), not route.needs))
         ready = min(self._this_call(r) for r in routes if GATE.loaded.issuperset(r.needs))
 
         def saving(route: Route) -> float:
@@ -192,23 +190,39 @@ class _Planner:
         if not self.on_host:
             if norm is not None and (self.tunable or norm == 2) and 8 * job.k <= job.references:
                 kind = "tensor" if self.tunable else "portable"
-                routes.append(Route(kind, (), costs.scan_on_device(job, width, surplus, self.tunable)))
+                routes.append(
+                    Route(Design(kind), (), costs.scan_on_device(job, width, surplus, self.tunable))
+                )
             return routes
         if norm == 2:
-            routes.append(Route("portable", (), costs.portable(job, width, surplus, False)))
+            routes.append(Route(Design("portable"), (), costs.portable(job, width, surplus, False)))
         if norm == 2 and self.tunable and self.exact:
-            routes.append(Route("portable", self.exact, costs.portable(job, width, surplus, True)))
-        if norm in (1, 2) and self.tunable and job.references * (width + 32) <= self.index.allowance:
+            routes.append(
+                Route(Design("portable"), self.exact, costs.portable(job, width, surplus, True))
+            )
+        if (
+            norm in (1, 2)
+            and self.tunable
+            and job.references * (width + 32) <= self.index.allowance
+        ):
             needs = *self.exact, f"bytes:{norm}"
-            routes.append(Route("bytes", needs, costs.byte_scan(job, width, surplus)))
+            routes.append(Route(Design("bytes"), needs, costs.byte_scan(job, width, surplus)))
         return routes
 
     def _tree_is_allowed(self) -> bool:
         fits = self.job.references * (10 * self.job.width + 24) <= self.index.allowance
-        return self.on_host and self.tunable and self.norm is not None and self.algorithm != "brute" and fits
+        return (
+            self.on_host
+            and self.tunable
+            and self.norm is not None
+            and self.algorithm != "brute"
+            and fits
+        )
 
     def _tree(self, visits: float) -> Route:
-        return Route("tree", (*self.exact, f"tree:{self.norm}"), costs.tree(self.job, visits))
+        return Route(
+            Design("tree"), (*self.exact, f"tree:{self.norm}"), costs.tree(self.job, visits)
+        )
 
     @functools.cached_property
     def _queries(self) -> Rows:
@@ -220,7 +234,10 @@ class _Planner:
         if not self._tree_is_allowed() or self._seconds(ideal) > 0.8 * self._seconds(best):
             return []
         hinted = self.algorithm in ("kd_tree", "ball_tree")
-        if not (hinted or index.once("plausible", lambda: probes.tree_is_plausible(index, self._queries))):
+        if not (
+            hinted
+            or index.once("plausible", lambda: probes.tree_is_plausible(index, self._queries))
+        ):
             return []
         if not GATE.allows(ideal.needs, self._this_call(best) - self._this_call(ideal)):
             return []
@@ -228,21 +245,47 @@ class _Planner:
         share = index.once(key, lambda: probes.tree_share(index, self._queries, job.k))
         return [self._tree(share * job.references + 4 * job.k)]
 
-    def _with_projections(self, routes: list[Route]) -> list[Route]:
-        """The routes on principal components too, and the byte screen's cost on this data."""
-        index, job, space = self.index, self.job, self.index.space
-        ideal = costs.projection(job, job.width // 8, self.on_host).build
-        worthwhile = 3 * ideal < self._seconds(self._choose(routes)) and index.allowance == math.inf
-        if space is None or self.norm != 2 or job.width < 32 or not worthwhile:
+    def _with_components(self, routes: list[Route]) -> list[Route]:
+        """Add the routes that use principal components, where finding them could pay."""
+        index, job = self.index, self.job
+        if self.norm != 2 or job.width < 24 or index.allowance < math.inf:
             return routes
-        found = index.once("components", lambda: Components(space, index.rows, index.members(), self._queries))
-        for kept, surplus in index.once(("choices", job.k), lambda: found.predict(job.k)):
-            if kept is None:
+        share, tree = 1.0, f"tree:{self.norm}"
+
+        def guided(route: Route, width: int) -> list[Route]:
+            if route.kind != "bytes" or route.screen is None or share > 0.8:
+                return []
+            cost = costs.guided(job, route.cost, width, share)
+            return [
+                Route(route.screen._replace(guided=True), (*route.needs, tree), cost, route.surplus)
+            ]
+
+        def worthwhile(kept: int) -> bool:
+            return (5 if kept else 3) * costs.projection(job, kept, self.on_host).build < self._seconds(
+                self._choose(routes)
+            )
+
+        if (
+            any(route.kind == "bytes" for route in routes)
+            and self.algorithm != "brute"
+            and worthwhile(0)
+        ):
+            few = index.components(GUIDE_COMPONENTS, lambda: self._queries)
+            share = index.once(("share", job.k), lambda: few.share_of_blocks(job.k))
+            routes = routes + [added for route in routes for added in guided(route, job.width)]
+        if job.width < 32 or not worthwhile(job.width // 8):
+            return routes
+        many = index.components(MOST_COMPONENTS, lambda: self._queries)
+        for kept, surplus in index.once(("choices", job.k), lambda: many.predict(job.k)):
+            if kept is None:  # what rounding to bytes costs on this data
                 cost = costs.byte_scan(job, job.width, surplus)
-                routes = [r._replace(cost=cost) if r.screen == "bytes" else r for r in routes]
+                routes = [
+                    r._replace(cost=cost) if r.screen == Design("bytes") else r for r in routes
+                ]
                 continue
             extra = costs.projection(job, kept, self.on_host)
-            for route in self._scans(kept + 1, surplus):
-                cost = Cost(*(a + b for a, b in zip(route.cost, extra, strict=True)))
-                routes.append(route._replace(cost=cost, components=kept, surplus=surplus))
+            for design, needs, cost, _ in self._scans(kept + 1, surplus):
+                assert design is not None
+                route = Route(design._replace(components=kept), needs, cost.plus(extra), surplus)
+                routes += [route, *guided(route, kept + 1)]
         return routes

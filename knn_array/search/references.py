@@ -26,7 +26,7 @@ from .request import Settings, Want
 # A batch should take this long: far above its overhead, and short enough to balance threads.
 BATCH_SECONDS = 0.04
 # Fewer queries than this share each read of the references too little...
-EFFICIENT_BATCH = 256
+EFFICIENT_BATCH = 1024
 # ...unless they would take longer than this, and so delay Ctrl-C.
 LONGEST_BATCH_SECONDS = 0.4
 DEVICE_BATCH = 1 << 14

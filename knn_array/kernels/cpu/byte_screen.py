@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,9 +19,14 @@ from .scanning import EVERYTHING, scan_kernel
 from .sources import is_native, source_of
 from .tiles import MASK_WORDS, STATS, TERMS, TILES, runnable_tiles
 
+if TYPE_CHECKING:
+    from .guide import Guide
+
+# Codes that all the queries scan before moving on: they stay in the L2 cache.
+BLOCK_BYTES = 192 << 10
 # Rows from which the range of the uint8 codes is chosen.
 RANGE_SAMPLE = 512
-_NO_STARTS = np.empty((0, 0, 0), np.int32)
+_NO_STARTS, _NO_BOUNDS = np.empty((0, 0), np.int32), np.empty((0, 0), np.float32)
 
 
 def best_tile(norm: float) -> str | None:
@@ -39,10 +46,42 @@ def aligned_bytes(shape: tuple[int, ...]) -> Array:
     return raw[start : start + size].reshape(shape)
 
 
-class ByteScreen:
-    divisible = True
+def _scattered_panels(count: int, members: Array | None, lanes: int) -> tuple[Array, Array]:
+    """Panels of rows that lie far apart, and an order in which any prefix is a fair sample."""
+    count = count if members is None else len(members)
+    panels = -(-count // lanes)
+    ids = np.full(panels * lanes, -1)
+    ids[:count] = np.arange(count) if members is None else members
+    return np.ascontiguousarray(ids.reshape(lanes, panels).T), scattered(HOST, panels, panels)
 
-    def __init__(self, space: Space, references: Rows, members: Array | None, name: str) -> None:
+
+@functools.lru_cache(maxsize=256)
+def _visits(first: int, stop: int, longest: int, k: int, bold: bool) -> Array:
+    """Cut a scan of scattered panels into visits, with a review each time its length doubles."""
+    visits, start, review, total = [], 0, 2, stop - first
+    while start < total:
+        end, rank = min(start + longest, review, total), 0
+        if end in (review, total):
+            # The share of the rows seen holds about that share of the k, and rarely this many.
+            expected, review = k * end / total, 2 * review
+            rank = min(k, int(expected + 3.4 * math.sqrt(expected) + 2.6)) if bold else k
+        visits.append((first + start, first + end, rank))
+        start = end
+    return np.array(visits, np.int64).reshape(-1, 3)
+
+
+class ByteScreen:
+    """With a guide, rows lie block by block, and a query skips the blocks that are too far."""
+
+    def __init__(
+        self,
+        space: Space,
+        references: Rows,
+        members: Array | None,
+        name: str,
+        guide: Guide | None = None,
+    ) -> None:
+        self.guide, self.divisible = guide, guide is None
         self.space, self.name, self.tile = space, name, TILES[name]
         self.steps = -(-space.width // self.tile.group)
         self.segments = -(-self.steps // self.tile.segment)
@@ -52,14 +91,13 @@ class ByteScreen:
         # Rounding errors mostly cancel, so this share of their worst case nearly always suffices.
         self.caution = min(1.0, 0.12 + 2.5 / math.sqrt(space.width))
 
-        # A panel's rows lie far apart, and panels are scattered: any prefix is a fair sample.
-        count, lanes = len(references) if members is None else len(members), self.tile.panel
-        panels = -(-count // lanes)
-        ids = np.full(panels * lanes, -1)
-        ids[:count] = np.arange(count) if members is None else members
-        ids = np.ascontiguousarray(ids.reshape(lanes, panels).T)
-        order = scattered(HOST, panels, panels)
-        blocks = np.empty_like(order)
+        lanes = self.tile.panel
+        if guide is None:
+            ids, order = _scattered_panels(len(references), members, lanes)
+        else:
+            ids, self.edges = guide.panels(lanes)
+            order = np.arange(len(ids))
+        panels, blocks = len(ids), np.empty_like(order)
         blocks[order] = np.arange(panels)
         self.ids = ids.take(order, axis=0)
         self.codes = aligned_bytes((panels, self.steps, lanes, self.tile.group))
@@ -115,33 +153,40 @@ class ByteScreen:
         )
 
     def candidates(self, queries: Rows, request: Request) -> Candidates:
-        count, tile = len(queries), self.tile
-        rows = tile.rows if count > 2 else 1
-        groups = -(-count // rows)
-        codes = np.empty((groups, self.steps, rows, tile.group), np.uint8)
-        stats = np.empty((groups, STATS, rows), np.float32)
-        starts = np.zeros((groups, self.segments, rows), np.int32)
-        ids = np.minimum(np.arange(groups * rows), count - 1).reshape(groups, rows)
+        count, tile, k = len(queries), self.tile, request.k
+        slots = np.arange(count + 1)  # the last is padding
+        codes = np.empty((count + 1, self.steps, 1, tile.group), np.uint8)
+        stats = np.empty((count + 1, STATS, 1), np.float32)
+        starts = np.zeros((count + 1, self.segments), np.int32)
         lifted = self.space.lift(queries, as_queries=True)
-        self._encode(lifted, ids, np.arange(groups), codes, stats, starts)
+        self._encode(lifted, slots[:, None] % count, slots, codes, stats, starts)
 
-        if request.reach is None:
-            horizons, ranks = np.full(count, EVERYTHING), np.full(count, request.k)
+        horizons, ranks = np.full(count + 1, EVERYTHING), np.full(count, k)
+        horizons[-1] = -1.0
+        if request.reach is not None:
+            horizons[:-1] = np.minimum(request.reach * (1 + 1e-9) / self.unit, EVERYTHING)
+            ranks[np.isfinite(request.reach)] = 0
+        if self.guide is None:
+            (part, parts), panels = request.share, len(self.ids)
+            longest = max(1, BLOCK_BYTES * panels // self.codes.size)
+            span = panels * part // parts, panels * (part + 1) // parts
+            visits, bounds = _visits(*span, longest, k, request.reach is None), _NO_BOUNDS
         else:
-            horizons = np.minimum(request.reach * (1 + 1e-9) / self.unit, EVERYTHING)
-            ranks = np.where(np.isinf(request.reach), request.k, 0)
-        part, parts = request.share
-        share = slice(len(self.ids) * part // parts, len(self.ids) * (part + 1) // parts)
+            visits = np.column_stack(
+                [self.edges[:-1], self.edges[1:], np.full(len(self.edges) - 1, k)]
+            )
+            bounds = self.guide.bounds(queries, k, self.space.magnification)
+
         shape = count, request.room + LANES
         floors, guesses = np.empty((2, *shape), np.float32)
         found = np.empty(shape, np.int64)
         width = scan_kernel(self.name).run(
-            self.codes[share], self.stats[share], self.ids[share], codes, stats, starts,
-            request.k, request.reach is None, self.caution, self.space.hidden(lifted), horizons, ranks, floors, guesses, found,
-            np.empty((groups * rows, TERMS), np.float32), aligned_bytes((4 * tile.rows * tile.panel,)).view(np.int32),
-            np.empty(MASK_WORDS, np.int64), np.zeros(count, np.int64),
+            self.codes, self.stats, self.ids, codes, stats[:, :, 0], starts,
+            visits, bounds, self.caution, self.space.hidden(lifted), ranks, horizons,
+            floors, guesses, found, np.empty((count + 1, TERMS), np.float32),
+            aligned_bytes((4 * tile.rows * tile.panel,)).view(np.int32),
+            np.zeros((4, count + tile.rows + MASK_WORDS), np.int64),
         )  # fmt: skip
-        unit = self.unit * (1 - 1e-12)
-        horizon = np.where(horizons == EVERYTHING, np.inf, horizons * unit)
+        horizon = np.where(horizons == EVERYTHING, np.inf, horizons * (self.unit * (1 - 1e-12)))
         lower = floors[:, :width] * np.float32(self.unit) if self.space.loose else None
-        return Candidates(found[:, :width], horizon, lower)
+        return Candidates(found[:, :width], horizon[:-1], lower)

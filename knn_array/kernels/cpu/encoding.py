@@ -95,7 +95,7 @@ def _starting_total(v: Vectors, name: str, codes: Memory, first: Value, stop: Va
 
 @kernel(
     *SOURCE, *FRAME, reads(types.int64, 2), reads(types.int64, 1), types.int64,
-    writes(types.uint8, 4), writes(types.float32, 3), writes(types.int32, 3),
+    writes(types.uint8, 4), writes(types.float32, 3), writes(types.int32, 2),
     writes(types.float32, 1), writes(types.uint8, 1), writes(types.float64, 1),
 )  # fmt: skip
 def encode_kernel(name: str) -> Any:
@@ -135,6 +135,6 @@ def encode_kernel(name: str) -> Any:
                     for segment in range(segments):
                         first = segment * length
                         stop = min(first + length, steps)
-                        starts[block, segment, lane] = _starting_total(name, codes, first, stop)
+                        starts[block, segment] = _starting_total(name, codes, first, stop)
 
     return encode

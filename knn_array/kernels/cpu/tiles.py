@@ -110,101 +110,110 @@ def runnable_tiles(operation: str) -> list[str]:
 
 
 def _totals(
-    v: Vectors, tile: Tile, rows: int, panel: Memory, queries: Memory, starts: Memory,
+    v: Vectors, tile: Tile, panel: Memory, queries: list[Memory], starts: list[Value],
     first: Value, stop: Value,
 ) -> list[Value]:  # fmt: skip
     """The totals over some steps, query by query and vector by vector."""
-    size, group = tile.vector_bytes, I32 if tile.group == 4 else I64
-    totals = [
-        [Variable(starts.load(row).spread(size // 4)) for _ in range(tile.vectors)]
-        for row in range(rows)
-    ]
+    size = tile.vector_bytes
+    totals = [[Variable(start.spread(size // 4)) for _ in range(tile.vectors)] for start in starts]
     with v.loop(first, stop) as step:
         here = panel.at(step * (tile.vectors * size))
         references = [here.load(i * size, size) for i in range(tile.vectors)]
-        for row in range(rows):
-            query = queries.at(0, group).load(step * rows + row).spread(tile.lanes)
-            for total, vector in zip(totals[row], references, strict=True):
-                total.set(tile.step(v, total.get(), vector, query.bits_as(I8, size)))
+        for codes, row in zip(queries, totals, strict=True):
+            query = codes.load(step).spread(tile.lanes).bits_as(I8, size)
+            for total, vector in zip(row, references, strict=True):
+                total.set(tile.step(v, total.get(), vector, query))
     return [total.get() for row in totals for total in row]
 
 
-class _Test:
-    """The two sides of the test, for one panel against one group of queries."""
+class _Scan:
+    """Emits the scan of some panels for `rows` queries."""
 
-    def __init__(self, v: Vectors, tile: Tile, stats: Memory, terms: Memory) -> None:
-        self.v, self.tile, self.stats, self.terms = v, tile, stats, terms
+    def __init__(
+        self, v: Vectors, tile: Tile, references: list[Memory], queries: list[Memory],
+        chosen: list[Value], totals: Memory,
+    ) -> None:  # fmt: skip
+        self.v, self.tile, self.totals = v, tile, totals
+        (self.codes, self.stats), (codes, starts, terms) = references, queries
+        self.steps, self.segments = self.codes.shape[1], starts.shape[1]
+        group = I32 if tile.group == 4 else I64
+        self.queries = [codes.at(0, group).at(query * self.steps) for query in chosen]
+        self.starts = [starts.at(query * self.segments) for query in chosen]
+        self.terms = [terms.at(query * TERMS) for query in chosen]
+        self.cells = [(row, vector) for row in range(len(chosen)) for vector in range(tile.vectors)]
+        self.length = (self.steps + self.segments - 1) // self.segments
 
-    def _stat(self, kind: int, vector: int) -> Value:
-        return self.stats.load(kind * self.tile.panel + vector * self.tile.lanes, self.tile.lanes)
+    def add_up(self, panel: Value) -> None:
+        v, tile, totals = self.v, self.tile, self.totals
+        here = self.codes.at(panel * self.steps * (tile.panel * tile.group))
+        with v.loop(0, self.segments) as segment:
+            span = segment * self.length, v.minimum((segment + 1) * self.length, self.steps)
+            starts = [start.load(segment) for start in self.starts]
+            parts = _totals(v, tile, here, self.queries, starts, *span)
+            with v.builder.if_else((segment == 0).llvm) as branches:
+                for later, branch in enumerate(branches):
+                    with branch:
+                        for cell, part in enumerate(parts):
+                            place, total = cell * tile.lanes, tile.widen(v, part)
+                            totals.store(
+                                place, total + totals.load(place, tile.lanes) if later else total
+                            )
+            v.forget_memory()
 
-    def left(self, row: int, vector: int, total: Value) -> Value:
-        gain, base = (self.terms.load(row * TERMS + kind) for kind in (GAIN, BASE))
-        return self.v.fma(total.to(F32) * self._stat(SCALE, vector), gain, base)
+    def _stat(self, panel: Value, kind: int, vector: int) -> Value:
+        tile = self.tile
+        return self.stats.load(
+            (panel * STATS + kind) * tile.panel + vector * tile.lanes, tile.lanes
+        )
 
-    def right(self, vector: int, reach: Value) -> Value:
-        return self.v.fma(self._stat(RESIDUAL, vector), -reach, self._stat(SQUARE, vector))
+    def _left(self, panel: Value, row: int, vector: int) -> Value:
+        total = self.totals.load(row * self.tile.panel + vector * self.tile.lanes, self.tile.lanes)
+        gain, base = (self.terms[row].load(kind) for kind in (GAIN, BASE))
+        return self.v.fma(total.to(F32) * self._stat(panel, SCALE, vector), gain, base)
+
+    def _right(self, panel: Value, vector: int, reach: Value) -> Value:
+        residual, square = (self._stat(panel, kind, vector) for kind in (RESIDUAL, SQUARE))
+        return self.v.fma(residual, -reach, square)
+
+    def may_pass(self, panel: Value, longest_reach: Value) -> Value:
+        """A quick test, of the best of the queries."""
+        best: dict[int, Value] = {}
+        for row, vector in self.cells:
+            left = self._left(panel, row, vector)
+            best[vector] = self.v.maximum(best[vector], left) if row else left
+        passes = (left > self._right(panel, vector, longest_reach) for vector, left in best.items())
+        return functools.reduce(operator.or_, passes).mask() != 0
+
+    def mark(self, panel: Value, masks: Memory) -> None:
+        words = [self.v.constant(0, I64)] * MASK_WORDS
+        for cell, (row, vector) in enumerate(self.cells):
+            right = self._right(panel, vector, self.terms[row].load(REACH))
+            word, bit = divmod(cell * self.tile.lanes, WORD)
+            words[word] |= (self._left(panel, row, vector) > right).mask() << bit
+        for position, word_bits in enumerate(words):
+            masks.store(position, word_bits)
 
 
 @traced(types.int64)
 def next_hit(
-    v: Vectors, name: str, references: list[Memory], queries: list[Memory], terms: Memory,
-    group: Value, start: Value, stop: Value, totals: Memory, masks: Memory,
+    v: Vectors, name: str, references: list[Memory], queries: list[Memory], chosen: Memory,
+    first: Value, rows: Value, start: Value, stop: Value, totals: Memory, masks: Memory,
 ) -> Value:  # fmt: skip
-    """Scan panels until a pair may pass. Returns that panel, with its totals and masks, or `stop`."""
-    tile = TILES[name]
-    (codes, stats), (query_codes, starts) = references, queries
-    steps, segments = codes.shape[1], starts.shape[1]
-    length = Value(v, v.builder.sdiv((steps + segments - 1).llvm, segments.llvm))
-    panel = Variable(start)
+    """Scan panels for the queries chosen[first:first + rows], until a pair may pass.
 
-    def scan(rows: int) -> None:
-        cells = [(row, vector) for row in range(rows) for vector in range(tile.vectors)]
-        places = range(0, rows * tile.panel, tile.lanes)
-        own_codes = query_codes.at(group * steps * (rows * tile.group))
-        own_starts, own_terms = starts.at(group * segments * rows), terms.at(group * (rows * TERMS))
-        reaches = [own_terms.load(row * TERMS + REACH) for row in range(rows)]
-        longest = functools.reduce(v.maximum, reaches)
-
-        with v.repeat(lambda: panel.get() < stop) as leave:
-            here = codes.at(panel.get() * steps * (tile.panel * tile.group))
-            with v.loop(0, segments) as segment:
-                span = segment * length, v.minimum((segment + 1) * length, steps)
-                parts = _totals(
-                    v, tile, rows, here, own_codes, own_starts.at(segment * rows), *span
-                )
-                with v.builder.if_else((segment == 0).llvm) as branches:
-                    for later, branch in enumerate(branches):
-                        with branch:
-                            for place, part in zip(places, parts, strict=True):
-                                total = tile.widen(v, part)
-                                totals.store(
-                                    place,
-                                    totals.load(place, tile.lanes) + total if later else total,
-                                )
-                v.forget_memory()
-            # The quick test takes the best of the queries, and the longest of their reaches.
-            test = _Test(v, tile, stats.at(panel.get() * (STATS * tile.panel)), own_terms)
-            best: dict[int, Value] = {}
-            for (row, vector), place in zip(cells, places, strict=True):
-                left = test.left(row, vector, totals.load(place, tile.lanes))
-                best[vector] = v.maximum(best[vector], left) if row else left
-            passes = (left > test.right(vector, longest) for vector, left in best.items())
-            leave(functools.reduce(operator.or_, passes).mask() != 0)
-            panel.set(panel.get() + 1)
-
-        v.forget_memory()
-        with v.when(panel.get() < stop):
-            test = _Test(v, tile, stats.at(panel.get() * (STATS * tile.panel)), own_terms)
-            words = [v.constant(0, I64)] * MASK_WORDS
-            for (row, vector), place in zip(cells, places, strict=True):
-                left = test.left(row, vector, totals.load(place, tile.lanes))
-                bits = (left > test.right(vector, reaches[row])).mask()
-                words[place // WORD] |= bits << place % WORD
-            for position, word in enumerate(words):
-                masks.store(position, word)
-
-    for rows in (1, tile.rows):
-        with v.when(starts.shape[2] == rows):
-            scan(rows)
+    Returns that panel, with its totals and masks, or `stop`. `rows` is 1 or the tile's.
+    """
+    tile, panel = TILES[name], Variable(start)
+    for height in (1, tile.rows):
+        with v.when(rows == height):
+            numbers = [chosen.load(first + row) for row in range(height)]
+            scan = _Scan(v, tile, references, queries, numbers, totals)
+            longest = functools.reduce(v.maximum, [terms.load(REACH) for terms in scan.terms])
+            with v.repeat(lambda: panel.get() < stop) as leave:
+                scan.add_up(panel.get())
+                leave(scan.may_pass(panel.get(), longest))
+                panel.set(panel.get() + 1)
+            v.forget_memory()
+            with v.when(panel.get() < stop):
+                scan.mark(panel.get(), masks)
     return panel.get()

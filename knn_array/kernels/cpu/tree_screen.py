@@ -76,6 +76,7 @@ class TreeScreen:
             ),
             spans(1 << depth, (SHARED_ROWS << depth) // count),
         )
+        self.leaf_boxes = boxes
         self._stack(boxes)
 
     def _read(self, rows: Rows, as_queries: bool, out: Array) -> None:

@@ -54,7 +54,7 @@ class Value:
     __sub__, __rsub__ = _binary("fsub", "sub"), _binary("fsub", "sub", swap=True)
     __truediv__ = _binary("fdiv", "")
     __and__, __or__, __xor__ = _binary("", "and_"), _binary("", "or_"), _binary("", "xor")
-    __lshift__ = _binary("", "shl")
+    __lshift__, __floordiv__ = _binary("", "shl"), _binary("", "udiv")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
 
