@@ -30,7 +30,9 @@ def test_the_tile_compiles(name):
     numbers = [Value(v, argument) for argument in function.args[8:]]
     codes, stats, queries, starts, terms, totals, masks, chosen = (
         Memory(v, address, dtype, numbers[:3])
-        for address, dtype in zip(function.args, (I8, F32, I8, I32, F32, I32, I64, I64), strict=False)
+        for address, dtype in zip(
+            function.args, (I8, F32, I8, I32, F32, I32, I64, I64), strict=False
+        )
     )
     panel = tiles.next_hit.trace(
         v, name, [codes, stats], [queries, starts, terms], chosen, *numbers[3:], totals, masks

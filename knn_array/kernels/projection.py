@@ -29,7 +29,9 @@ class ProjectedSpace(Space):
         xp, (width, kept) = self.place.xp, basis.shape
         # Off the host, a float32 product may be rounded to TF32.
         self.dtype = xp.float32 if self.place.is_host else xp.float64
-        self.pieces = spans(width, SUMMED_AT_ONCE * max(1, 64 // kept) if self.place.is_host else width)
+        self.pieces = spans(
+            width, SUMMED_AT_ONCE * max(1, 64 // kept) if self.place.is_host else width
+        )
         basis = basis.astype(np.float32).astype(np.float64)
         if np.linalg.norm(matmul(basis.T, basis) - np.eye(kept)) > BALLAST / 16:
             raise np.linalg.LinAlgError("The basis is not orthonormal.")

@@ -261,9 +261,9 @@ class _Planner:
             ]
 
         def worthwhile(kept: int) -> bool:
-            return (5 if kept else 3) * costs.projection(job, kept, self.on_host).build < self._seconds(
-                self._choose(routes)
-            )
+            return (5 if kept else 3) * costs.projection(
+                job, kept, self.on_host
+            ).build < self._seconds(self._choose(routes))
 
         if (
             any(route.kind == "bytes" for route in routes)
