@@ -48,7 +48,7 @@ def record():
             Space(resolve_metric("p", p, None, width), rows), rows, None, grouping
         )
         one = place.arange(0, 1)
-        chunk = next(screen.scan(rows, Request(1, None, 9, 1 << 24))[1])
+        chunk = next(screen.scan(rows, Request(1, None, 9, 1 << 24), 0)[1])
         for buffer in list(recorder.values())[-1].arguments[3:5]:
             buffer.array[...] = 0.0
         chunk.open(one, one, place.full(1, 1.0, place.xp.float32))

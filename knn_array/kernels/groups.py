@@ -12,8 +12,8 @@ from typing import NamedTuple, Protocol
 from ..core.devices import Array, Place
 from ..core.rows import Rows
 from ..core.selection import rectangle, renumbered
-from ..core.threads import checkpoint
-from .protocol import Candidates, Request
+from ..core.threads import checkpoint, parallel_map
+from .protocol import Candidates, Request, united
 from .spaces import Space
 
 
@@ -103,21 +103,25 @@ def _coarser(place: Place, minima: Array, wanted: int) -> Array:
 
 
 class GroupScreen(ABC):
-    divisible = True
-
     def __init__(self, space: Space, references: Rows, members: Array | None) -> None:
         self.space, self.references, self.members = space, references, members
         self.place = references.place
         self.count = len(references) if members is None else members.shape[0]
 
     @abstractmethod
-    def scan(self, queries: Rows, request: Request) -> tuple[Bound, Iterator[Chunk]]:
+    def scan(self, queries: Rows, request: Request, share: int) -> tuple[Bound, Iterator[Chunk]]:
         """Score the lifted queries chunk by chunk. Padding scores infinity."""
 
     def candidates(self, queries: Rows, request: Request) -> Candidates:
-        place, xp, count, k = self.place, self.place.xp, len(queries), request.k
         lifted = self.space.lift(queries, as_queries=True)
-        bound, chunks = self.scan(lifted, request)
+        request = request._replace(shares=min(request.shares, -(-self.count // 1024)))
+        return united(
+            parallel_map(lambda i: self._in_share(lifted, request, i), range(request.shares))
+        )
+
+    def _in_share(self, lifted: Rows, request: Request, share: int) -> Candidates:
+        place, xp, count, k = self.place, self.place.xp, len(lifted), request.k
+        bound, chunks = self.scan(lifted, request, share)
         hits = Hits(place, count, request.room)
         horizon = place.full(count, xp.inf) if request.reach is None else request.reach
         guessing = xp.isinf(horizon)

@@ -60,15 +60,15 @@ class PortableScreen(GroupScreen):
             table[filled:, :] = 0.0
         return table
 
-    def scan(self, queries: Rows, request: Request) -> tuple[Bound, Iterator[Chunk]]:
+    def scan(self, queries: Rows, request: Request, share: int) -> tuple[Bound, Iterator[Chunk]]:
         place, xp = self.place, self.place.xp
         points = self.space.framed(queries)
         left = xp.concat([-2.0 * points, place.full((len(queries), 1), 1.0)], axis=1)
         bound = ProductBound(place.squares(points), points.shape[1], self.error, self.longest)
-        return bound, self._chunks(xp.astype(left, self.dtype), request)
+        return bound, self._chunks(xp.astype(left, self.dtype), request, share)
 
-    def _chunks(self, left: Array, request: Request) -> Iterator[Chunk]:
-        count, (part, parts) = left.shape[0], request.share
+    def _chunks(self, left: Array, request: Request, part: int) -> Iterator[Chunk]:
+        count, parts = left.shape[0], request.shares
         units = self.padded // LARGEST_GROUP
         first, last = units * part // parts, units * (part + 1) // parts
         held = count if self.table is not None else max(count, left.shape[1])

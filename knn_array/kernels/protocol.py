@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from ..core.devices import Array
+from ..core.devices import Array, place_of
 from ..core.rows import Rows
 from .spaces import Space
 
@@ -16,18 +18,26 @@ class Request(NamedTuple):
     reach: Array | None  # None on a first attempt at k, where a screen may take risks
     room: int  # the most candidates worth returning for one query
     memory: int  # bytes for temporaries
-    share: tuple[int, int] = (0, 1)  # search only the i-th of n parts of the references
+    shares: int = 1  # threads that may divide the references between them
 
 
 class Candidates(NamedTuple):
     ids: Array  # (queries, any width), padded with ABSENT
-    horizon: Array  # every row that is no farther than this, in the space, is in `ids`
+    horizon: Array  # `ids` holds every row whose distance has a reach of this or less
     floors: Array | None = None  # a lower bound on each candidate's distance in the space
+
+
+def united(parts: Sequence[Candidates]) -> Candidates:
+    """Of the same queries, from disjoint shares of the references."""
+    if len(parts) == 1:
+        return parts[0]
+    xp, (ids, horizons, floors) = place_of(parts[0].ids).xp, zip(*parts, strict=True)
+    lowest = None if floors[0] is None else xp.concat(floors, axis=1)
+    return Candidates(xp.concat(ids, axis=1), functools.reduce(xp.minimum, horizons), lowest)
 
 
 class Screen(Protocol):
     space: Space
-    divisible: bool  # whether it honours Request.share
 
     def candidates(self, queries: Rows, request: Request) -> Candidates: ...
 

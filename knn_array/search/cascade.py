@@ -16,9 +16,9 @@ from ..core.selection import (
     smallest,
     stacked,
 )
-from ..core.threads import parallel_map, spans
+from ..core.threads import spans
 from ..kernels.portable import PortableScreen
-from ..kernels.protocol import Candidates, Request, Screen
+from ..kernels.protocol import Request, Screen
 from .direct import ENTRY_BYTES, check_width, search_directly
 from .index import Design, Index
 from .planner import Plan
@@ -153,9 +153,8 @@ class Cascade:
     ) -> tuple[Neighbors, Array]:
         place, xp, k, space = self.place, self.place.xp, self.want.k, screen.space
         reach = None if bound is None else space.reach(bound, queries)
-        ids, horizon, floors = self._candidates(
-            screen, queries, Request(k or 0, reach, room, self.memory)
-        )
+        request = Request(k or 0, reach, room, self.memory // self.plan.shares, self.plan.shares)
+        ids, horizon, floors = screen.candidates(queries, request)
         if k is None:
             distances = self.measure.pairs(queries, self.references, ids)
             within = kept(place, distances, ids, (distances <= self.want.radius) & (ids != ABSENT))
@@ -178,16 +177,3 @@ class Cascade:
             distances, ids = kept(place, distances, ids, distances <= limit[:, None])
         found = padded(place, ordered(place, distances, ids, k), k)
         return found, space.reach(found.distances[:, -1], queries) <= horizon
-
-    def _candidates(self, screen: Screen, queries: Rows, request: Request) -> Candidates:
-        shares = self.plan.shares if screen.divisible else 1
-        if shares == 1:
-            return screen.candidates(queries, request)
-        request = request._replace(memory=request.memory // shares)
-        parts = parallel_map(
-            lambda share: screen.candidates(queries, request._replace(share=(share, shares))),
-            range(shares),
-        )
-        xp, (ids, horizons, floors) = self.place.xp, zip(*parts, strict=True)
-        lowest = None if floors[0] is None else xp.concat(floors, axis=1)
-        return Candidates(xp.concat(ids, axis=1), xp.min(xp.stack(horizons), axis=0), lowest)

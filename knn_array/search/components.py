@@ -129,7 +129,7 @@ class Components:
         kth, dimension = self._kth(near, k)
         horizon = np.sqrt(kth**2 + rests) + 2.4 * loss * _lengths(self.queries)
         typical = float(np.exp(min(dimension * np.median(np.log(horizon / kth)), 30)))
-        return float(min(typical**1.6, 4.5 * typical))  # a few queries have far more
+        return float(min(typical**1.9, 9 * typical))  # a few queries have far more
 
     def rotated(self, kept: int) -> Array:
         """The first components, mixed so that each coordinate is about as large as any other."""

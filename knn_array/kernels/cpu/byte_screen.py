@@ -10,8 +10,8 @@ import numpy as np
 
 from ...core.devices import HOST, Array
 from ...core.rows import Rows, scattered
-from ...core.threads import map_blocks
-from ..protocol import Candidates, Request
+from ...core.threads import map_blocks, parallel_map, spans
+from ..protocol import Candidates, Request, united
 from ..spaces import BOX, Space
 from .compiling import Kernel
 from .encoding import LANES, encode_kernel
@@ -81,7 +81,7 @@ class ByteScreen:
         name: str,
         guide: Guide | None = None,
     ) -> None:
-        self.guide, self.divisible = guide, guide is None
+        self.guide = guide
         self.space, self.name, self.tile = space, name, TILES[name]
         self.steps = -(-space.width // self.tile.group)
         self.segments = -(-self.steps // self.tile.segment)
@@ -122,8 +122,8 @@ class ByteScreen:
         space = self.space
         points = space.coordinates(sample, as_queries=False)
         low, high = points.min(axis=0), points.max(axis=0)
-        spans = (high - low)[high > low]
-        span = float(min(spans.max(), 2 * np.median(spans))) if spans.size else 1.0
+        ranges = (high - low)[high > low]
+        span = float(min(ranges.max(), 2 * np.median(ranges))) if ranges.size else 1.0
         values = sample.read()
         if space.metric.weights is None and np.all(values == np.rint(values)):
             span = 255 * space.scale if span <= 255 * space.scale else span  # whole numbers fit
@@ -166,27 +166,32 @@ class ByteScreen:
         if request.reach is not None:
             horizons[:-1] = np.minimum(request.reach * (1 + 1e-9) / self.unit, EVERYTHING)
             ranks[np.isfinite(request.reach)] = 0
-        if self.guide is None:
-            (part, parts), panels = request.share, len(self.ids)
-            longest = max(1, BLOCK_BYTES * panels // self.codes.size)
-            span = panels * part // parts, panels * (part + 1) // parts
-            visits, bounds = _visits(*span, longest, k, request.reach is None), _NO_BOUNDS
-        else:
-            visits = np.column_stack(
-                [self.edges[:-1], self.edges[1:], np.full(len(self.edges) - 1, k)]
-            )
-            bounds = self.guide.bounds(queries, k, self.space.magnification)
+        hidden = self.space.hidden(lifted)
 
-        shape = count, request.room + LANES
-        floors, guesses = np.empty((2, *shape), np.float32)
-        found = np.empty(shape, np.int64)
-        width = scan_kernel(self.name).run(
-            self.codes, self.stats, self.ids, codes, stats[:, :, 0], starts,
-            visits, bounds, self.caution, self.space.hidden(lifted), ranks, horizons,
-            floors, guesses, found, np.empty((count + 1, TERMS), np.float32),
-            aligned_bytes((4 * tile.rows * tile.panel,)).view(np.int32),
-            np.zeros((4, count + tile.rows + MASK_WORDS), np.int64),
-        )  # fmt: skip
-        horizon = np.where(horizons == EVERYTHING, np.inf, horizons * (self.unit * (1 - 1e-12)))
-        lower = floors[:, :width] * np.float32(self.unit) if self.space.loose else None
-        return Candidates(found[:, :width], horizon[:-1], lower)
+        def scan(visits: Array, bounds: Array = _NO_BOUNDS) -> Candidates:
+            shape, shrunk = (count, request.room + LANES), horizons.copy()
+            floors, guesses = np.empty((2, *shape), np.float32)
+            found = np.empty(shape, np.int64)
+            width = scan_kernel(self.name).run(
+                self.codes, self.stats, self.ids, codes, stats[:, :, 0], starts,
+                visits, bounds, self.caution, hidden, ranks, shrunk,
+                floors, guesses, found, np.empty((count + 1, TERMS), np.float32),
+                aligned_bytes((4 * tile.rows * tile.panel,)).view(np.int32),
+                np.zeros((4, count + tile.rows + MASK_WORDS), np.int64),
+            )  # fmt: skip
+            lower = floors[:, :width] * np.float32(self.unit) if self.space.loose else None
+            return Candidates(found[:, :width], shrunk[:-1], lower)
+
+        if self.guide is None:
+            panels, bold = len(self.ids), request.reach is None
+            longest = max(1, BLOCK_BYTES * panels // self.codes.size)
+            shares = spans(panels, -(-panels // request.shares))
+            found = united(
+                parallel_map(scan, [_visits(s.start, s.stop, longest, k, bold) for s in shares])
+            )
+        else:
+            edges = self.edges
+            visits = np.column_stack([edges[:-1], edges[1:], np.full(len(edges) - 1, k)])
+            found = scan(visits, self.guide.bounds(queries, k, self.space.magnification))
+        horizon = found.horizon * (self.unit * (1 - 1e-12))
+        return found._replace(horizon=np.where(found.horizon == EVERYTHING, np.inf, horizon))

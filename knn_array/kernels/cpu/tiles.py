@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from numba import types
@@ -18,6 +18,7 @@ SCALE, SQUARE, RESIDUAL, STATS = 0, 1, 2, 3
 GAIN, BASE, REACH, TERMS = 0, 1, 2, 3
 # Masks of hits are packed in words of this many bits.
 WORD, MASK_WORDS = 64, 4
+PREFETCH_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,8 @@ def _totals(
     totals = [[Variable(start.spread(size // 4)) for _ in range(tile.vectors)] for start in starts]
     with v.loop(first, stop) as step:
         here = panel.at(step * (tile.vectors * size))
+        if len(queries) == 1:  # a lone query waits for memory, not for arithmetic
+            v.prefetch(here.at(PREFETCH_BYTES))
         references = [here.load(i * size, size) for i in range(tile.vectors)]
         for codes, row in zip(queries, totals, strict=True):
             query = codes.load(step).spread(tile.lanes).bits_as(I8, size)
@@ -143,22 +146,39 @@ class _Scan:
         self.cells = [(row, vector) for row in range(len(chosen)) for vector in range(tile.vectors)]
         self.length = (self.steps + self.segments - 1) // self.segments
 
-    def add_up(self, panel: Value) -> None:
-        v, tile, totals = self.v, self.tile, self.totals
-        here = self.codes.at(panel * self.steps * (tile.panel * tile.group))
-        with v.loop(0, self.segments) as segment:
-            span = segment * self.length, v.minimum((segment + 1) * self.length, self.steps)
-            starts = [start.load(segment) for start in self.starts]
-            parts = _totals(v, tile, here, self.queries, starts, *span)
-            with v.builder.if_else((segment == 0).llvm) as branches:
-                for later, branch in enumerate(branches):
-                    with branch:
-                        for cell, part in enumerate(parts):
-                            place, total = cell * tile.lanes, tile.widen(v, part)
-                            totals.store(
-                                place, total + totals.load(place, tile.lanes) if later else total
-                            )
+    def _segment(self, panel: Value, segment: Any, stop: Value) -> list[Value]:
+        here = self.codes.at(panel * self.steps * (self.tile.panel * self.tile.group))
+        starts = [start.load(segment) for start in self.starts]
+        return _totals(self.v, self.tile, here, self.queries, starts, self.length * segment, stop)
+
+    def _stored(self) -> Iterator[Value]:
+        lanes = self.tile.lanes
+        return (self.totals.load(cell * lanes, lanes) for cell in range(len(self.cells)))
+
+    def _storing(self, parts: list[Value], add: bool) -> Iterator[Value]:
+        """Emitted as it is consumed, which keeps few values alive at once."""
+        for cell, part in enumerate(parts):
+            place, total = cell * self.tile.lanes, self.tile.widen(self.v, part)
+            total = total + self.totals.load(place, total.lanes) if add else total
+            self.totals.store(place, total)
+            yield total
+
+    def add_up(self, panel: Value, segmented: bool) -> Iterator[Value]:
+        v = self.v
+        if not segmented:
+            parts = self._segment(panel, 0, self.steps)
             v.forget_memory()
+            return self._storing(parts, add=False)
+        with v.loop(0, self.segments) as segment:
+            parts = self._segment(
+                panel, segment, v.minimum((segment + 1) * self.length, self.steps)
+            )
+            with v.builder.if_else((segment > 0).llvm) as branches:
+                for add, branch in zip((True, False), branches, strict=True):
+                    with branch:
+                        list(self._storing(parts, add))
+            v.forget_memory()
+        return self._stored()
 
     def _stat(self, panel: Value, kind: int, vector: int) -> Value:
         tile = self.tile
@@ -166,8 +186,7 @@ class _Scan:
             (panel * STATS + kind) * tile.panel + vector * tile.lanes, tile.lanes
         )
 
-    def _left(self, panel: Value, row: int, vector: int) -> Value:
-        total = self.totals.load(row * self.tile.panel + vector * self.tile.lanes, self.tile.lanes)
+    def _left(self, panel: Value, row: int, vector: int, total: Value) -> Value:
         gain, base = (self.terms[row].load(kind) for kind in (GAIN, BASE))
         return self.v.fma(total.to(F32) * self._stat(panel, SCALE, vector), gain, base)
 
@@ -175,21 +194,22 @@ class _Scan:
         residual, square = (self._stat(panel, kind, vector) for kind in (RESIDUAL, SQUARE))
         return self.v.fma(residual, -reach, square)
 
-    def may_pass(self, panel: Value, longest_reach: Value) -> Value:
+    def may_pass(self, panel: Value, totals: Iterator[Value], longest_reach: Value) -> Value:
         """A quick test, of the best of the queries."""
         best: dict[int, Value] = {}
-        for row, vector in self.cells:
-            left = self._left(panel, row, vector)
+        for (row, vector), total in zip(self.cells, totals, strict=True):
+            left = self._left(panel, row, vector, total)
             best[vector] = self.v.maximum(best[vector], left) if row else left
         passes = (left > self._right(panel, vector, longest_reach) for vector, left in best.items())
         return functools.reduce(operator.or_, passes).mask() != 0
 
     def mark(self, panel: Value, masks: Memory) -> None:
         words = [self.v.constant(0, I64)] * MASK_WORDS
-        for cell, (row, vector) in enumerate(self.cells):
+        for cell, total in enumerate(self._stored()):
+            row, vector = self.cells[cell]
             right = self._right(panel, vector, self.terms[row].load(REACH))
             word, bit = divmod(cell * self.tile.lanes, WORD)
-            words[word] |= (self._left(panel, row, vector) > right).mask() << bit
+            words[word] |= (self._left(panel, row, vector, total) > right).mask() << bit
         for position, word_bits in enumerate(words):
             masks.store(position, word_bits)
 
@@ -204,14 +224,14 @@ def next_hit(
     Returns that panel, with its totals and masks, or `stop`. `rows` is 1 or the tile's.
     """
     tile, panel = TILES[name], Variable(start)
-    for height in (1, tile.rows):
-        with v.when(rows == height):
+    several = queries[1].shape[1] > 1
+    for height, segmented in ((1, True), (tile.rows, True), (tile.rows, False)):
+        with v.when((rows == height) & (height == 1 or several == int(segmented))):
             numbers = [chosen.load(first + row) for row in range(height)]
             scan = _Scan(v, tile, references, queries, numbers, totals)
             longest = functools.reduce(v.maximum, [terms.load(REACH) for terms in scan.terms])
             with v.repeat(lambda: panel.get() < stop) as leave:
-                scan.add_up(panel.get())
-                leave(scan.may_pass(panel.get(), longest))
+                leave(scan.may_pass(panel.get(), scan.add_up(panel.get(), segmented), longest))
                 panel.set(panel.get() + 1)
             v.forget_memory()
             with v.when(panel.get() < stop):

@@ -41,8 +41,6 @@ def tree_kernels(norm: float) -> list[Kernel]:
 
 
 class TreeScreen:
-    divisible = False
-
     def __init__(
         self, space: Space, references: Rows, members: Array | None, leaf: int | None = None
     ) -> None:

@@ -57,8 +57,6 @@ def padded_width(width: int, norm: float) -> int:
 
 
 class DeviceScreen(GroupScreen):
-    divisible = False
-
     def __init__(
         self,
         space: Space,
@@ -120,7 +118,7 @@ class DeviceScreen(GroupScreen):
         )
         return sums[0, :], sums[1, :]
 
-    def scan(self, queries: Rows, request: Request) -> tuple[Bound, Iterator[Chunk]]:
+    def scan(self, queries: Rows, request: Request, share: int) -> tuple[Bound, Iterator[Chunk]]:
         grouping = self.forced
         if grouping is None:
             wanted = MINIMA_PER_NEIGHBOUR * (request.k or request.room // 8)
