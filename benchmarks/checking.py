@@ -47,7 +47,7 @@ def matches_oracle(job, data, answer):
 
 
 def agreement(job, ours, theirs):
-    """The share of all queries with the same answer. The order of neighbours is not held against a peer."""
+    """The share of all queries with the same answer. Neighbours may come in any order."""
     if ours.shape != theirs.shape:
         return 0.0
     if job.task in NEIGHBOUR_TASKS:

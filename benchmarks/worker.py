@@ -20,9 +20,9 @@ def load(contender, job, folder):
     if not _state["run"]:
         return False
     _state["data"] = Data(*(np.load(folder / f"{field}.npy") for field in Data._fields))
-    if contender == "knn_array" and job.algorithm == "auto" and job.metric != "precomputed":
-        if not callable(job.metric):  # warm means that the kernels are loaded
-            knn_array(job, "tuned")(_state["data"])
+    has_kernels = job.metric != "precomputed" and not callable(job.metric)
+    if contender == "knn_array" and job.algorithm == "auto" and has_kernels:
+        knn_array(job, "tuned")(_state["data"])  # warm means that the kernels are loaded
     return True
 
 

@@ -94,10 +94,10 @@ def compare(job: Job, devices: Sequence[Any], sweep: bool, **options: Any) -> li
     """Each device's timings, and whether its answers equal the first device's, bit for bit."""
     count = len(job.queries)
     sizes = sorted({min(4**i, count) for i in range(count.bit_length())}) if sweep else []
-    results, expected = [], None
+    results, expected = [], list[Array]()
     for device in devices:
         timings, answers = time_device(job, device, sizes, **options)
-        identical = None if expected is None else all(map(np.array_equal, expected, answers))
+        identical = all(map(np.array_equal, expected, answers)) if expected else None
         results.append(timings | {"identical": identical})
         expected = expected or answers
     return results

@@ -168,7 +168,7 @@ def vote(
     temperature: float = 1.0,
     tie_break: str = "smallest",
 ) -> Array:
-    """Each query's winning label, from its neighbours' labels, of shape (queries, k), nearest first."""
+    """Each query's winner among its neighbours' labels: shape (queries, k), nearest first."""
     check_option(tie_break, "tie_break", votes.TIE_BREAKS)
     with unwrap(labels)[1].place.active():
         ballots, classes, weighed = _ballots(labels, distances, weights, temperature)

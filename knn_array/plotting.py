@@ -133,11 +133,11 @@ def plot_decision_boundary(
         regions, cmap=matplotlib.colors.ListedColormap(tints), vmin=-0.5, vmax=len(classes) - 0.5,
         origin="lower", extent=(*edges[0], *edges[1]), aspect="auto", interpolation="nearest",
     )  # fmt: skip
-    size = float(np.clip(6000 / len(labels), 3, 28))
+    area = float(np.clip(6000 / len(labels), 3, 28))
     handles = [
         ax.scatter(
-            *(values[codes[: len(labels)] == code] for values in points), s=size, color=colour,
-            marker=MARKERS[code % len(MARKERS)], edgecolors="white", linewidths=size / 60,
+            *(values[codes[: len(labels)] == code] for values in points), s=area, color=colour,
+            marker=MARKERS[code % len(MARKERS)], edgecolors="white", linewidths=area / 60,
         )
         for code, colour in enumerate(colours)
     ]  # fmt: skip
@@ -148,7 +148,7 @@ def plot_decision_boundary(
 
 
 def plot_k_selection(cv_model: Any, *, ax: Any = None) -> Any:
-    """Draw a fitted CV estimator's scores against k, within one standard error. Returns the Axes."""
+    """Draw a fitted CV estimator's scores against k, with standard errors. Returns the Axes."""
     model = cv_model.steps[-1][1] if hasattr(cv_model, "steps") else cv_model
     if not hasattr(model, "standard_errors_"):
         raise ValueError("Pass a fitted KNeighborsClassifierCV or KNeighborsRegressorCV.")

@@ -11,7 +11,9 @@ ASKED = os.environ.get("KNN_ARRAY_BACKENDS", "")
 BACKENDS = ASKED.split(",") if ASKED else ["numpy", "strict", "interpreter", "cupy"]
 
 hypothesis.settings.register_profile(
-    "quick", max_examples=25, deadline=None, derandomize=True, database=None,
+    "quick", max_examples=25, deadline=None, derandomize=True,
+    phases=[hypothesis.Phase.generate],  # examples come from seeds, which do not shrink
+ database=None,
     suppress_health_check=list(hypothesis.HealthCheck),
 )  # fmt: skip
 hypothesis.settings.load_profile("quick")

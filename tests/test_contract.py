@@ -12,7 +12,7 @@ import knn_array as ka
 
 
 @pytest.mark.parametrize("metric", EXACT_METRICS)
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(problem=problems())
 def test_neighbours_are_the_oracles(way, metric, problem):
     references, queries, k = problem

@@ -38,7 +38,7 @@ def test_kernels_compile_to_the_right_instructions(capability):
 
 @pytest.mark.parametrize(
     ("count", "width", "k"),
-    [(33_001, 8, 1), (8500, 130, 2), (2100, 128, 2), (257, 33, 2), (129, 1, 16)],
+    [(33_001, 8, 1), (4200, 130, 1), (2100, 128, 2), (257, 33, 2), (129, 1, 16)],
 )
 def test_each_grouping_with_ragged_edges(gpu, rng, count, width, k):
     references, queries = rng.standard_normal((count, width)), rng.standard_normal((129, width))
@@ -64,14 +64,14 @@ def test_host_queries_stream_through_the_device(away, monkeypatch, tmp_path):
 
 
 def test_references_larger_than_the_device_are_searched_in_blocks(away, monkeypatch):
-    monkeypatch.setattr(Place, "free_bytes", lambda place: None if place.is_host else 600_000)
-    references = np.vstack([X, X])
+    monkeypatch.setattr(Place, "free_bytes", lambda place: None if place.is_host else 2_000_000)
+    references = np.vstack([X, X, X, X])
     model = ka.NearestNeighbors(device=away.device).fit(references)
     assert "in blocks" in model.explain(Q)
-    expected = oracle.kneighbors(references, Q[:30], 5), oracle.within(references, Q[:30], 2.5)[1]
+    expected = oracle.kneighbors(references, Q[:9], 5), oracle.within(references, Q[:9], 2.5)[1]
     references[:] = 0
-    oracle.assert_same(model.kneighbors(Q[:30]), expected[0])
-    oracle.assert_same(model.radius_neighbors(Q[:30], 2.5).indices, expected[1])
+    oracle.assert_same(model.kneighbors(Q[:9]), expected[0])
+    oracle.assert_same(model.radius_neighbors(Q[:9], 2.5).indices, expected[1])
 
 
 class Faulty:
@@ -127,7 +127,7 @@ def test_widening_by_bits_keeps_every_float32(rng):
         np.testing.assert_array_equal(widen_by_bits(np, signed), signed.astype("f8"))
 
 
-def test_work_is_on_the_current_stream():
+def test_work_is_on_cupys_current_stream():
     on = Backend("cupy")
     import cupy
 

@@ -113,7 +113,7 @@ def test_a_killed_worker_changes_nothing(client, references):
     np.testing.assert_array_equal(running.compute(), expected)
 
 
-def test_chunks_on_a_gpu():
+def test_cupy_chunks():
     on = Backend("cupy")
     references, queries = (
         da.from_array(on(rows), chunks=(100, 5), asarray=False) for rows in (X, Q)

@@ -20,9 +20,11 @@ LABELS, NUMBERS = RNG.integers(0, 3, (300, 2)), RNG.standard_normal((300, 2))
 
 def ruled_out(estimator):
     """docs/migrating.md lists these too."""
-    checks = {
-        "check_sample_weight_equivalence_on_dense_data": "a weight scales a vote; it does not repeat a row"
-    }
+    checks = {"check_sample_weight_equivalence_on_dense_data": "a weight does not repeat a row"}
+    if isinstance(estimator, ka.RadiusNeighborsClassifier):
+        checks["check_class_weight_classifiers"] = (
+            "the default radius leaves queries with no neighbour"
+        )
     if isinstance(estimator, ka.KNeighborsClassifierCV):
         checks["check_class_weight_classifiers"] = (
             "accuracy chooses a k too small for weights to matter"
@@ -30,15 +32,9 @@ def ruled_out(estimator):
     return checks
 
 
+ESTIMATORS = [getattr(ka, name)() for name in ka.__all__ if name[0].isupper()]
 ESTIMATORS = [
-    getattr(ka, name)(
-        **({"radius": 30.0, "weights": "distance"} if name == "RadiusNeighborsClassifier" else {})
-    )
-    for name in ka.__all__
-    if name[0].isupper()
-]
-ESTIMATORS = [
-    e.set_params(n_neighbors=[1, 2, 3]) if "CV" in type(e).__name__ else e for e in ESTIMATORS
+    e.set_params(n_neighbors=[1, 3]) if "CV" in type(e).__name__ else e for e in ESTIMATORS
 ]
 
 

@@ -208,6 +208,7 @@ def test_bad_labels_are_refused(message, y):
         ("n_jobs", {"n_jobs": 0}),
         ("working_memory", {"working_memory": -1}),
         ("overflow", {"p": 200}),
+        ("overflow", {"p": 0.001}),
         ("takes p, w", {"metric_params": {"V": 1}}),
         ("negative", {"metric_params": {"w": [1, -1, 1]}}),
         ("negative", {"class_weight": {0: -1}}),

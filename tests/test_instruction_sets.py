@@ -1,4 +1,4 @@
-"""The byte kernels compile for every instruction set, to the instruction that they are meant for."""
+"""The byte kernels compile for every instruction set, to the intended instruction."""
 
 import llvmlite.binding as llvm
 import pytest
@@ -51,7 +51,8 @@ def test_a_cpu_without_byte_instructions_uses_the_portable_screen():
     code = """import numpy as np, knn_array as ka
 X = np.random.default_rng(0).standard_normal((9000, 40))
 model = ka.NearestNeighbors(algorithm="tuned", n_jobs=1).fit(X)
-same = map(np.array_equal, model.kneighbors(X[:99]), ka.kneighbors(X, X[:99], 5, algorithm="portable"))
+expected = ka.kneighbors(X, X[:99], 5, algorithm="portable")
+same = map(np.array_equal, model.kneighbors(X[:99]), expected)
 print(all(same), model.explain(X).split()[0])"""
     output = python(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="").communicate()[0].split()
     assert output[0] == "True"

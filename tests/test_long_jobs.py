@@ -196,10 +196,20 @@ def test_processes_compile_at_once_and_the_next_loads_from_disk(tmp_path):
 )
 def test_a_cache_that_cannot_be_written(tmp_path, broken):
     """Permissions do not bind root, so the failure is injected where Numba writes."""
-    refuse = f"import os, tempfile, numba\ndef refuse(*a, **k): raise PermissionError\n{broken} = refuse\n"
+    refuse = f"import os, tempfile, numba\ndef no(*a, **k): raise PermissionError\n{broken} = no\n"
     assert python(refuse + COMPILE, NUMBA_CACHE_DIR=str(tmp_path)).communicate()[0].split() == [
         "1",
         "0",
         "False",
         "0",
     ]
+
+
+def test_a_thread_that_outlives_the_main_one():
+    code = """import threading, numpy as np, knn_array as ka
+X = np.arange(4000.0).reshape(-1, 2)
+def search():
+    return ka.kneighbors(X, X, 1, algorithm="portable").indices[-1, 0]
+search()
+threading.Thread(target=lambda: (threading.main_thread().join(), print(search()))).start()"""
+    assert python(code).communicate()[0].split() == ["1999"]

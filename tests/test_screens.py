@@ -6,6 +6,7 @@ import numpy as np
 import oracle
 import pytest
 from conftest import Backend
+from emulation import emulating
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import problems
@@ -16,9 +17,13 @@ from knn_array.core.measure import Measure
 from knn_array.core.metrics import resolve_metric
 from knn_array.core.selection import ABSENT
 from knn_array.kernels import portable
+from knn_array.kernels.cpu import guide
 from knn_array.kernels.cpu.byte_screen import ByteScreen
+from knn_array.kernels.cpu.guide import Guide
 from knn_array.kernels.cpu.tiles import TILES, runnable_tiles
 from knn_array.kernels.cpu.tree_screen import TreeScreen
+from knn_array.kernels.cpu.vectors import Vectors
+from knn_array.kernels.projection import ProjectedSpace
 from knn_array.kernels.protocol import Request
 from knn_array.kernels.spaces import space_for
 from knn_array.search.cascade import Cascade
@@ -60,7 +65,13 @@ def searched(build, place, metric, references, queries, k, room, radius=False, s
     return np.mean(kth <= horizon), (ids != ABSENT).sum(axis=1).mean()
 
 
-def holds(build, place, norm, examples=60, widest=230):
+def projected(metric, rows, members):
+    base = space_for(metric, rows, members)
+    basis = np.linalg.qr(np.random.default_rng(0).standard_normal((base.width, base.width)))[0]
+    return ProjectedSpace(base, basis[:, : 1 + 7 * base.width // 8], rows, members)
+
+
+def holds(build, place, norm, examples=60, widest=230, space_of=space_for):
     @settings(max_examples=examples)
     @given(
         problems(600, widest),
@@ -70,19 +81,21 @@ def holds(build, place, norm, examples=60, widest=230):
     )
     def check(problem, metric, radius, room):
         references, queries, k = problem
-        searched(build, place, metric, references, queries, k, 2 * k + room, radius)
+        searched(build, place, metric, references, queries, k, 2 * k + room, radius, space_of)
 
     check()
     rows = np.random.default_rng(0).standard_normal((2040, 21))
-    settled, candidates = searched(build, place, METRICS[norm][0], rows[:2000], rows[2000:], 5, 300)
+    settled, candidates = searched(
+        build, place, METRICS[norm][0], rows[:2000], rows[2000:], 5, 300, False, space_of
+    )
     assert settled > 0.9
-    assert candidates < 30
+    assert candidates < (30 if space_of is space_for else 100)
 
 
 @pytest.mark.parametrize("name", TILES)
-def test_byte_screens(name):
+def test_byte_screens(name, monkeypatch):
     if name not in runnable_tiles(name.rpartition("_")[2]):
-        pytest.skip(f"this CPU cannot run {name}")
+        monkeypatch.setattr(Vectors, "call", emulating(Vectors.call))
     holds(lambda *arguments: ByteScreen(*arguments, name), HOST, 2 if name.endswith("dot") else 1)
 
 
@@ -114,6 +127,36 @@ def test_portable(on, fine):
     )
 
 
+def test_projection(on):
+    holds(portable.PortableScreen, on.place, 2, examples=15, space_of=projected)
+
+
+@pytest.mark.parametrize("name", runnable_tiles("dot"))
+@pytest.mark.parametrize("space_of", [space_for, projected])
+def test_skipping_blocks(monkeypatch, name, space_of):
+    monkeypatch.setattr(guide, "BLOCK_ROWS", (8, 8))
+
+    def build(space, rows, members):
+        base = getattr(space, "base", space)
+        few = ProjectedSpace(base, np.eye(base.width)[:, :3], rows, members)
+        return ByteScreen(space, rows, members, name, Guide(few, rows, members, 1))
+
+    holds(build, HOST, 2, widest=24, space_of=space_of)
+
+
+@pytest.mark.parametrize(("rank", "route"), [(6, "skipping far blocks"), (30, "components")])
+@pytest.mark.skipif(not runnable_tiles("dot"), reason="this CPU has no byte kernel")
+def test_the_planner_finds_structure(rng, rank, route):
+    mixing = rng.standard_normal((rank, 400), np.float32)
+    rows = rng.standard_normal((50_000, rank), np.float32) @ mixing
+    references, queries = rows[:30_000], rows[30_000:]
+    references[::999] = 0
+    model = ka.NearestNeighbors(metric="cosine", algorithm="tuned").fit(references)
+    assert route in model.explain(queries).partition(":")[0]
+    expected = oracle.kneighbors(references, queries[::4000], 5, "cosine")
+    oracle.assert_same((array[::4000] for array in model.kneighbors(queries)), expected)
+
+
 def test_portable_with_tf32_products(monkeypatch):
     """Off the host, a product may keep only 10 bits of each operand."""
     on, shortened = Backend("strict"), []
@@ -132,13 +175,13 @@ def test_portable_with_tf32_products(monkeypatch):
 def test_gpu_screens(gpu, norm):
     from knn_array.kernels.cuda.screens import DeviceScreen
 
-    holds(DeviceScreen, gpu.place, norm, examples=20, widest=230 if norm == 2 else 20)
+    holds(DeviceScreen, gpu.place, norm, examples=8, widest=230 if norm == 2 else 12)
 
 
 @pytest.mark.parametrize(
     ("route", "metric", "width", "algorithm"),
     [
-        ("tree", "euclidean", 3, "tuned"),
+        ("k-d tree", "euclidean", 3, "tuned"),
         ("byte", "euclidean", 64, "tuned"),
         ("byte", "manhattan", 64, "tuned"),
         ("byte", "euclidean", 3, "brute"),

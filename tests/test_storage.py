@@ -37,7 +37,7 @@ def test_joblib_can_map_the_stored_rows(tmp_path):
 
 
 def test_format_1_opens():
-    """The file holds a classifier on X and Y, and a regressor and a CV classifier, all weighted by distance."""
+    """A classifier, a regressor and a CV classifier, fitted on X, with distance weights."""
     classifier, regressor, chosen = pickle.loads(
         (Path(__file__).parent / "format_1.pickle").read_bytes()
     )

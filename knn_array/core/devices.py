@@ -32,7 +32,7 @@ class Place:
 
     @property
     def is_cuda(self) -> bool:
-        return self.xp.__name__.endswith("cupy")
+        return str(self.xp.__name__).endswith("cupy")
 
     def __hash__(self) -> int:
         return hash((self.xp, str(self.device)))
@@ -57,9 +57,8 @@ class Place:
 
     def storable(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         """The nearest NumPy dtype that this device holds, with the same float64 values."""
-        if dtype.kind == "f" and dtype.itemsize not in (4, 8):
-            if not (self.is_cuda and dtype.itemsize == 2):
-                return np.dtype(np.float32 if dtype.itemsize == 2 else np.float64)
+        if dtype.kind == "f" and dtype.itemsize not in ((2, 4, 8) if self.is_cuda else (4, 8)):
+            return np.dtype(np.float32 if dtype.itemsize == 2 else np.float64)
         return dtype.newbyteorder("=")
 
     def full(self, shape: int | tuple[int, ...], value: float, dtype: Any = None) -> Array:

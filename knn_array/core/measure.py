@@ -66,8 +66,9 @@ class Measure:
         if self.metric.normalise == "mean_and_length":
             mean = self._against_constant("inner_product", -1.0, rows) / float(rows.width)
             # A constant row has no direction, even where its mean is rounded.
-            constant = xp.all(rows.values == rows.values[:, :1], axis=1)
-            scaling[:, 0] = xp.where(constant, place.widen(rows.values[:, 0]), mean)
+            values = place.widen(rows.values)
+            constant = xp.all(values == values[:, :1], axis=1)
+            scaling[:, 0] = xp.where(constant, values[:, 0], mean)
             scaling[:, 1] = 1.0
             rows = Rows(place, rows.values, scaling)
         length = self._against_constant("euclidean", 0.0, rows)

@@ -55,7 +55,9 @@ class Metric:
             return sys.float_info.max
         power = self.norm or (2 if self.allows_nan else 1)
         heaviest = 1.0 if self.weights is None else max(1.0, float(self.weights.max()))
-        limit = (1e308 / width / heaviest) ** (1 / max(1, 1 if math.isinf(power) else power)) / 2
+        power = 1.0 if math.isinf(power) else power
+        # Below p=1 the root, not the sum, is what can overflow.
+        limit = (1e308 ** min(power, 1.0) / width / heaviest) ** (1 / power) / 2
         if self.transform is not None:
             limit /= max(1.0, float(np.abs(self.transform).sum(axis=1).max()))
         return float(limit)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .devices import Array, Place
+from .devices import HOST, Array, Place
 
 ABSENT = 1 << 62
 # Rows no longer than this many times k are sorted whole: grouping would not shorten them.
@@ -26,31 +26,55 @@ class Neighbors(NamedTuple):
 
 
 def ordered(place: Place, values: Array, ids: Array, k: int) -> Neighbors:
-    """The first k of each row by (value, id), where ids come in any order."""
+    """The first k of each row by (value, id), where ids come in any order.
+
+    The arguments may be overwritten. Ids other than ABSENT are below 2 ** 40.
+    """
     if not place.is_host or values.size <= TINY:
         return _sort_both(place, values, ids, k)
-    # Host short cuts: a row that strictly rises is in order, whatever its ids are.
-    if values.shape[1] > k:
-        order = np.argsort(values, axis=1)[:, : k + 1]
-        head = place.pick(values, order)
-        found = Neighbors(head[:, :k], place.pick(ids, order[:, :k]))
-    else:
-        head, found = values, Neighbors(values, ids)
-    unsure = _not_rising(head)
-    if unsure.size:
-        found.distances[unsure], found.indices[unsure] = _sort_both(
-            place, values[unsure], ids[unsure], k
-        )
-    return found
+    # NumPy sorts plain integers several times as fast as it finds an order, so the host packs
+    # what it must carry into the keys. Whatever that leaves out of order is sorted in full.
+    width = values.shape[1]
+    values, ids = place.compact(values), place.compact(ids)
+    if 8 * _rows_where(np.less, values[:32]).size > min(len(values), 32):
+        bits, low = values.view(np.int64), (1 << width.bit_length()) - 1
+        keys = bits & ~low if bits.min() >= 0 else (bits ^ (bits >> 63 & 2**63 - 1)) & ~low
+        keys |= np.arange(width)
+        keys.sort(axis=1)
+        keys &= low
+        keys += np.arange(0, values.size, width)[:, None]
+        values, ids = values.take(keys), ids.take(keys)
+    wrong = _rows_where(np.less, values)
+    if wrong.size:
+        values[wrong], ids[wrong] = _sort_both(place, values[wrong], ids[wrong], width)
+    tied = _rows_where(np.equal, values if width <= k + 1 else values[:, : k + 1])
+    if tied.size:
+        ids[tied] = _ties_by_id(values[tied], ids[tied])
+    return Neighbors(values[:, :k], ids[:, :k])
 
 
-def _not_rising(values: Array) -> Array:
+def _rows_where(compare: np.ufunc, values: Array) -> Array:
+    """The rows in which compare(a value, the one before it) holds anywhere."""
     flat, width = values.reshape(-1), values.shape[1]
-    falls = flat[1:] <= flat[:-1]
-    falls[width - 1 :: width] = False
+    holds = compare(flat[1:], flat[:-1])
+    holds[width - 1 :: width] = False
+    if width > 32:
+        return np.flatnonzero(np.append(holds, False).reshape(-1, width).any(axis=1))
     marked = np.zeros(len(values), bool)
-    marked[np.flatnonzero(falls) // width] = True
+    marked[np.flatnonzero(holds) // width] = True
     return np.flatnonzero(marked)
+
+
+def _ties_by_id(values: Array, ids: Array) -> Array:
+    """The ids of sorted values, with each run of equal values in rising order of id."""
+    top = (1 << 40) - 1
+    if values.shape[1] >= 1 << 22:
+        return np.take_along_axis(ids, np.lexsort((ids, values)), axis=1)
+    keys = np.cumulative_sum(values[:, 1:] != values[:, :-1], axis=1, include_initial=True) << 40
+    keys |= np.minimum(ids, top)
+    keys.sort(axis=1)
+    keys &= top
+    return np.where(keys == top, ABSENT, keys)
 
 
 def _sort_both(place: Place, values: Array, ids: Array, k: int) -> Neighbors:
@@ -71,10 +95,13 @@ def smallest(place: Place, values: Array, k: int) -> Neighbors:
     count, length = values.shape
     if k == 1:
         columns = xp.argmin(values, axis=1, keepdims=True)
-    elif place.is_host and values.size > TINY and length > 2 * k:
+    elif place.is_host and values.size > TINY:
         columns = _at_most_kth(values, k)
-        order = np.argsort(place.pick(values, columns), axis=1, stable=True)
-        columns = place.pick(columns, order)
+        chosen = place.pick(values, columns)
+        if values.dtype == np.float64 and columns.size > TINY:
+            return ordered(place, chosen, columns, k)
+        order = np.argsort(chosen, axis=1, stable=True)
+        return Neighbors(place.pick(chosen, order), place.pick(columns, order))
     elif length <= SORT_WHOLE * k:
         columns = xp.argsort(values, axis=1, stable=True)[:, :k]
     else:
@@ -92,10 +119,18 @@ def smallest(place: Place, values: Array, k: int) -> Neighbors:
     return Neighbors(place.pick(values, columns), columns)
 
 
+def least(place: Place, values: Array, k: int) -> Array:
+    """The k smallest of each row, or all if there are fewer. Only the last is in its place."""
+    k = min(k, values.shape[1])
+    if place.is_host:
+        return np.partition(values, k - 1, axis=1)[:, :k]
+    return place.xp.sort(values, axis=1, stable=False)[:, :k]
+
+
 def _at_most_kth(values: Array, k: int) -> Array:
     """The columns of each row's k smallest, in rising order of column. NumPy only."""
     count, length = values.shape
-    kth = np.partition(values, k - 1, axis=1)[:, k - 1 : k]
+    kth = least(HOST, values, k)[:, -1:]
     positions = np.flatnonzero(values <= kth)
     if positions.size > count * k:  # keep only as many of the last value's ties as there is room
         owners = positions // length

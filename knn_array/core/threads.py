@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -120,7 +120,9 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         finally:
             _call.n_jobs, _call.stop = before
 
-    helpers = [_process.pool.submit(work) for _ in range(workers - 1)]
+    helpers: list[Future[None]] = []
+    with contextlib.suppress(RuntimeError):  # once the main thread has ended, the pool is closed
+        helpers.extend(_process.pool.submit(work) for _ in range(workers - 1))
     try:
         work()
         wait([helper for helper in helpers if not helper.cancel()])

@@ -162,6 +162,7 @@ def is_read_only_map(array: Array) -> bool:
 def check_k(k: Any, available: float = math.inf, name: str = "k", what: str = "fitted rows") -> int:
     if type(k) is not int and (isinstance(k, bool) or not isinstance(k, numbers.Integral)):
         raise TypeError(f"{name}={k!r} is not an integer; pass a whole number of neighbours.")
+    k = int(k)
     if k < 1:
         raise ValueError(f"{name}={k} is below 1; ask for at least one neighbour.")
     if k > available:

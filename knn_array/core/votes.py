@@ -77,8 +77,7 @@ def _total(place: Place, weights: Array) -> Array:
 
 def shares(place: Place, codes: Array, weights: Array | None, count: int) -> Array:
     """(queries, count): the share of each query's weight that goes to each code."""
-    queries, k = codes.shape
-    total = float(k) if weights is None else _total(place, weights)
+    total = float(codes.shape[1]) if weights is None else _total(place, weights)
     return _add_by_code(place, codes, weights, count) / total
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from copy import deepcopy
 import functools
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self, TypeAlias
 
@@ -51,7 +51,7 @@ class Fitted:
 
 
 @dataclass(repr=False, eq=False)
-class NeighborsBase(BaseEstimator):  # type: ignore[misc]
+class NeighborsBase(BaseEstimator):
     _: KW_ONLY
     algorithm: str = "auto"
     leaf_size: int = 30
@@ -81,11 +81,11 @@ class NeighborsBase(BaseEstimator):  # type: ignore[misc]
         return None
 
     def _matrix(self, X: Any, metric: Any, *, may_be_empty: bool = False) -> tuple[Any, Origin]:
-        if type(X) is not np.ndarray:
-            if is_dask(X) or (is_sparse(X) and isinstance(metric, str) and metric == "precomputed"):
-                check_shape(X.shape, "X", may_be_empty=may_be_empty)
-                return (X if is_dask(X) else X.tocsr()), FROM_HOST
-        return as_matrix(X, "X", may_be_empty=may_be_empty)
+        graph = metric == "precomputed" and is_sparse(X)
+        if not graph and not is_dask(X):
+            return as_matrix(X, "X", may_be_empty=may_be_empty)
+        check_shape(X.shape, "X", may_be_empty=may_be_empty)
+        return (X.tocsr() if graph else X), FROM_HOST
 
     def _searcher(
         self, values: Any, spec: tuple[Any, Any, Any], place: Place, *, copy: bool
@@ -117,7 +117,7 @@ class NeighborsBase(BaseEstimator):  # type: ignore[misc]
         attributes = self._attributes(fitted)
         if columns is not None or hasattr(self, "feature_names_in_"):
             validate_data(self, X if columns else np.empty((0, 1)), skip_check_array=True)
-        vars(self).update(attributes, _fitted=fitted)
+        self.__dict__.update(attributes, _fitted=fitted)
         return self
 
     def _add(self, X: Any, y: Any, sample_weight: Any) -> Self:
@@ -137,7 +137,7 @@ class NeighborsBase(BaseEstimator):  # type: ignore[misc]
                 targets = old.targets.extended(targets)
             searcher = old.searcher.extended(more, settings)
         fitted = replace(old, searcher=searcher, targets=targets)
-        vars(self).update(self._attributes(fitted), _fitted=fitted)
+        self.__dict__.update(self._attributes(fitted), _fitted=fitted)
         return self
 
     def _attributes(self, fitted: Fitted) -> dict[str, Any]:
@@ -161,8 +161,8 @@ class NeighborsBase(BaseEstimator):  # type: ignore[misc]
     def _model(self) -> Fitted:
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit first.")
-        self._fitted: Fitted
-        return self._fitted
+        fitted: Fitted = self._fitted
+        return fitted
 
     def _queries(self, X: Any) -> tuple[Any, Origin]:
         model = self._model
@@ -235,7 +235,7 @@ class NeighborsBase(BaseEstimator):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         storage.check_format(state)
-        vars(self).update(state["attributes"])
+        self.__dict__.update(state["attributes"])
         if "references" in state:
             place = nearest_place(state["device"])
             searcher = self._searcher(state["references"], state["metric"], place, copy=False)
@@ -246,7 +246,7 @@ class NeighborsBase(BaseEstimator):  # type: ignore[misc]
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__.update(vars(self))
         return twin
 
     def __sklearn_tags__(self) -> Any:

@@ -33,7 +33,7 @@ def correct(predicted: Array, y: Any) -> Array:
 
 
 @dataclass(repr=False, eq=False)
-class Classifier(ClassifierMixin, Supervised):  # type: ignore[misc]
+class Classifier(ClassifierMixin, Supervised):
     _: KW_ONLY
     class_weight: Any = None
     tie_break: str = "smallest"
@@ -133,9 +133,7 @@ class RadiusNeighborsClassifier(RadiusSearch, Classifier):
             ]
         labels = list(given) if np.ndim(given) else [given] * len(classes)
         if len(labels) != len(classes):
-            raise ValueError(
-                f"outlier_label has {len(labels)} labels; pass one for each of {len(classes)} outputs."
-            )
+            raise ValueError(f"outlier_label has {len(labels)} labels; pass one for each output.")
         for label, known in zip(labels, classes, strict=True):
             if np.ndim(label) or not _holds(known.dtype, label):
                 raise TypeError(

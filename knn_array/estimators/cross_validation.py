@@ -42,7 +42,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 @dataclass(repr=False, eq=False)
-class _NeighborsCV(MultiOutputMixin, BaseEstimator):  # type: ignore[misc]
+class _NeighborsCV(MultiOutputMixin, BaseEstimator):
     _plain: ClassVar[type[Any]]
     _pointwise: ClassVar[str]  # the score of one left-out row
 
@@ -218,7 +218,7 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         storage.check_format(state)
-        vars(self).update(state["attributes"])
+        self.__dict__.update(state["attributes"])
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -247,7 +247,7 @@ def _results(candidates: list[Candidate], scores: Array, times: Array) -> dict[s
 
 
 @dataclass(repr=False, eq=False)
-class KNeighborsClassifierCV(ClassifierMixin, _NeighborsCV):  # type: ignore[misc]
+class KNeighborsClassifierCV(ClassifierMixin, _NeighborsCV):
     """A KNeighborsClassifier whose `n_neighbors` and `weights` are chosen from candidates."""
 
     _plain = KNeighborsClassifier
@@ -267,7 +267,7 @@ class KNeighborsClassifierCV(ClassifierMixin, _NeighborsCV):  # type: ignore[mis
 
 
 @dataclass(repr=False, eq=False)
-class KNeighborsRegressorCV(RegressorMixin, _NeighborsCV):  # type: ignore[misc]
+class KNeighborsRegressorCV(RegressorMixin, _NeighborsCV):
     """A KNeighborsRegressor whose `n_neighbors` and `weights` are chosen from candidates."""
 
     _plain = KNeighborsRegressor

@@ -19,7 +19,7 @@ from .voting import Voting
 
 
 @dataclass(repr=False, eq=False)
-class Regressor(RegressorMixin, Supervised):  # type: ignore[misc]
+class Regressor(RegressorMixin, Supervised):
     def _targets_from(
         self, y: Any, sample_weight: Any, searcher: Searcher, adding: bool
     ) -> Targets:

@@ -86,14 +86,14 @@ def _scorer(model: Any, scoring: Any, weights: Array | None) -> Callable[[Any, A
 def _each(twin: Any, candidates: Sequence[Candidate], function: Callable[[], Any]) -> Array:
     results = []
     for candidate in candidates:
-        vars(twin).update(candidate)
+        twin.__dict__.update(candidate)
         results.append(function())
     return np.array(results)
 
 
 def fold_scores(
-    model: Any, candidates: Sequence[Candidate], scoring: Any, X: Any, y: Array, weights: Array | None,
-    found: Neighbors | None = None,
+    model: Any, candidates: Sequence[Candidate], scoring: Any, X: Any, y: Array,
+    weights: Array | None, found: Neighbors | None = None,
 ) -> Array:  # fmt: skip
     """Each candidate's score on held-out rows. `model` is fitted, with the largest k."""
     queries = model._queries(X)[0]

@@ -100,7 +100,7 @@ class RadiusSearch(NeighborsBase):
             return float(radius)  # its distances are negated products
         return check_number(radius, "radius", may_be_zero=True)
 
-    def _want(self, own: bool, radius: float | None = None) -> Want:  # type: ignore[override]
+    def _want(self, own: bool, radius: float | None = None) -> Want:
         return Want(
             None, self._radius(self.radius if radius is None else radius, self._model.metric[0])
         )

@@ -14,7 +14,7 @@ from .targets import Targets
 
 
 @dataclass(repr=False, eq=False)
-class Supervised(MultiOutputMixin, NeighborsBase):  # type: ignore[misc]
+class Supervised(MultiOutputMixin, NeighborsBase):
     _: KW_ONLY
     weights: Any = "uniform"
     temperature: float = 1.0

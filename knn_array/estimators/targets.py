@@ -70,7 +70,10 @@ def label_targets(y: Any, sample_weight: Any, count: int, place: Place) -> Targe
         message = "A column-vector y was passed when a 1d array was expected; use y.ravel()."
         warnings.warn(message, DataConversionWarning, stacklevel=4)
     weights = _chunk_weights(sample_weight, count, place)
-    return Targets([Chunk(place.xp.stack(codes), classes, weights)], flat=len(codes) == 1)
+    return Targets(
+        [Chunk(codes[0][None, :] if len(codes) == 1 else place.xp.stack(codes), classes, weights)],
+        flat=len(codes) == 1,
+    )
 
 
 def number_targets(y: Any, sample_weight: Any, count: int, place: Place) -> Targets:
@@ -87,7 +90,7 @@ def _union(first: Array, second: Array) -> tuple[Array, Array]:
     kinds = {first.dtype.kind, second.dtype.kind}
     if len(kinds) > 1 and "O" not in kinds and not kinds <= set("biuf"):
         raise ValueError(
-            f"The new labels are {second.dtype}, but the fitted ones are {first.dtype}; use one type."
+            f"The new labels are {second.dtype}, the fitted ones {first.dtype}; use one type."
         )
     classes, positions = encode(np.concatenate([first, second]), HOST)
     return classes.values, positions

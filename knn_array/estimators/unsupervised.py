@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from ..core.validation import check_option
+from ..core.validation import check_k, check_option
 from ..search.request import Want
 from .base import NeighborsBase
 from .searches import MODES, KSearch, RadiusSearch
@@ -25,17 +25,25 @@ class Unsupervised(NeighborsBase):
 
 
 @dataclass(repr=False, eq=False)
-class NearestNeighbors(KSearch, RadiusSearch, Unsupervised):  # type: ignore[misc]
+class NearestNeighbors(KSearch, RadiusSearch, Unsupervised):
     """Finds the k nearest rows, or those within a radius."""
 
     n_neighbors: int = 5
     radius: float = field(default=1.0, kw_only=True)
 
+    def _check_parameters(self) -> None:
+        """Either default may be None, if every call gives its own."""
+        if self.n_neighbors is not None:
+            check_k(self.n_neighbors, name="n_neighbors")
+        if self.radius is not None:
+            self._radius(self.radius, self.metric)
+        NeighborsBase._check_parameters(self)
+
 
 @dataclass(repr=False, eq=False)
 class KNeighborsTransformer(
     ClassNamePrefixFeaturesOutMixin, TransformerMixin, KSearch, Unsupervised
-):  # type: ignore[misc]
+):
     """Turns rows into a sparse graph of their neighbours, for estimators that take one.
 
     In "distance" mode each row has one more entry, since a fitted row is its own neighbour.

@@ -42,7 +42,7 @@ class Voting(NamedTuple):
                 weights = votes.neighbour_weights(
                     place, distances, self.weights, self.temperature, counted
                 )
-            lonely = ~xp.any(counted > 0.0, axis=1) if self.ragged else None
+            lonely = ~xp.any(counted > 0.0, axis=1) if self.ragged and counted is not None else None
             if lonely is not None and xp.any(lonely):
                 weights = xp.where(lonely[:, None], 1.0, weights)  # their result is overruled
             else:

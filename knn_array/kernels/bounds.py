@@ -28,15 +28,18 @@ def product_error(width: int, rounding: float, operands: float = 0.0) -> float:
 class ProductBound:
     """For scores |x|^2 - 2 q.x that are wrong by at most error * |x| * (|x| + 2 |q|)."""
 
-    def __init__(self, squares: Array, width: int, error: float, longest: float = BEYOND) -> None:
+    def __init__(
+        self, squares: Array, own_error: float, error: float, longest: float = BEYOND
+    ) -> None:
+        """`squares` are the queries' |q|^2, with a relative error of `own_error`."""
         self.xp = place_of(squares).xp
         self.squares, self.lengths = squares, self.xp.sqrt(squares)
         self.error, self.longest = error, longest
-        self.fine = product_error(width, 2 * FLOAT64)
+        self.fine = own_error + 16 * FLOAT64
 
     def _slack(self, horizon: Array) -> Array:
         # A row within the horizon is no longer than |q| + horizon, so outliers cost nothing.
-        length = self.xp.minimum(self.lengths + horizon, self.longest)
+        length = self.xp.minimum((self.lengths + horizon) * (1 + self.fine), self.longest)
         coarse = self.error * length * (length + 2.0 * self.lengths)
         return coarse + self.fine * (length + self.lengths) ** 2 + UNDERFLOW
 
@@ -79,7 +82,9 @@ class HalfBound:
     """
 
     def __init__(self, squares: Array, losses: Array, loss: float, width: int, gain: float) -> None:
-        self.rounded = ProductBound(squares, width, product_error(width, TENSOR_CORE))
+        self.rounded = ProductBound(
+            squares, product_error(width, FLOAT64), product_error(width, TENSOR_CORE)
+        )
         self.gain, self.loss = gain, 1.01 * loss + 2.0**-40
         own = self.rounded.xp.sqrt(losses) + math.sqrt(width) * HALF_FLUSH
         self.fixed = 1.01 * own + self.loss * self.rounded.lengths

@@ -11,11 +11,10 @@ from typing import NamedTuple, Protocol
 
 from ..core.devices import Array, Place
 from ..core.rows import Rows
-from ..core.selection import rectangle, renumbered
+from ..core.selection import least, rectangle, renumbered
 from ..core.threads import checkpoint, parallel_map
 from .protocol import Candidates, Request, united
 from .spaces import Space
-
 
 # Minima sorted for each neighbour: the k-th best of so many is nearly the k-th best of all.
 POOL_PER_NEIGHBOUR = 16
@@ -131,7 +130,7 @@ class GroupScreen(ABC):
             if k:
                 pool = _coarser(place, chunk.minima, POOL_PER_NEIGHBOUR * k)
                 pool = pool if best is None else xp.concat([best, pool], axis=1)
-                best = xp.sort(pool, axis=1, stable=False)[:, : min(k, pool.shape[1])]
+                best = least(place, pool, k)
                 if best.shape[1] == k:
                     guess = bound.horizon(xp.astype(best[:, -1], xp.float64))
                     if self.space.loose:

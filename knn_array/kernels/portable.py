@@ -15,7 +15,7 @@ from .spaces import Space
 
 # Scores held at once on the host: they are read again, so they should stay in the cache.
 HOST_SCORES = 1 << 21
-# Chunks are multiples of this, so that groups of any power of two up to it divide them.
+# Chunks are multiples of a power of two up to this, so that their groups divide them.
 LARGEST_GROUP = 256
 
 
@@ -37,14 +37,16 @@ class PortableScreen(GroupScreen):
         operands = 0.0 if fine or self.place.is_host else TF32
         # The squared length is a sum of its own, and then one more term of the product.
         self.error = product_error(2 * space.width, FLOAT64 if fine else FLOAT32, operands)
-        self.padded = -(-self.count // LARGEST_GROUP) * LARGEST_GROUP
+        self.own_error = product_error(space.width, FLOAT64 if fine else FLOAT32)
+        self.unit = min(1 << self.count.bit_length() // 2 >> 2 or 1, LARGEST_GROUP)
+        self.padded = -(-self.count // self.unit) * self.unit
         self.table = self._table(slice(0, self.padded)) if stored else None
         self.longest = BEYOND
         if self.table is not None:
             self.longest = math.sqrt(float(xp.max(self.table[: self.count, -1]))) * 1.001
 
     def _table(self, rows: slice) -> Array:
-        """Each row's coordinates, then its squared length."""
+        """Each row's coordinates times -2, then its squared length."""
         place, xp, width = self.place, self.place.xp, self.space.width
         table = xp.empty((rows.stop - rows.start, width + 1), dtype=self.dtype, device=place.device)
         filled = min(rows.stop, self.count) - rows.start
@@ -52,8 +54,10 @@ class PortableScreen(GroupScreen):
         def fill(block: slice) -> None:
             source = slice(rows.start + block.start, rows.start + block.stop)
             chosen = self.references.among(self.members, source)
-            table[block, :width] = points = self.space.coordinates(chosen, False, dtype=self.dtype)
+            points = self.space.coordinates(chosen, False, dtype=self.dtype)
             table[block, width] = place.squares(points)
+            points *= -2.0
+            table[block, :width] = points
 
         map_blocks(fill, filled, 4 * self.references.width, place.is_host)
         if filled < table.shape[0]:
@@ -62,23 +66,23 @@ class PortableScreen(GroupScreen):
 
     def scan(self, queries: Rows, request: Request, share: int) -> tuple[Bound, Iterator[Chunk]]:
         place, xp = self.place, self.place.xp
-        points = self.space.framed(queries)
-        left = xp.concat([-2.0 * points, place.full((len(queries), 1), 1.0)], axis=1)
-        bound = ProductBound(place.squares(points), points.shape[1], self.error, self.longest)
-        return bound, self._chunks(xp.astype(left, self.dtype), request, share)
+        points = self.space.framed(queries, dtype=self.dtype)
+        left = place.full((len(queries), points.shape[1] + 1), 1.0, self.dtype)
+        left[:, :-1] = points
+        squares = xp.astype(place.squares(points), xp.float64)
+        bound = ProductBound(squares, self.own_error, self.error, self.longest)
+        return bound, self._chunks(left, request, share)
 
     def _chunks(self, left: Array, request: Request, part: int) -> Iterator[Chunk]:
         count, parts = left.shape[0], request.shares
-        units = self.padded // LARGEST_GROUP
+        units = self.padded // self.unit
         first, last = units * part // parts, units * (part + 1) // parts
         held = count if self.table is not None else max(count, left.shape[1])
         scores = min(request.memory // 32, HOST_SCORES if self.place.is_host else 2**31)
-        most = max(1, scores // held // LARGEST_GROUP, 8 * request.k // LARGEST_GROUP)
+        most = max(1, scores // held // self.unit, 8 * request.k // self.unit)
         pieces = -(-(last - first) // most)
         for piece in spans(last - first, -(-(last - first) // pieces)):
-            rows = slice(
-                (first + piece.start) * LARGEST_GROUP, (first + piece.stop) * LARGEST_GROUP
-            )
+            rows = slice((first + piece.start) * self.unit, (first + piece.stop) * self.unit)
             yield self._chunk(left, rows, request.k or request.room // 8)
 
     def _chunk(self, left: Array, rows: slice, wanted: int) -> Chunk:
@@ -90,7 +94,7 @@ class PortableScreen(GroupScreen):
             scores[:, self.count - rows.start :] = xp.inf
         # Members of a group are far apart, so that sorted data spreads its best over many groups.
         real = min(length, self.count - rows.start)
-        size = min(2 ** int(math.log2(max(1, real // (4 * max(1, wanted)))) / 2), LARGEST_GROUP)
+        size = min(2 ** int(math.log2(max(1, real // (4 * max(1, wanted)))) / 2), self.unit)
         groups = length // size
         minima = xp.min(xp.reshape(scores, (count, size, groups)), axis=1)
         offsets = place.arange(0, length, groups)

@@ -22,6 +22,11 @@ SAMPLE = 128
 SHORTEST = 1e-140
 
 
+def sample_rows(rows: Rows) -> int:
+    """Fewer where they are wide, so that a sample stays cheap."""
+    return min(SAMPLE, max(32, 256 * SAMPLE // rows.width))
+
+
 def screen_norm(p: float) -> float:
     """The norm, of the three that screens know, that bounds the p-norm best."""
     return p if p in (1.0, math.inf) else 1.0 if p < 1 else 2.0
@@ -44,7 +49,9 @@ class Space:
         p = metric.norm
         self.norm = screen_norm(p)
         self.stretch = self.features ** (1 / self.norm - 1 / p) if p > self.norm else 1.0
-        self._frame(self.lift(references.sample(SAMPLE, members), as_queries=False))
+        self._frame(
+            self.lift(references.sample(sample_rows(references), members), as_queries=False)
+        )
 
     def _frame(self, sample: Rows) -> None:
         xp, metric = self.place.xp, self.metric
@@ -97,11 +104,15 @@ class Space:
             if fits and dtype is np.float32:
                 points = lifted.values - self.centre.astype(dtype)
                 points *= dtype(self.scale)
-                return points.clip(-box, box, out=points)
-            points = lifted.read() - self.centre
-            points *= self.factors
-        points = self.place.clip(points, -box, box)
-        return points if dtype is None else self.place.xp.astype(points, dtype, copy=False)
+            else:
+                points = lifted.read() - self.centre
+                points *= self.factors
+                points = (
+                    points if dtype is None else self.place.xp.astype(points, dtype, copy=False)
+                )
+        if self.place.is_host:
+            return points.clip(-box, box, out=points)
+        return self.place.clip(points, -box, box)
 
     def reach(self, distances: Array, queries: Rows) -> Array:
         with np.errstate(over="ignore"):

@@ -122,7 +122,7 @@ class Searcher(ABC):
         target: Place,
         row_bytes: int = 0,
     ) -> list[Array]:
-        """Arrays on `target` with a row for each query, from those that `reduce` makes of a batch."""
+        """Arrays on `target` with a row for each query, as `reduce` makes them for a batch."""
         count = self.count if queries is None else queries.shape[0]
         outputs: list[Array] = []
         lock = threading.Lock()

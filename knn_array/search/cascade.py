@@ -1,4 +1,4 @@
-"""Screen, refine, check; and hand what is left to a wider or a finer screen, or to direct search."""
+"""Screen, refine, check. What is left goes to a wider or finer screen, or to direct search."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from ..core.selection import (
     ABSENT,
     Neighbors,
     kept,
+    least,
     ordered,
     padded,
     replaced,
@@ -163,7 +164,7 @@ class Cascade:
         if floors is not None and ids.shape[1] > 2 * k:
             # The most promising few give a distance that rules most of the others out.
             first = place.pick(ids, smallest(place, floors, 2 * k).indices)
-            limit = xp.sort(self.measure.pairs(queries, self.references, first), axis=1)[:, k - 1]
+            limit = least(place, self.measure.pairs(queries, self.references, first), k)[:, -1]
             highest = xp.astype(
                 xp.minimum(space.reach(limit, queries) * (1 + 1e-6), 1e38), floors.dtype
             )
@@ -173,6 +174,8 @@ class Cascade:
             first = blank[: min(k, blank.shape[0])]
             ids = xp.concat([ids, xp.broadcast_to(first, (len(queries), first.shape[0]))], axis=1)
         distances = self.measure.pairs(queries, self.references, ids)
+        if limit is None and place.is_host and ids.shape[1] > 2 * k + 48:
+            limit = least(place, distances, k)[:, -1]
         if limit is not None:
             distances, ids = kept(place, distances, ids, distances <= limit[:, None])
         found = padded(place, ordered(place, distances, ids, k), k)

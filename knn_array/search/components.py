@@ -15,6 +15,7 @@ from ..kernels.spaces import Space
 # Enough to sort rows into blocks by, and the most that a screen works on.
 GUIDE_COMPONENTS, MOST_COMPONENTS = 7, 191
 ROWS_PER_COMPONENT = 10
+WIDEST_ROTATION = 4096  # its matrix is square
 GLANCE_ROWS = 96
 # Rows whose largest coordinate is this many times their typical one round badly to bytes.
 SPIKY = 8.0
@@ -58,10 +59,11 @@ class Components:
         fewer = {
             int((self.most + 1) * share) // 4 * 4 - 1 for share in (1 / 8, 1 / 4, 1 / 2, 3 / 4)
         }
-        self.sizes = sorted(size for size in {*fewer, self.most, self.width} if size > 0)
+        whole = self.width if self.width <= WIDEST_ROTATION else 0
+        self.sizes = sorted(size for size in {*fewer, self.most, whole} if size > 0)
 
     def _leading(self, most: int) -> Array:
-        """One step of subspace iteration, from some of the rows. Outliers count as other rows do."""
+        """One step of subspace iteration, from some of the rows, with outliers shortened."""
         lengths = _lengths(self.sample)
         rows = self.sample / np.maximum(lengths, 2 * np.median(lengths))[:, None].astype(np.float32)
         start, halves = rows[:most].T, spans(len(rows), -(-len(rows) // 2))
@@ -70,7 +72,8 @@ class Components:
             scores = rows[half] @ start
             return rows[half].T @ scores, scores.T.astype(np.float64) @ scores
 
-        spanning, gram = (sum(parts) for parts in zip(*parallel_map(step, halves), strict=True))
+        both = zip(*parallel_map(step, halves), strict=True)
+        spanning, gram = (np.sum(parts, axis=0) for parts in both)
         gram += np.eye(len(gram)) * (1e-12 * np.trace(gram) + 1e-300)
         spanning = spanning @ np.linalg.inv(np.linalg.cholesky(gram)).T
         values, vectors = np.linalg.eigh(spanning.T @ spanning)

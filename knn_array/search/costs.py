@@ -6,6 +6,7 @@ The figures were fitted on one AVX2 machine. Only their ratios matter, and only 
 from __future__ import annotations
 
 import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 from ..core.metrics import Metric
@@ -25,6 +26,14 @@ class Job(NamedTuple):
     queries: int  # in one call
     k: int  # or the expected number within a radius
     effort: float  # of one term of the metric, where Euclidean is 1
+
+
+class Glance(NamedTuple):
+    """What a few rows show of the data."""
+
+    dimension: float  # as the angles between rows suggest
+    byte_twins: float = 0.0  # the share of pairs so close that bytes cannot rank them
+    float_twins: float = 0.0  # the same for float32 products
 
 
 class Cost(NamedTuple):
@@ -50,23 +59,39 @@ def _read_once(job: Job, nanoseconds: float) -> float:
 
 
 def _refine(job: Job, tuned: bool, candidates: float) -> float:
-    each = job.width * job.effort * (0.4 if tuned else 3.0) + (40 if tuned else 90)
+    each = job.width * job.effort * (0.3 if tuned else 3.0) + (30 if tuned else 90)
     return min(candidates, job.references) * each * NS
 
 
 def direct(job: Job, tuned: bool) -> Cost:
     pair = job.width * job.effort * (0.09 if tuned else 0.9) + 2.0
     selection = 150 + 40 * job.k + 3 * min(job.references, 4096)
-    query = (job.references * pair + selection) * NS + _read_once(job, 0.2 if tuned else 2.5)
+    query = (job.references * pair + selection) * NS + _read_once(job, 0.3 if tuned else 2.5)
     return Cost(0.0, 20e-6, query)
 
 
 def portable(job: Job, width: int, surplus: float, tuned: bool) -> Cost:
     scan = job.references * (width * (0.024 + 0.2 / min(job.queries, 64)) + 0.6)
-    selection = 600 + job.k * (200 * surplus + min(job.references, 2e5) / 40)
+    selection = (
+        500
+        + 3 * width
+        + min(job.references, 1000)
+        + job.k * (150 * surplus + min(job.references, 2e5) / 40)
+    )
     build = 150e-6 + job.references * (width * 1.2 + 40) * NS
-    refine = _refine(job, tuned, job.k * max(1, surplus - 1) + 1)
-    return Cost(build, 200e-6, (scan + selection) * NS + refine)
+    refine = _refine(job, tuned, job.k * surplus + 1)
+    return Cost(build, 300e-6, (scan + selection) * NS + refine)
+
+
+def float_surplus(job: Job, glance: Glance) -> float:
+    return max(1.0, glance.float_twins * job.references / job.k)
+
+
+def byte_surplus(job: Job, glance: Glance) -> float:
+    """Candidates for each neighbour, for distances whose spread shrinks as the dimension grows."""
+    normal, share = NormalDist(), min(job.k / job.references, 0.999)
+    passing = normal.cdf(normal.inv_cdf(share) + 0.041 * math.sqrt(glance.dimension))
+    return max(passing, glance.byte_twins) / share
 
 
 def _byte_pass(job: Job, width: int) -> float:
@@ -74,11 +99,11 @@ def _byte_pass(job: Job, width: int) -> float:
 
 
 def byte_scan(job: Job, width: int, surplus: float) -> Cost:
-    candidates = max(job.k * surplus, 1.5 * job.k + 4 + width / 16)
-    keeping = 500 + 70 * min(candidates + 12 * math.sqrt(candidates), job.references)
-    build = 250e-6 + job.references * (width * 0.9 + 60) * NS
+    candidates = min(job.k * surplus + 4, job.references)
+    keeping = 300 + 2.5 * width + 70 * min(candidates + 12 * math.sqrt(candidates), job.references)
+    build = 250e-6 + job.references * (width * 1.2 + 50) * NS
     return Cost(
-        build, 70e-6, _byte_pass(job, width) + keeping * NS + _refine(job, True, candidates)
+        build, 120e-6, _byte_pass(job, width) + keeping * NS + _refine(job, True, candidates)
     )
 
 

@@ -101,7 +101,7 @@ class Index:
         self.once("copy numbers", lambda: copy_numbers(self.rows, self._backend(tuned)))
 
     def copies_for(self, k: int | None) -> int | None:
-        """How many copies of a row a search must keep, or None if dropping some is no known gain."""
+        """How many copies of a row a search must keep, or None if that is no known gain."""
         if k is None or "copy numbers" not in self.built:
             return None
         copies = 1 << (k - 1).bit_length()

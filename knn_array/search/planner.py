@@ -27,6 +27,7 @@ WIDEST_SCREEN = 1 << 16
 MOST_SCREENED_ROWS = 1 << 30
 # A job must be this many times as long as a probe of the data, to be worth one.
 PROBE_RATIO = 12
+FEWEST_PROBED_ROWS = 256
 # With fewer queries than this for each thread, threads share out the references instead.
 QUERIES_PER_THREAD = 12
 # On a device, pairs times features below which one tile beats a screen's launches.
@@ -102,6 +103,7 @@ class _Planner:
             index.count, index.width, count, want.k or ASSUMED_WITHIN, costs.effort_of(metric)
         )
         self.exact = exact_needs(metric)
+        self.glance = index.built.get("glance", costs.Glance(min(index.width, 64)))  # a hope
         self.tunable = algorithm != "portable" and metric.fold is not None
         self.norm = None if metric.norm is None else screen_norm(metric.norm)
         too_large = index.width >= WIDEST_SCREEN or index.count >= MOST_SCREENED_ROWS
@@ -126,8 +128,12 @@ class _Planner:
             elif self.want.k is None and long:
                 within = probes.expected_within(index, self.tuned, self._queries, self.want.radius)
                 self.job = self.job._replace(k=ASSUMED_WITHIN // 2 + within)
+            if self.norm is not None and route.kind in ("bytes", "portable") and self.on_host:
+                self.glance = index.once("glance", lambda: probes.glance(index))
             routes = self._routes()
-            if self.norm is not None and long and index.count >= 1024:
+            members = index.members()
+            screened = index.count if members is None else members.shape[0]
+            if self.norm is not None and long and screened >= FEWEST_PROBED_ROWS:
                 routes += self._probed_tree(self._choose(routes))
                 routes = self._with_components(routes)
             route = self._choose(routes)
@@ -137,7 +143,10 @@ class _Planner:
         job, threads = self.job, 1
         if self.on_host and self._this_call(route) > costs.WORTH_THREADS and index.metric.fold:
             threads = min(thread_count(), max(1, job.references // 1024))
-        room = int(job.k * max(4, 10 * route.surplus - 16)) + 256 + job.width // 4
+        spare = (
+            6 if route.screen and route.screen.components else 2.5
+        )  # loose spaces have long tails
+        room = int(min(job.k * (2 + spare * route.surplus), 2 * job.references)) + 256
         lean = self.want.k is not None and route.kind in (None, "tree")
         return Plan(
             route,
@@ -176,37 +185,39 @@ class _Planner:
     def _routes(self) -> list[Route]:
         job = self.job
         if not self.on_host:
-            return self._scans(job.width, 1.0) or [Route(None, (), costs.direct_on_device(job))]
-        routes = [Route(None, (), costs.direct(job, False)), *self._scans(job.width, 1.0)]
+            return self._scans(job.width) or [Route(None, (), costs.direct_on_device(job))]
+        routes = [Route(None, (), costs.direct(job, False)), *self._scans(job.width)]
         if self.tunable and self.exact:
             routes.append(Route(None, self.exact, costs.direct(job, True)))
         if self._tree_is_allowed():
             routes.append(self._tree(costs.tree_visits(job, leaf_rows(job.width))))
         return routes
 
-    def _scans(self, width: int, surplus: float) -> list[Route]:
+    def _scans(self, width: int, surplus: float | None = None) -> list[Route]:
         """The screens that look at every row, over `width` coordinates."""
         job, norm, routes = self.job, self.norm, []
         if not self.on_host:
             if norm is not None and (self.tunable or norm == 2) and 8 * job.k <= job.references:
                 kind = "tensor" if self.tunable else "portable"
                 routes.append(
-                    Route(Design(kind), (), costs.scan_on_device(job, width, surplus, self.tunable))
+                    Route(
+                        Design(kind),
+                        (),
+                        costs.scan_on_device(job, width, surplus or 1, self.tunable),
+                        surplus or 1,
+                    )
                 )
             return routes
         if norm == 2:
-            routes.append(Route(Design("portable"), (), costs.portable(job, width, surplus, False)))
-        if norm == 2 and self.tunable and self.exact:
-            routes.append(
-                Route(Design("portable"), self.exact, costs.portable(job, width, surplus, True))
-            )
-        if (
-            norm in (1, 2)
-            and self.tunable
-            and job.references * (width + 32) <= self.index.allowance
-        ):
+            spare = surplus or costs.float_surplus(job, self.glance)
+            for needs in {(), self.exact if self.tunable else ()}:
+                cost = costs.portable(job, width, spare, bool(needs))
+                routes.append(Route(Design("portable"), needs, cost, spare))
+        fits = job.references * (width + 32) <= self.index.allowance
+        if norm in (1, 2) and self.tunable and fits:
+            spare = surplus or costs.byte_surplus(job, self.glance)
             needs = *self.exact, f"bytes:{norm}"
-            routes.append(Route(Design("bytes"), needs, costs.byte_scan(job, width, surplus)))
+            routes.append(Route(Design("bytes"), needs, costs.byte_scan(job, width, spare), spare))
         return routes
 
     def _tree_is_allowed(self) -> bool:
@@ -280,7 +291,10 @@ class _Planner:
             if kept is None:  # what rounding to bytes costs on this data
                 cost = costs.byte_scan(job, job.width, surplus)
                 routes = [
-                    r._replace(cost=cost) if r.screen == Design("bytes") else r for r in routes
+                    r._replace(cost=cost, surplus=surplus)
+                    if r.screen == Design("bytes") and surplus > r.surplus
+                    else r
+                    for r in routes
                 ]
                 continue
             extra = costs.projection(job, kept, self.on_host)

@@ -7,6 +7,8 @@ import numpy as np
 from ..core.rows import Rows
 from ..core.threads import matmul
 from ..kernels.protocol import Request
+from ..kernels.spaces import sample_rows
+from .costs import Glance
 from .index import Index
 
 PROBE_QUERIES = 32
@@ -14,12 +16,32 @@ GLANCE_ELEMENTS = 1 << 16
 TREE_ROWS = 4096
 # Splitting a feature prunes little once neighbours are this many of its deviations apart.
 HOPELESS = 2.5
+# Bytes cannot rank rows whose squared distance is below this share of their squared lengths.
+# For float32 products, the share is this much for each feature.
+BYTE_BLUR, FLOAT_BLUR = 1e-3, 2e-6
 
 
 def expected_within(index: Index, tuned: bool, queries: Rows, radius: float) -> int:
     sample = index.rows.sample(max(256, min(index.count // 16, 4 * GLANCE_ELEMENTS // index.width)))
     within = index.measure(tuned).dense(queries, sample) <= radius
-    return int(index.place.xp.count_nonzero(within)) * index.count // int(within.size)
+    return int(index.place.xp.count_nonzero(within)) * int(index.count) // int(within.size)
+
+
+def glance(index: Index) -> Glance:
+    space = index.space
+    assert space is not None
+    sample = index.rows.sample(max(24, sample_rows(index.rows) // 2), index.members())
+    points = space.coordinates(sample, as_queries=False)
+    products, pairs = matmul(points, points.T), np.tri(len(points), k=-1, dtype=bool)
+    squares = products.diagonal() + 1e-100
+    sums = squares + squares[:, None]
+    gaps = (1 - 2 * products / sums)[pairs]
+    cosines = (products / np.sqrt(squares * squares[:, None]))[pairs]
+    if len(gaps) < 2:
+        return Glance(1.0)
+    blurs = BYTE_BLUR, FLOAT_BLUR * space.width
+    shares = (np.count_nonzero((gaps > 1e-14) & (gaps < blur)) / len(gaps) for blur in blurs)
+    return Glance(min(space.width, 1 / (cosines.var() + 1e-100)), *shares)
 
 
 def tree_is_plausible(index: Index, queries: Rows) -> bool:

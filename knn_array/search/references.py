@@ -29,6 +29,8 @@ BATCH_SECONDS = 0.04
 EFFICIENT_BATCH = 1024
 # ...unless they would take longer than this, and so delay Ctrl-C.
 LONGEST_BATCH_SECONDS = 0.4
+# References this small stay in the cache, so it pays to keep a batch's queries there too.
+CACHED_ELEMENTS = 1 << 21
 DEVICE_BATCH = 1 << 14
 # Device bytes for each value of resident references, beyond the value itself: the screens.
 DEVICE_INDEX_BYTES = 6
@@ -181,6 +183,8 @@ class References(Searcher):
         size = memory // threads // (row_bytes + 32 * self.width + ENTRY_BYTES * entries)
         if self.place.is_host:
             efficient = min(EFFICIENT_BATCH, max(24, LONGEST_BATCH_SECONDS / seconds))
+            if self.count * self.width < CACHED_ELEMENTS:
+                efficient, size = 24, min(size, max(128, CACHED_ELEMENTS // 4 // self.width))
             size = min(size, int(max(BATCH_SECONDS / seconds, efficient)))
         else:
             size = min(size, DEVICE_BATCH)

@@ -32,7 +32,7 @@ class Guide:
         self.lows, self.highs = np.moveaxis(tree.leaf_boxes[sizes > 0], 1, 0)
 
     def panels(self, lanes: int) -> tuple[Array, Array]:
-        """Row numbers, `lanes` to a panel and padded with -1, and the panel where each block starts."""
+        """Row numbers, `lanes` to a panel and padded with -1, and each block's first panel."""
         edges = np.cumulative_sum(-(-self.sizes // lanes), include_initial=True)
         padding = edges[:-1] * lanes - (np.cumsum(self.sizes) - self.sizes)
         ids = np.full(edges[-1] * lanes, -1)

@@ -61,7 +61,7 @@ def _limit_to(is_dot: bool, horizon: float, query: int, state: Any) -> None:
         kept += floor <= horizon
     counts[query], horizons[query] = kept, horizon
     scale, residual = np.float64(stats[query, SCALE]), np.float64(stats[query, RESIDUAL])
-    reach = (horizon + residual) * (1 + ROUNDING)
+    reach: float = (horizon + residual) * (1 + ROUNDING)
     if horizon < 0:
         gain, base, reach = 0.0, -np.inf, 0.0
     elif is_dot:
@@ -74,7 +74,7 @@ def _limit_to(is_dot: bool, horizon: float, query: int, state: Any) -> None:
 
 @helper
 def _review(is_dot: bool, rank: int, query: int, state: Any) -> None:
-    """Draw a horizon in to the rank-th guess. With rank 0 it is fixed, unless the buffer is full."""
+    """Draw a horizon in to the rank-th guess. At rank 0 it moves only if the buffer is full."""
     _, _, horizons, counts, floors, guesses, found = state
     room = found.shape[1] - LANES
     full = counts[query] == room
@@ -99,9 +99,10 @@ def scan_kernel(name: str) -> Any:
     words = -(-height * lanes // WORD)
 
     def scan(
-        codes: Array, stats: Array, ids: Array, query_codes: Array, query_stats: Array, starts: Array,
-        visits: Array, bounds: Array, caution: float, hidden: Array, ranks: Array, horizons: Array,
-        floors: Array, guesses: Array, found: Array, terms: Array, totals: Array, scratch: Array,
+        codes: Array, stats: Array, ids: Array, query_codes: Array, query_stats: Array,
+        starts: Array, visits: Array, bounds: Array, caution: float, hidden: Array, ranks: Array,
+        horizons: Array, floors: Array, guesses: Array, found: Array,
+        terms: Array, totals: Array, scratch: Array,
     ) -> int:  # fmt: skip
         """Collect every row whose floor is within its query's horizon, as the horizon shrinks.
 
@@ -141,7 +142,8 @@ def scan_kernel(name: str) -> Any:
                             query, lane = chosen[first + cell // lanes], cell % lanes
                             own = np.float64(query_stats[query, RESIDUAL])
                             other = np.float64(stats[panel, RESIDUAL, lane])
-                            near = guess = np.float64(totals[cell])
+                            near: float = np.float64(totals[cell])
+                            guess = near
                             if is_dot:
                                 near *= -2.0 * query_stats[query, SCALE] * stats[panel, SCALE, lane]
                                 near += own * own + query_stats[query, SQUARE]

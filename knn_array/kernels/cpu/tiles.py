@@ -6,6 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from numba import types
 
@@ -18,7 +19,6 @@ SCALE, SQUARE, RESIDUAL, STATS = 0, 1, 2, 3
 GAIN, BASE, REACH, TERMS = 0, 1, 2, 3
 # Masks of hits are packed in words of this many bits.
 WORD, MASK_WORDS = 64, 4
-PREFETCH_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,6 @@ def _totals(
     totals = [[Variable(start.spread(size // 4)) for _ in range(tile.vectors)] for start in starts]
     with v.loop(first, stop) as step:
         here = panel.at(step * (tile.vectors * size))
-        if len(queries) == 1:  # a lone query waits for memory, not for arithmetic
-            v.prefetch(here.at(PREFETCH_BYTES))
         references = [here.load(i * size, size) for i in range(tile.vectors)]
         for codes, row in zip(queries, totals, strict=True):
             query = codes.load(step).spread(tile.lanes).bits_as(I8, size)

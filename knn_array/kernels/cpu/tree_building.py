@@ -48,7 +48,7 @@ def select(keys: Array, low: int, high: int, rank: int) -> None:
             keys[i] = keys[edge]
             keys[edge] = key
             edge += np.uint64(key < pivot)
-        middle = np.int64(edge)
+        middle: Any = np.int64(edge)
         keys[high - 1], keys[middle] = keys[middle], pivot
         if middle == rank:
             return
@@ -79,7 +79,7 @@ def split_kernel(_: str) -> Any:
     def split(
         sample: Array, keys: Array, root: int, level: int, depth: int, splits: Array, sums: Array
     ) -> None:
-        """Set splits[node] = (feature, coordinate's key and sample row) below `root`, to `depth`."""
+        """Set splits[node] = (feature, key) below `root`, to `depth`."""
         width = sample.shape[1]
         for below in range(depth - level):
             nodes = 1 << (level + below)

@@ -98,7 +98,7 @@ class TreeScreen:
 
     def _stack(self, boxes: Array) -> None:
         """Group the boxes FAN to a node, level by level, as (node, feature, side, child)."""
-        levels = []
+        levels: list[Array] = []
         while len(boxes) > 1 or not levels:
             empty = np.empty((-len(boxes) % FAN, *boxes.shape[1:]), np.float32)
             empty[:, 0], empty[:, 1] = np.inf, -np.inf
@@ -131,7 +131,8 @@ class TreeScreen:
         work = search_kernel(_norm_name(self.space.norm)).run(
             self.blocks, self.rows, self.starts, self.boxes, self.levels, points, homes, order, k,
             horizons, found, counts, np.empty(max(room, 2 * k) + 2 * BLOCK, np.int64),
-            np.empty(BLOCK, np.float32), np.empty((depth, FAN), np.float32), np.empty(depth, np.int64),
+            np.empty(BLOCK, np.float32), np.empty((depth, FAN), np.float32),
+            np.empty(depth, np.int64),
         )  # fmt: skip
         ids = found[:, : max(1, counts.max())]
         if self.members is not None:

@@ -98,7 +98,8 @@ def _score_of(v: Vectors, key: Value) -> Value:
     reads(types.float32, 4), reads(types.int64, 1),
     reads(types.float32, 2), reads(types.uint32, 1), reads(types.int32, 1), types.int64,
     writes(types.float64, 1), writes(types.int64, 2), writes(types.int64, 1),
-    writes(types.int64, 1), writes(types.float32, 1), writes(types.float32, 2), writes(types.int64, 1),
+    writes(types.int64, 1), writes(types.float32, 1), writes(types.float32, 2),
+    writes(types.int64, 1),
 )  # fmt: skip
 def search_kernel(norm: str) -> Any:
     squared = norm == "2"

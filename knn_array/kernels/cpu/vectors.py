@@ -29,7 +29,7 @@ def _binary(on_floats: str, on_integers: str, swap: bool = False) -> Callable[..
     return apply
 
 
-def _comparison(operator: str) -> Callable[..., Any]:
+def _comparison(operator: str) -> Callable[..., Value]:
     def apply(self: Value, other: Any) -> Value:
         builder = self.v.builder
         floats = builder.fcmp_unordered if operator == "!=" else builder.fcmp_ordered
@@ -56,7 +56,8 @@ class Value:
     __and__, __or__, __xor__ = _binary("", "and_"), _binary("", "or_"), _binary("", "xor")
     __lshift__, __floordiv__ = _binary("", "shl"), _binary("", "udiv")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    __eq__, __ne__ = _comparison("=="), _comparison("!=")
+    __eq__: Any = _comparison("==")
+    __ne__: Any = _comparison("!=")
 
     def __neg__(self) -> Value:
         return Value(self.v, self.v.builder.fneg(self.llvm))

@@ -97,7 +97,7 @@ class DeviceScreen(GroupScreen):
         return Buffer(self.place.full((self.width, tiles * TILE), 0.0, xp.float32), "fp32", True)
 
     def _write(self, rows: Rows, table: Buffer, block: slice) -> tuple[Array, Array]:
-        """Put lifted rows in a table. Returns their squares and squared losses, or zeros and 1-norms."""
+        """Fill a table. Returns the rows' squares and squared losses, or zeros and 1-norms."""
         place, xp, count = self.place, self.place.xp, len(rows)
         if not self.halves:
             points = self.space.framed(rows)
@@ -180,7 +180,7 @@ class DeviceScreen(GroupScreen):
         return Chunk((coarse if run > 1 else fine)[:, :count].T, 1, open_groups)
 
     def _matches(self, grouping: Grouping) -> bool:
-        """Far from the origin, with twins and ragged edges: nothing within the horizon is missed."""
+        """Far from the origin, with twins and ragged edges: nothing in the horizon is missed."""
         place, xp, width, k = self.place, self.place.xp, self.space.width, 2
         rng, count = np.random.default_rng(0), max(3 * grouping.group * grouping.run, TILE) + 37
         values = 1000 + rng.standard_normal((count, width))
