@@ -1,11 +1,11 @@
 """python -m benchmarks.scale: memory, growth, Ctrl-C and Dask. It writes a 2.2 GB file."""
 
 import os
-import re
 import signal
 import tempfile
 import threading
 import time
+import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -22,23 +22,13 @@ def timed(call):
     return time.perf_counter() - started, result
 
 
-def _private_bytes():
-    """Resident memory that no file backs. Linux only."""
-    return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def watched(call):
-    """(seconds, result, the most megabytes that the process grew by)."""
-    seen, done = [_private_bytes()], threading.Event()
-
-    def watch():
-        while not done.wait(0.005):
-            seen.append(_private_bytes())
-
-    threading.Thread(target=watch, daemon=True).start()
+    """(seconds, result, the most megabytes that were allocated at once)."""
+    tracemalloc.start()
     seconds, result = timed(call)
-    done.set()
-    return seconds, result, (max(seen) - seen[0]) / 1e6
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return seconds, result, peak / 1e6
 
 
 def nearest(references, query):

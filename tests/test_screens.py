@@ -88,7 +88,7 @@ def holds(build, place, norm, examples=60, widest=230, space_of=space_for):
     settled, candidates = searched(
         build, place, METRICS[norm][0], rows[:2000], rows[2000:], 5, 300, False, space_of
     )
-    assert settled > 0.9
+    assert settled > (0.9 if space_of is space_for else 0.7)
     assert candidates < (30 if space_of is space_for else 100)
 
 

@@ -71,8 +71,8 @@ class NeighborsBase(BaseEstimator):
         """Subclasses add their own. The metric is checked once the data's width is known."""
         check_k(self.leaf_size, name="leaf_size")
 
-    def _want(self, own: bool) -> Want:
-        """What this estimator searches for. `own` says that the queries are the fitted rows."""
+    def _want(self, own: bool, size: Any = None) -> Want:
+        """What to search for: `size` is a k or a radius, and `own` means the fitted rows ask."""
         raise NotImplementedError
 
     def _make_targets(
@@ -213,7 +213,7 @@ class NeighborsBase(BaseEstimator):
         place = work_place(params["device"], HOST) if moving else None
         super().set_params(**params)
         if self.__sklearn_is_fitted__() and (moving or "working_memory" in params):
-            old = self._fitted
+            old = self._model
             place = place or old.searcher.place
             searcher = self._searcher(old.searcher.values, old.metric, place, copy=False)
             self._fitted = replace(old, searcher=searcher, device=storage.device_name(place))

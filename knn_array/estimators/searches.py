@@ -46,8 +46,8 @@ class KSearch(NeighborsBase):
         super()._check_parameters()
         check_k(self.n_neighbors, name="n_neighbors")
 
-    def _want(self, own: bool, k: int | None = None) -> Want:
-        k, available = self.n_neighbors if k is None else k, self._model.searcher.count - own
+    def _want(self, own: bool, size: Any = None) -> Want:
+        k, available = self.n_neighbors if size is None else size, self._model.searcher.count - own
         if type(k) is int and 0 < k <= available:
             return Want(k)
         what = f"{'other ' * own}fitted rows (n_samples = {available + own})"
@@ -100,9 +100,9 @@ class RadiusSearch(NeighborsBase):
             return float(radius)  # its distances are negated products
         return check_number(radius, "radius", may_be_zero=True)
 
-    def _want(self, own: bool, radius: float | None = None) -> Want:
+    def _want(self, own: bool, size: Any = None) -> Want:
         return Want(
-            None, self._radius(self.radius if radius is None else radius, self._model.metric[0])
+            None, self._radius(self.radius if size is None else size, self._model.metric[0])
         )
 
     def _within(self, X: Any, radius: float | None, for_scipy: bool) -> tuple[Ragged, Origin]:

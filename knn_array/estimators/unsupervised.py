@@ -60,7 +60,7 @@ class KNeighborsTransformer(
     def _n_features_out(self) -> int:
         return self._model.searcher.count
 
-    def _want(self, own: bool, k: int | None = None) -> Want:
+    def _want(self, own: bool, size: Any = None) -> Want:
         return super()._want(own, self.n_neighbors + (self.mode == "distance"))
 
     def transform(self, X: Any) -> Any:

@@ -63,7 +63,7 @@ class Voting(NamedTuple):
         if self.outlier_labels is None:
             raise ValueError(
                 "No neighbors found within the radius of some queries; raise radius, or set "
-                'outlier_label to a label or "most_frequent".'
+                'outlier_label to a class or "most_frequent".'
             )
         return self.outlier_labels[output]
 

@@ -12,12 +12,13 @@ from typing import NamedTuple, Protocol
 from ..core.devices import Array, Place
 from ..core.rows import Rows
 from ..core.selection import least, rectangle, renumbered
-from ..core.threads import checkpoint, parallel_map
+from ..core.threads import checkpoint, parallel_map, spans
 from .protocol import Candidates, Request, united
 from .spaces import Space
 
 # Minima sorted for each neighbour: the k-th best of so many is nearly the k-th best of all.
 POOL_PER_NEIGHBOUR = 16
+OPENED_BYTES = 256  # of working memory, for each score of an opened group
 
 
 class Bound(Protocol):
@@ -40,6 +41,7 @@ class Chunk(NamedTuple):
     """
 
     minima: Array  # (queries, groups)
+    size: int  # the most rows that opening one group scores
     stride: int  # between the rows of a group's members
     open: Callable[[Array, Array, Array], tuple[Array, Array, Array]]
 
@@ -47,8 +49,9 @@ class Chunk(NamedTuple):
 class Hits:
     """Flat (query, score, id) triples. A query that gathers more than `room` is given up."""
 
-    def __init__(self, place: Place, count: int, room: int) -> None:
-        self.place, self.count, self.room = place, count, room
+    def __init__(self, place: Place, count: int, request: Request) -> None:
+        self.place, self.count, self.room = place, count, request.room
+        self.scores_at_once = request.memory // OPENED_BYTES
         self.alive = place.full(count, True, place.xp.bool)
         self.parts: list[tuple[Array, Array, Array]] = []
         self.size = 0
@@ -61,6 +64,11 @@ class Hits:
             ends = xp.searchsorted(cells, self.place.arange(0, (self.count + 1) * groups, groups))
             self.alive = self.alive & (ends[1:] - ends[:-1] <= self.room)
             cells = cells[gather(self.alive, cells // groups)]
+        for part in spans(max(1, cells.shape[0]), self.scores_at_once // chunk.size):
+            self._open(chunk, cells[part] if cells.shape[0] else cells, threshold)
+
+    def _open(self, chunk: Chunk, cells: Array, threshold: Array) -> None:
+        xp, gather, groups = self.place.xp, self.place.gather, chunk.minima.shape[1]
         owners, scores, starts = chunk.open(cells // groups, cells % groups, threshold)
         size, flat = scores.shape[1], (scores.size,)
         passed = xp.nonzero(xp.reshape(scores <= gather(threshold, owners)[:, None], flat))[0]
@@ -121,7 +129,7 @@ class GroupScreen(ABC):
     def _in_share(self, lifted: Rows, request: Request, share: int) -> Candidates:
         place, xp, count, k = self.place, self.place.xp, len(lifted), request.k
         bound, chunks = self.scan(lifted, request, share)
-        hits = Hits(place, count, request.room)
+        hits = Hits(place, count, request)
         horizon = place.full(count, xp.inf) if request.reach is None else request.reach
         guessing = xp.isinf(horizon)
         best = None

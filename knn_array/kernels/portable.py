@@ -103,4 +103,4 @@ class PortableScreen(GroupScreen):
             cells = (owners * length + chosen)[:, None] + offsets
             return owners, place.gather(xp.reshape(scores, (-1,)), cells), chosen + rows.start
 
-        return Chunk(minima, groups, open_groups)
+        return Chunk(minima, size, groups, open_groups)

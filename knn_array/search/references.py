@@ -103,10 +103,6 @@ class References(Searcher):
         """Only Dask pickles these. Screens are rebuilt, and a GPU means the worker's own."""
         return _arrived, (HOST.put(self.values), self.metric, self.place.is_cuda)
 
-    def __sizeof__(self) -> int:
-        """Tells Dask that moving these references is dear."""
-        return self.count * self.width * 8
-
     @property
     def values(self) -> Array:
         return self.parts[0].values if len(self.parts) == 1 else _joined(self.parts)

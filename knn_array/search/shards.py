@@ -37,9 +37,15 @@ def _row_blocks(array: Any) -> tuple[list[Any], list[int]]:
     return list(array.to_delayed().ravel()), list(array.chunks[0])
 
 
+class _Shard(References):
+    def __sizeof__(self) -> int:
+        """Tells Dask to bring tasks to a shard. A whole model says nothing, so it is copied."""
+        return self.count * self.width * 8
+
+
 def _fit_shard(block: Array, metric: Metric, device: Any, settings: Settings) -> References:
     values, home = as_matrix(block, "X")
-    return References.fit(values, metric, work_place(device, home.place), settings, "X", copy=True)
+    return _Shard.fit(values, metric, work_place(device, home.place), settings, "X", copy=True)
 
 
 class Shards(Searcher):

@@ -177,7 +177,7 @@ class DeviceScreen(GroupScreen):
                 )
             return owners, scores, starts
 
-        return Chunk((coarse if run > 1 else fine)[:, :count].T, 1, open_groups)
+        return Chunk((coarse if run > 1 else fine)[:, :count].T, group, 1, open_groups)
 
     def _matches(self, grouping: Grouping) -> bool:
         """Far from the origin, with twins and ragged edges: nothing in the horizon is missed."""
