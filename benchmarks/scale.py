@@ -121,7 +121,10 @@ def dask_rate(rows):
         LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
         Client(cluster) as client,
     ):
-        client.run(ka.kneighbors, references[:20_000], queries[:500], 5, algorithm="tuned")
+        warm_up = ka.KNeighborsClassifier(algorithm="tuned").fit(
+            references[:20_000], labels[:20_000]
+        )
+        client.run(warm_up.predict, queries[:500])
         lazy, shards = (
             da.from_array(*given).persist()
             for given in ((queries, (2500, -1)), (references, (100_000, -1)))

@@ -209,3 +209,13 @@ def test_partial_fit_refuses_labels_of_another_type():
     with pytest.raises(ValueError, match="use one type"):
         model.partial_fit(Q[:1], ["a"])
     assert model.n_samples_fit_ == 300
+
+
+def test_partial_fit_takes_classes_ahead_of_their_rows(on):
+    model = ka.KNeighborsClassifier(1, class_weight="balanced")
+    model.partial_fit(on([[0], [1]]), [5, 2], classes=[9, 2, 5, 1])
+    assert model.classes_.tolist() == [1, 2, 5, 9]
+    assert model.partial_fit([[7]], [9]).predict_proba([[0], [7]]).tolist() == [
+        [0, 0, 1, 0],
+        [0, 0, 0, 1],
+    ]

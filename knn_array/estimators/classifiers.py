@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
@@ -18,6 +18,11 @@ from .searches import KSearch, RadiusSearch, to_host
 from .supervised import Supervised
 from .targets import Targets, checked_class_weight, label_targets
 from .voting import Voting
+
+
+class _Declared(NamedTuple):
+    y: Any
+    classes: Any
 
 
 def correct(predicted: Array, y: Any) -> Array:
@@ -45,7 +50,10 @@ class Classifier(ClassifierMixin, Supervised):
     def _targets_from(
         self, y: Any, sample_weight: Any, searcher: Searcher, adding: bool
     ) -> Targets:
+        y, declared = y if isinstance(y, _Declared) else (y, None)
         targets = label_targets(y, sample_weight, searcher.count, searcher.place)
+        if declared is not None:
+            targets = targets.declaring([declared] if targets.flat else declared)
         targets.class_weight = checked_class_weight(
             self.class_weight, targets.classes or [], not adding
         )
@@ -68,9 +76,11 @@ class Classifier(ClassifierMixin, Supervised):
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Add rows. The answers equal those of one fit on all of them; new labels are welcome.
 
-        `classes` is accepted for scikit-learn's sake, and is not needed.
+        `classes` is optional: it puts labels in `classes_` before any row has them.
         """
-        return self._fit(X, y, sample_weight, adding=True)
+        return self._fit(
+            X, y if classes is None else _Declared(y, classes), sample_weight, adding=True
+        )
 
     def predict(self, X: Any) -> Array:
         """Each query's label. With X=None, each fitted row's, with that row left out."""

@@ -145,6 +145,11 @@ class Targets:
             appended(self.chunks, more.chunks[0], _joined), self.flat, more.class_weight, classes
         )
 
+    def declaring(self, classes: Sequence[Any]) -> Targets:
+        """With these labels among each output's classes, whether or not a row has them."""
+        chunk, labels = self.whole(), [HOST.put(as_labels(given, "classes")) for given in classes]
+        return Targets([_joined(Chunk(chunk.columns[:, :0], labels, None), chunk)], self.flat)
+
     def whole(self) -> Chunk:
         return functools.reduce(lambda later, earlier: _joined(earlier, later), self.chunks[::-1])
 
@@ -193,9 +198,9 @@ class Placed:
             rule = class_weight[output] if isinstance(class_weight, list) else class_weight
             if rule == "balanced":
                 totals = np.bincount(
-                    HOST.put(codes), None if weights is None else HOST.put(weights)
+                    HOST.put(codes), weights if weights is None else HOST.put(weights)
                 )
-                table = totals.sum() / len(classes) / np.where(totals > 0, totals, 1)
+                table = totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1)
             else:
                 table = np.array([rule.get(label, 1.0) for label in classes.values], np.float64)
             by_row = place.gather(place.put(table), codes)
