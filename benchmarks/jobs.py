@@ -9,7 +9,7 @@ import numpy as np
 from . import datasets, synthetic
 from .synthetic import Data, labelled
 
-FLAT = ("scikit-learn", "intelex", "FAISS", "PyTorch")
+FLAT = ("intelex", "scikit-learn", "FAISS", "PyTorch")
 ALL = (*FLAT, "SciPy", "pykdtree")
 SKLEARN = ("scikit-learn",)
 
@@ -101,7 +101,7 @@ VARIED = [
         drawn("uniform", 1_000_000, 3, 500_000),
         10,
         4,
-        ("intelex", "SciPy", "pykdtree"),
+        ("intelex", "scikit-learn", "SciPy", "pykdtree"),
     ),
     Job("Gaussian 200,000 x 8, 20,000 queries", gaussian(200_000, 8, 20_000), 10, 3, ALL),
     Job("Manhattan, Fashion-MNIST pixels", partial(fashion, 4000), 5, 10, metric="manhattan"),

@@ -108,8 +108,8 @@ def winners(place: Place, codes: Array, weights: Array | None, count: int, tie_b
         # Number each row's own classes 0, 1, ... in rising order.
         order = xp.argsort(codes, axis=1, stable=True)
         rising = place.pick(codes, order)
-        steps = xp.astype(rising[:, 1:] != rising[:, :-1], xp.int64)
-        ranks = xp.cumulative_sum(steps, axis=1, include_initial=True)
+        before = xp.concat([rising[:, :1], rising[:, :-1]], axis=1)
+        ranks = xp.cumulative_sum(xp.astype(rising != before, xp.int64), axis=1)
         slots = place.pick(ranks, xp.argsort(order, axis=1, stable=False))
         totals = shares(place, slots, weights, k)
     if tie_break == "smallest":

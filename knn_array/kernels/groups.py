@@ -54,7 +54,7 @@ class Hits:
         self.scores_at_once = request.memory // OPENED_BYTES
         self.alive = place.full(count, True, place.xp.bool)
         self.parts: list[tuple[Array, Array, Array]] = []
-        self.size = 0
+        self.size, self.settle_at = 0, count * request.room // 2
 
     def add(self, chunk: Chunk, threshold: Array) -> None:
         xp, gather, groups = self.place.xp, self.place.gather, chunk.minima.shape[1]
@@ -77,7 +77,7 @@ class Hits:
             (gather(owners, passed // size), gather(xp.reshape(scores, flat), passed), ids)
         )
         self.size += passed.shape[0]
-        if self.size > 2 * self.count * self.room:
+        if self.size > self.settle_at:
             self.settle(threshold)
 
     def settle(self, threshold: Array) -> Array:
@@ -95,6 +95,7 @@ class Hits:
         order = order[keep]
         self.parts = [(owners[keep], gather(scores, order), gather(ids, order))]
         self.size = order.shape[0]
+        self.settle_at = max(self.settle_at, 5 * self.size // 4)
         return xp.where(self.alive, counts, 0)
 
 

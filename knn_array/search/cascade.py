@@ -20,10 +20,10 @@ from ..core.selection import (
 from ..core.threads import spans
 from ..kernels.portable import PortableScreen
 from ..kernels.protocol import Request, Screen
-from .direct import ENTRY_BYTES, check_width, search_directly
+from .direct import search_directly
 from .index import Design, Index
 from .planner import Plan
-from .request import Want
+from .request import ENTRY_BYTES, Want
 
 # A retry is first tried on this many queries, and skipped if most of them fail.
 PILOT = 8
@@ -86,14 +86,14 @@ class Cascade:
                 if 2 * int(xp.count_nonzero(settled)) < PILOT:
                     continue
             better, sure[unsure] = self._attempt(screen, left, known, room)
-            check_width(len(queries), 0 if k else better.indices.shape[1], self.memory)
+            self.want.check_width(len(queries), better.indices.shape[1], self.memory)
             found = replaced(place, found, unsure, better)
             if xp.all(sure):
                 return found
             if k is not None:
                 bound = xp.minimum(bound, found.distances[:, -1])
         better = self._directly(queries[xp.nonzero(~sure)[0]])
-        check_width(len(queries), 0 if k else better.indices.shape[1], self.memory)
+        self.want.check_width(len(queries), better.indices.shape[1], self.memory)
         return replaced(place, found, ~sure, better)
 
     def _retries(self, unsettled: Callable[[], Rows]) -> Iterator[tuple[Screen, int, bool]]:
@@ -123,14 +123,9 @@ class Cascade:
             yield index.screen(Design("portable"), copies), room, True
         left = unsettled()
         if len(left) >= WORTH_FINER[plan.tuned]:
-            members = index.members(copies)
-            yield (
-                PortableScreen(
-                    space.centred_on(left), self.references, members, fine=True, stored=False
-                ),
-                room,
-                True,
-            )
+            near, members = space.centred_on(left), index.members(copies)
+            fine = PortableScreen(near, self.references, members, fine=True, stored=False)
+            yield fine, room, True
 
     def _attempt(
         self, screen: Screen, queries: Rows, bound: Array | None, room: int
@@ -143,9 +138,7 @@ class Cascade:
         for rows in spans(len(queries), size):
             known = None if bound is None else bound[rows]
             answers.append(self._attempt_at_once(screen, queries[rows], known, room))
-            check_width(
-                len(queries), 0 if self.want.k else answers[-1][0].indices.shape[1], self.memory
-            )
+            self.want.check_width(len(queries), answers[-1][0].indices.shape[1], self.memory)
         found, sure = zip(*answers, strict=True)
         return stacked(self.place, found), self.place.xp.concat(list(sure))
 

@@ -9,19 +9,12 @@ from ..core.measure import Measure
 from ..core.rows import Rows
 from ..core.selection import Neighbors, marked, merged, ordered, renumbered, smallest, stacked
 from ..core.threads import checkpoint, parallel_map, spans
-from .request import TooWideError, Want
+from .request import ENTRY_BYTES, Want
 
 # Distances in a tile on the host: selection reads them again, so they should stay in the cache.
 HOST_TILE = 1 << 18
 # Queries in a tile, where there are that many: they share each read of the references.
 TILE_QUERIES = 64
-# Working bytes for each distance that is selected from, or kept.
-ENTRY_BYTES = 64
-
-
-def check_width(count: int, width: int, memory: int) -> None:
-    if count > 1 and count * width * ENTRY_BYTES > memory:
-        raise TooWideError
 
 
 def select(place: Place, distances: Array, want: Want) -> Neighbors:
@@ -82,7 +75,7 @@ def _sweep(
         parts.append(Neighbors(found.distances, renumbered(place, found.indices, columns.start)))
         held += found.indices.shape[1]
         if k is None:
-            check_width(batch, held, memory)
+            want.check_width(batch, held, memory)
         elif held >= 3 * k:
             parts, held = [merged(place, parts, k)], k
     if k is None and len(parts) == 1:

@@ -11,8 +11,8 @@ from ..core.metrics import Metric
 from ..core.selection import ABSENT, Neighbors, kept, ordered, rectangle
 from ..core.validation import check_values, is_sparse
 from .batches import Schedule, Searcher
-from .direct import ENTRY_BYTES, HOST_TILE, select
-from .request import Settings, Want
+from .direct import HOST_TILE, select
+from .request import ENTRY_BYTES, Settings, Want
 
 
 class Precomputed(Searcher):

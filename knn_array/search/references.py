@@ -18,15 +18,14 @@ from ..kernels.cuda.trust import with_fallback
 from .batches import Schedule, Searcher
 from .cascade import Cascade
 from .costs import WORTH_THREADS
-from .direct import ENTRY_BYTES, check_width
 from .index import Index
 from .planner import Plan, plan_for, require_tuned
-from .request import Settings, Want
+from .request import ENTRY_BYTES, Settings, Want
 
 # A batch should take this long: far above its overhead, and short enough to balance threads.
 BATCH_SECONDS = 0.04
 # Fewer queries than this share each read of the references too little...
-EFFICIENT_BATCH = 1024
+EFFICIENT_BATCH = 1280
 # ...unless they would take longer than this, and so delay Ctrl-C.
 LONGEST_BATCH_SECONDS = 0.4
 # References this small stay in the cache, so it pays to keep a batch's queries there too.
@@ -200,7 +199,7 @@ class References(Searcher):
             distances, ids = search(block)
             found = Neighbors(distances, renumbered(self.place, ids, offset))
             best = found if best is None else merged(self.place, [best, found], want.k)
-            check_width(block.shape[0], 0 if want.k else best.indices.shape[1], memory)
+            want.check_width(block.shape[0], best.indices.shape[1], memory)
             offset += count
         assert best is not None
         return best
@@ -221,9 +220,7 @@ class References(Searcher):
                 answers = parallel_map(
                     lambda rows: cascade.search(block[rows, :]), spans(block.shape[0], size)
                 )
-            check_width(
-                block.shape[0], 0 if want.k else max(a.indices.shape[1] for a in answers), memory
-            )
+            want.check_width(block.shape[0], max(a.indices.shape[1] for a in answers), memory)
             return stacked(self.place, answers)
 
         block_rows = max(1, memory // 2 // (14 * self.width + 64))

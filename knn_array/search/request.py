@@ -11,6 +11,8 @@ from ..core.validation import check_number, check_option
 
 ALGORITHMS = ("auto", "portable", "tuned", "brute", "kd_tree", "ball_tree")
 MIB = 1 << 20
+# Working bytes for each distance that is selected from, or kept.
+ENTRY_BYTES = 64
 HOST_MEMORY = 256 * MIB
 # Larger batches than this allows gain nothing on a GPU.
 DEVICE_MEMORY = 8192 * MIB
@@ -21,6 +23,11 @@ class Want(NamedTuple):
 
     k: int | None
     radius: float = 0.0
+
+    def check_width(self, count: int, width: int, memory: int) -> None:
+        """Only a radius can find more neighbours than the batch was sized for."""
+        if self.k is None and count > 1 and count * width * ENTRY_BYTES > memory:
+            raise TooWideError
 
 
 class TooWideError(Exception):
