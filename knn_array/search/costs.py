@@ -79,7 +79,8 @@ def portable(job: Job, width: int, surplus: float, tuned: bool) -> Cost:
         + job.k * (150 * surplus + min(job.references, 2e5) / 40)
     )
     build = 150e-6 + job.references * (width * 1.2 + 40) * NS
-    refine = _refine(job, tuned, job.k * surplus + 1)
+    # NumPy's refine is so dear that too hopeful a surplus costs more than too careful a one.
+    refine = _refine(job, tuned, job.k * (surplus if tuned else 6 * surplus - 5) + 1)
     return Cost(build, 300e-6, (scan + selection) * NS + refine)
 
 
