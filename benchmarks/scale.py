@@ -84,6 +84,7 @@ def growth(rows):
 
 
 def interrupts(rows):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     for algorithm in ("auto", "portable"):
         model, waits = (
             ka.NearestNeighbors(algorithm=algorithm, progress=False).fit(

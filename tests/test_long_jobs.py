@@ -96,6 +96,7 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, terminal, enabled):
 
 
 def test_an_interrupt_stops_the_batches_and_leaves_the_model_usable():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     batches = []
 
     def weights(distances):
