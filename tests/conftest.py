@@ -44,7 +44,7 @@ class Backend:
             missing = None if NO_GPU else "the kernels run on the GPU instead"
             missing = missing if importlib.util.find_spec("triton") else "Triton is not installed"
         if missing:
-            (pytest.fail if ASKED else pytest.skip)(missing)
+            (pytest.fail if name in ASKED.split(",") else pytest.skip)(missing)
         if name in ("strict", "interpreter"):
             import array_api_strict
 

@@ -20,6 +20,8 @@ LABELS, NUMBERS = RNG.integers(0, 3, (300, 2)), RNG.standard_normal((300, 2))
 
 def ruled_out(estimator):
     """docs/migrating.md lists these too."""
+    if isinstance(estimator, ka.RadiusNeighborsRegressor):
+        return {}
     checks = {"check_sample_weight_equivalence_on_dense_data": "a weight does not repeat a row"}
     if isinstance(estimator, ka.RadiusNeighborsClassifier):
         checks["check_class_weight_classifiers"] = (
