@@ -41,6 +41,7 @@ INSTRUCTIONS = {
     "psad.bw": lambda v, a, b: _sums(_gaps(v, a, b), 8).to(I64),
     "pmadd.ub.sw": _saturated_pairs,
     "pmadd.wd": lambda v, a, b: _sums(a.to(I32) * b.to(I32), 2),
+    "pmaddw.d": lambda v, a, b: _sums(a.to(I32) * b.to(I32), 2),
 }
 
 

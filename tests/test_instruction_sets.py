@@ -5,7 +5,7 @@ import pytest
 from llvmlite import ir
 
 from knn_array.kernels.cpu import tiles
-from knn_array.kernels.cpu.vectors import F32, I8, I32, I64, Memory, Value, Vectors
+from knn_array.kernels.cpu.vectors import I8, I32, I64, Memory, Value, Vectors
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 TARGETS = {
@@ -13,6 +13,8 @@ TARGETS = {
     "avxvnni_dot": (X86, "alderlake", "vpdpbusd"),
     "avx2_dot": (X86, "haswell", "vpmaddubsw"),
     "arm_dot": (ARM, "neoverse-n1", "sdot"),
+    "avx512_words": (X86, "skylake-avx512", "vpmaddwd"),
+    "avx2_words": (X86, "haswell", "vpmaddwd"),
     "avx512_gaps": (X86, "cascadelake", "vpsadbw"),
     "avx2_gaps": (X86, "haswell", "vpsadbw"),
     "arm_gaps": (ARM, "neoverse-n1", "udot"),
@@ -25,19 +27,18 @@ def test_the_tile_compiles(name):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(I64, [I8.as_pointer()] * 8 + [I64] * 7), "scan")
+    kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer()] * 4 + [I64] * 7)
+    function = ir.Function(module, kind, "scan")
     v = Vectors(ir.IRBuilder(function.append_basic_block()))
-    numbers = [Value(v, argument) for argument in function.args[8:]]
-    codes, stats, queries, starts, terms, totals, masks, chosen = (
-        Memory(v, address, dtype, numbers[:3])
-        for address, dtype in zip(
-            function.args, (I8, F32, I8, I32, F32, I32, I64, I64), strict=False
+    numbers = [Value(v, argument) for argument in function.args[4:]]
+    codes, queries, chosen, totals = (
+        Memory(v, address, dtype, numbers[first : first + 2])
+        for address, dtype, first in zip(
+            function.args, (I8, I8, I64, I32), (0, 1, 0, 0), strict=False
         )
     )
-    panel = tiles.next_hit.trace(
-        v, name, [codes, stats], [queries, starts, terms], chosen, *numbers[3:], totals, masks
-    )
-    v.builder.ret(panel.llvm)
+    tiles.multiply.trace(v, name, codes, queries, chosen, *numbers[3:], totals)
+    v.builder.ret_void()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu)
     assembly = machine.emit_assembly(llvm.parse_assembly(str(module)))
     assert (
@@ -56,4 +57,4 @@ same = map(np.array_equal, model.kneighbors(X[:99]), expected)
 print(all(same), model.explain(X).split()[0])"""
     output = python(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="").communicate()[0].split()
     assert output[0] == "True"
-    assert output[1] != "byte"
+    assert output[1] not in ("byte", "word")

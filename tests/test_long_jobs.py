@@ -75,7 +75,8 @@ def test_a_wide_radius_stays_within_the_working_memory(algorithm):
     model = ka.RadiusNeighborsRegressor(100, working_memory=4, algorithm=algorithm).fit(
         X, np.ones(len(X))
     )
-    np.testing.assert_array_equal(model.predict(Q), 1)
+    for _ in range(3):  # the plan changes as queries add up, and kernels are loaded for it
+        np.testing.assert_array_equal(model.predict(Q), 1)
     assert peak_bytes(lambda: model.predict(Q)) < 8 * 2**20
 
 

@@ -23,7 +23,7 @@ from knn_array.kernels.cpu.guide import Guide
 from knn_array.kernels.cpu.tiles import TILES, runnable_tiles
 from knn_array.kernels.cpu.tree_screen import TreeScreen
 from knn_array.kernels.cpu.vectors import Vectors
-from knn_array.kernels.projection import ProjectedSpace
+from knn_array.kernels.projection import ProjectedSpace, sketch_of
 from knn_array.kernels.protocol import Request
 from knn_array.kernels.spaces import space_for
 from knn_array.search.cascade import Cascade
@@ -96,11 +96,11 @@ def holds(build, place, norm, examples=60, widest=230, space_of=space_for):
 def test_byte_screens(name, monkeypatch):
     if name not in runnable_tiles(name.rpartition("_")[2]):
         monkeypatch.setattr(Vectors, "call", emulating(Vectors.call))
-    holds(lambda *arguments: ByteScreen(*arguments, name), HOST, 2 if name.endswith("dot") else 1)
+    holds(lambda *arguments: ByteScreen(*arguments, name), HOST, 1 if name.endswith("gaps") else 2)
 
 
-@pytest.mark.parametrize("name", runnable_tiles("dot"))
-@pytest.mark.parametrize("width", [4, 64, 100, 104, 1000])
+@pytest.mark.parametrize("name", runnable_tiles("dot") + runnable_tiles("words"))
+@pytest.mark.parametrize("width", [1, 4, 64, 128, 132, 1000])
 def test_the_largest_codes_do_not_overflow(name, width, rng):
     signs = rng.choice([-1.0, 1.0], (100, 1)) * np.where(rng.random((100, width)) < 0.01, -1, 1)
     rows = np.vstack([signs, signs * (np.arange(width) < 2), np.zeros((200, width))])
@@ -131,17 +131,34 @@ def test_projection(on):
     holds(portable.PortableScreen, on.place, 2, examples=15, space_of=projected)
 
 
-@pytest.mark.parametrize("name", runnable_tiles("dot"))
-@pytest.mark.parametrize("space_of", [space_for, projected])
-def test_skipping_blocks(monkeypatch, name, space_of):
+@pytest.mark.parametrize(
+    ("operation", "space_of", "sketched"),
+    [
+        ("dot", space_for, False),
+        ("dot", space_for, True),
+        ("dot", projected, True),
+        ("words", space_for, True),
+        ("gaps", space_for, False),
+        ("gaps", space_for, True),
+    ],
+)
+@pytest.mark.parametrize("row_bytes", [1, 1000], ids=["by box", "by row"])
+def test_skipping_blocks(monkeypatch, operation, space_of, sketched, row_bytes):
+    if not runnable_tiles(operation):
+        pytest.skip("this CPU has no such tile")
     monkeypatch.setattr(guide, "BLOCK_ROWS", (8, 8))
 
     def build(space, rows, members):
-        base = getattr(space, "base", space)
-        few = ProjectedSpace(base, np.eye(base.width)[:, :3], rows, members)
-        return ByteScreen(space, rows, members, name, Guide(few, rows, members, 1))
+        few = getattr(space, "base", space)
+        if sketched:
+            basis = np.eye(few.width)[:, :3]
+            if operation == "gaps":
+                basis = np.resize([[1, 0], [0, -1], [-1, 0]], (few.width, 2))
+            few = sketch_of(few, basis, rows, members)
+        name = runnable_tiles(operation)[0]
+        return ByteScreen(space, rows, members, name, Guide(few, rows, members, row_bytes))
 
-    holds(build, HOST, 2, widest=24, space_of=space_of)
+    holds(build, HOST, 1 if operation == "gaps" else 2, 30, widest=24, space_of=space_of)
 
 
 @pytest.mark.parametrize(("rank", "route"), [(6, "skipping far blocks"), (30, "components")])

@@ -1,4 +1,4 @@
-"""A space of few, evenly sized coordinates: rotated principal components, and the rest's length."""
+"""Spaces of few coordinates, in which no distance is longer than in the space they sketch."""
 
 from __future__ import annotations
 
@@ -19,39 +19,69 @@ BALLAST = 2.0**-7
 SUMMED_AT_ONCE = 128
 
 
-class ProjectedSpace(Space):
-    """Row y of `base` lifts to (y B, sqrt((1 + BALLAST) |y|^2 - |y B|^2)), for orthonormal B."""
+class Sketch(Space):
+    """Rows of `base` times a basis. Distances grow by `growth` at most, and rounding moves a row
+    by at most `error` times its length."""
 
     lifts = loose = True
+    growth = 1.0
 
     def __init__(self, base: Space, basis: Array, references: Rows, members: Array | None) -> None:
-        self.base, self.metric, self.place, self.norm = base, base.metric, base.place, 2.0
-        xp, (width, kept) = self.place.xp, basis.shape
+        self.base, self.metric, self.place, self.norm = base, base.metric, base.place, base.norm
+        xp, (width, kept), on_host = self.place.xp, basis.shape, self.place.is_host
         # Off the host, a float32 product may be rounded to TF32.
-        self.dtype = xp.float32 if self.place.is_host else xp.float64
-        self.pieces = spans(
-            width, SUMMED_AT_ONCE * max(1, 64 // kept) if self.place.is_host else width
-        )
+        self.dtype, rounding = (xp.float32, FLOAT32) if on_host else (xp.float64, FLOAT64)
+        self.pieces = spans(width, SUMMED_AT_ONCE * max(1, 128 // kept) if on_host else width)
         basis = basis.astype(np.float32).astype(np.float64)
-        if np.linalg.norm(matmul(basis.T, basis) - np.eye(kept)) > BALLAST / 16:
-            raise np.linalg.LinAlgError("The basis is not orthonormal.")
         self.basis = xp.astype(self.place.put(np.ascontiguousarray(basis)), self.dtype)
-
-        rounding = FLOAT32 if self.place.is_host else FLOAT64
-        terms = self.pieces[0].stop + len(self.pieces)
-        of_components = product_error(terms, rounding) * math.sqrt(kept)
-        of_square = 2.1 * of_components + product_error(width + kept, rounding)
-        self.error = of_components + of_square / math.sqrt(0.9 * BALLAST) + 4 * rounding
+        of_product = product_error(self.pieces[0].stop + len(self.pieces), rounding)
+        self.error = self._error(basis, of_product, rounding) + 4 * rounding
         self._frame(self.lift(references.sample(SAMPLE, members), as_queries=False))
         self.magnification = self.scale
+
+    def _error(self, basis: Array, of_product: float, rounding: float) -> float:
+        raise NotImplementedError
+
+    def _lengths(self, points: Array) -> Array:
+        raise NotImplementedError
+
+    def _products(self, points: Array) -> Array:
+        products = (matmul(points[:, piece], self.basis[piece, :]) for piece in self.pieces)
+        total = next(products)
+        for product in products:
+            total += product
+        return total
+
+    def allowance(self, queries: Rows) -> tuple[float, Array]:
+        lengths = 1.01 * self._lengths(self.base.coordinates(queries, True, dtype=self.dtype))
+        stretch = self.growth + self.error
+        return stretch * self.scale, (2.0 * self.error * lengths + 2.0**-40) * self.scale
+
+    def reach(self, distances: Array, queries: Rows) -> Array:
+        stretch, slack = self.allowance(queries)
+        return self.base.reach(distances, queries) * stretch + slack
+
+
+class ProjectedSpace(Sketch):
+    """Row y lifts to (y B, sqrt((1 + BALLAST) |y|^2 - |y B|^2)), for orthonormal B."""
+
+    growth = math.sqrt(1 + BALLAST)
+
+    def _error(self, basis: Array, of_product: float, rounding: float) -> float:
+        width, kept = basis.shape
+        if np.linalg.norm(matmul(basis.T, basis) - np.eye(kept)) > BALLAST / 16:
+            raise np.linalg.LinAlgError("The basis is not orthonormal.")
+        of_components = of_product * math.sqrt(kept)
+        of_square = 2.1 * of_components + product_error(width + kept, rounding)
+        return of_components + of_square / math.sqrt(0.9 * BALLAST)
+
+    def _lengths(self, points: Array) -> Array:
+        return self.place.xp.sqrt(self.place.widen(self.place.squares(points)))
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
         place, xp = self.place, self.place.xp
         points = self.base.coordinates(rows, as_queries, dtype=self.dtype)
-        products = (matmul(points[:, piece], self.basis[piece, :]) for piece in self.pieces)
-        components = next(products)
-        for product in products:
-            components += product
+        components = self._products(points)
         rest = xp.sqrt(xp.abs(place.squares(points) * (1 + BALLAST) - place.squares(components)))
         return Rows(place, xp.concat([components, rest[:, None]], axis=1))
 
@@ -60,13 +90,22 @@ class ProjectedSpace(Space):
         points = lifted.read() * self.scale
         return 2.0 * points[:, -1] ** 2 + 6 * self.error * self.place.squares(points)
 
-    def allowance(self, queries: Rows) -> tuple[float, Array]:
-        """(a, b) such that rows within r in the base space are within a * r + b here."""
-        squares = self.place.squares(self.base.coordinates(queries, True, dtype=self.dtype))
-        lengths = 1.01 * self.place.xp.sqrt(self.place.widen(squares))
-        stretch = math.sqrt(1 + BALLAST) + self.error
-        return stretch * self.scale, (2.0 * self.error * lengths + 2.0**-40) * self.scale
 
-    def reach(self, distances: Array, queries: Rows) -> Array:
-        stretch, slack = self.allowance(queries)
-        return self.base.reach(distances, queries) * stretch + slack
+class PooledSpace(Sketch):
+    """For the 1-norm. Each feature is added to, or taken from, one of a few sums."""
+
+    def _error(self, basis: Array, of_product: float, rounding: float) -> float:
+        if np.abs(basis).sum(axis=1).max() > 1:
+            raise np.linalg.LinAlgError("The basis counts a feature more than once.")
+        return of_product
+
+    def _lengths(self, points: Array) -> Array:
+        return self.place.widen(self.place.xp.sum(self.place.xp.abs(points), axis=1))
+
+    def lift(self, rows: Rows, as_queries: bool) -> Rows:
+        points = self.base.coordinates(rows, as_queries, dtype=self.dtype)
+        return Rows(self.place, self._products(points))
+
+
+def sketch_of(base: Space, basis: Array, references: Rows, members: Array | None) -> Sketch:
+    return (PooledSpace if base.norm == 1 else ProjectedSpace)(base, basis, references, members)

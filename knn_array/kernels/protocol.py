@@ -44,4 +44,9 @@ class Screen(Protocol):
 
 def leaf_rows(width: int) -> int:
     """Rows in a leaf of the tree. Boxes prune less as features are added, so leaves grow."""
-    return 48 if width <= 4 else 96
+    return 32 if width <= 2 else 48 if width <= 4 else 96
+
+
+def tree_variant(norm: float, width: int) -> str:
+    """The tree's search is compiled for each norm, and for each of the smallest widths."""
+    return f"{norm:g} {width}" if width <= 4 else f"{norm:g}"

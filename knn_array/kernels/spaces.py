@@ -17,19 +17,27 @@ from ..core.threads import map_blocks
 # lengthens a distance, so lower bounds stay true.
 BOX = 2.0**32
 # Rows that place the centre and the scale. Neither has to be accurate.
-SAMPLE = 128
+SAMPLE = 108
 # Lengths are raised to this before they divide, because shorter ones may have underflowed.
 SHORTEST = 1e-140
 
 
 def sample_rows(rows: Rows) -> int:
     """Fewer where they are wide, so that a sample stays cheap."""
-    return min(SAMPLE, max(32, 256 * SAMPLE // rows.width))
+    return min(SAMPLE, max(36, 256 * SAMPLE // rows.width))
 
 
 def screen_norm(p: float) -> float:
     """The norm, of the three that screens know, that bounds the p-norm best."""
     return p if p in (1.0, math.inf) else 1.0 if p < 1 else 2.0
+
+
+def _middle(xp: Any, points: Array) -> Array:
+    """Medians of three, of medians of three, and then their mean: outliers do not move it."""
+    while (third := points.shape[0] // 3) >= 3:
+        a, b, c = (points[i * third : (i + 1) * third, :] for i in range(3))
+        points = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
+    return xp.mean(points, axis=0)
 
 
 class Space:
@@ -58,8 +66,7 @@ class Space:
         assert metric.norm is not None
         points = sample.read()
         count, self.width = points.shape
-        middle = xp.sort(points, axis=0, stable=False)[count // 4 : count - count // 4, :]
-        self.centre = xp.mean(middle, axis=0)
+        self.centre = _middle(xp, points)
         weights = np.ones(self.width)
         if metric.weights is not None and not self.lifts:
             weights = metric.weights ** (1.0 if math.isinf(metric.norm) else 1 / metric.norm)
@@ -89,6 +96,10 @@ class Space:
     def hidden(self, lifted: Rows) -> Array:
         """For lifted queries, a guess at the squared distance to a neighbour that is not shown."""
         return self.place.full(len(lifted), 0.0)
+
+    def allowance(self, queries: Rows) -> tuple[float, Array]:
+        """(a, b) such that rows within r in the space it derives from are within a * r + b here."""
+        return 1.0, self.place.full(len(queries), 0.0)
 
     def coordinates(
         self, rows: Rows, as_queries: bool, box: float = BOX, dtype: Any = None

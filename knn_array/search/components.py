@@ -13,10 +13,11 @@ from ..core.threads import matmul, one_blas_thread, parallel_map, spans
 from ..kernels.spaces import Space
 
 # Enough to sort rows into blocks by, and the most that a screen works on.
-GUIDE_COMPONENTS, MOST_COMPONENTS = 7, 191
+GUIDE_COMPONENTS, MOST_COMPONENTS = 15, 191
 ROWS_PER_COMPONENT = 10
 WIDEST_ROTATION = 4096  # its matrix is square
-GLANCE_ROWS = 96
+GLANCE_ROWS = 64
+POOLING_ROUNDS = 5
 # Rows whose largest coordinate is this many times their typical one round badly to bytes.
 SPIKY = 8.0
 # A screen's rounding error, as a share of an evenly spread row's length.
@@ -36,18 +37,29 @@ def _lengths(points: Array) -> Array:
     return np.sqrt(np.vecdot(points, points).astype(np.float64)) + 1e-30
 
 
+def kth_distances(near: Array, rank: float, width: int) -> tuple[Array, float]:
+    """From each query's 2nd and 16th distances, those at another rank, and the dimension.
+
+    The rows within r are taken to grow as r ** dimension.
+    """
+    growth = max(1e-6, float(np.mean(np.log(near[:, 1] / near[:, 0]))))
+    dimension = min(width, math.log(8) / growth)
+    return near[:, 0] * (rank / 2) ** (1 / dimension), dimension
+
+
 class Components:
     """There are no choices where a glance shows that the data is already even and spread out."""
 
     def __init__(
         self, space: Space, references: Rows, members: Array | None, queries: Rows, most: int
     ) -> None:
-        self.width, self.count, self.sizes = space.width, len(references), list[int]()
+        self.width, self.count = space.width, len(references)
+        self.most, self.sizes = 0, list[int]()
         glance = _on_host(space, references.sample(GLANCE_ROWS, members), False)
         glance = glance / _lengths(glance)[:, None]
         crest = float(np.median(np.abs(glance).max(axis=1))) * math.sqrt(self.width)
         cosines = matmul(glance, glance.T)[np.triu_indices(len(glance), 1)]
-        concentrated = np.mean(cosines**2) > 4 / self.width
+        concentrated = cosines.var() > 4 / self.width
         most = min(most, max(8, self.width // 32 * 8) - 1)
         if not (concentrated or crest > SPIKY):
             return
@@ -97,20 +109,18 @@ class Components:
             choices.append(Choice(size, self._surplus(near, rests, EVEN_LOSS, k)))
         return choices
 
-    def share_of_blocks(self, k: int) -> float:
-        """The share of the blocks that a query visits, if these components bound them."""
-        if not self.sizes or not self.most:
-            return 1.0
-
-        def lifted(points: Array) -> Array:
-            components = matmul(points, self.basis.astype(np.float32))
-            rests = np.sqrt(np.abs(_lengths(points) ** 2 - _lengths(components) ** 2))
-            return np.column_stack([components, rests])
-
-        kth = self._kth(self._near(self.sample, self.queries), k)[0]
-        gaps = lifted(self.queries)[:, None] - lifted(self.sample)
-        # A block's box comes nearer than its rows do.
-        return math.sqrt(np.mean(np.vecdot(gaps, gaps) <= (1.1 * kth[:, None]) ** 2) + 1e-3)
+    def pooled(self) -> Array:
+        """A basis that adds up features which rise and fall together, each in one sum only."""
+        scores = matmul(self.sample, self.basis.astype(np.float32))
+        loadings = matmul(self.sample.T, scores / _lengths(scores.T).astype(np.float32))
+        strongest = np.argsort(-_lengths(loadings))[: max(self.most + 1, self.width // 2)]
+        pools = loadings[strongest[:: len(strongest) // (self.most + 1)][: self.most + 1]]
+        for _ in range(POOLING_ROUNDS):
+            fits = matmul(loadings, (pools / _lengths(pools)[:, None]).T)
+            best = np.abs(fits).argmax(axis=1)[:, None] == np.arange(len(pools))
+            basis = np.where(best, np.sign(fits), 0.0)
+            pools = matmul(basis.T, loadings)
+        return basis
 
     @staticmethod
     def _near(rows: Array, queries: Array) -> Array:
@@ -122,14 +132,8 @@ class Components:
         )
         return np.sqrt(np.abs(np.sort(squares, axis=1)[:, [1, 15]]).astype(np.float64)) + 1e-20
 
-    def _kth(self, near: Array, k: int) -> tuple[Array, float]:
-        """The k-th distances among all the rows, where those within r grow as r ** dimension."""
-        growth = max(1e-6, float(np.mean(np.log(near[:, 1] / near[:, 0]))))
-        dimension = min(self.width, math.log(8) / growth)
-        return near[:, 0] * (k * len(self.sample) / self.count / 2) ** (1 / dimension), dimension
-
     def _surplus(self, near: Array, rests: Array | float, loss: float, k: int) -> float:
-        kth, dimension = self._kth(near, k)
+        kth, dimension = kth_distances(near, k * len(self.sample) / self.count, self.width)
         horizon = np.sqrt(kth**2 + rests) + 2.4 * loss * _lengths(self.queries)
         typical = float(np.exp(min(dimension * np.median(np.log(horizon / kth)), 30)))
         return float(min(typical**1.9, 9 * typical))  # a few queries have far more

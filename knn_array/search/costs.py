@@ -33,6 +33,7 @@ class Glance(NamedTuple):
 
     dimension: float  # as the angles between rows suggest
     byte_twins: float = 0.0  # the share of pairs so close that bytes cannot rank them
+    word_twins: float = 0.0  # the same for 16-bit codes
     float_twins: float = 0.0  # the same for float32 products
 
 
@@ -73,12 +74,12 @@ def direct(job: Job, tuned: bool) -> Cost:
 def portable(job: Job, width: int, surplus: float, tuned: bool) -> Cost:
     scan = job.references * (width * (0.024 + 0.2 / min(job.queries, 64)) + 0.6)
     selection = (
-        500
+        900
         + 3 * width
-        + min(job.references, 1000)
+        + 2 * min(job.references, 1000)
         + job.k * (150 * surplus + min(job.references, 2e5) / 40)
     )
-    build = 150e-6 + job.references * (width * 1.2 + 40) * NS
+    build = 150e-6 + job.references * (width * 2.0 + 40) * NS
     # NumPy's refine is so dear that too hopeful a surplus costs more than too careful a one.
     refine = _refine(job, tuned, job.k * (surplus if tuned else 6 * surplus - 5) + 1)
     return Cost(build, 300e-6, (scan + selection) * NS + refine)
@@ -88,32 +89,41 @@ def float_surplus(job: Job, glance: Glance) -> float:
     return max(1.0, glance.float_twins * job.references / job.k)
 
 
-def byte_surplus(job: Job, glance: Glance) -> float:
-    """Candidates for each neighbour, for distances whose spread shrinks as the dimension grows."""
+def code_surplus(job: Job, glance: Glance, size: int) -> float:
+    """Candidates for each neighbour, for codes of `size` bytes. The spread of the distances
+    shrinks as the dimension grows, while rounding's share of them does not."""
     normal, share = NormalDist(), min(job.k / job.references, 0.999)
-    passing = normal.cdf(normal.inv_cdf(share) + 0.041 * math.sqrt(glance.dimension))
-    return max(passing, glance.byte_twins) / share
+    blur = 0.041 if size == 1 else 2e-5 * math.sqrt(job.width)
+    passing = normal.cdf(normal.inv_cdf(share) + blur * math.sqrt(glance.dimension))
+    return max(passing, glance.byte_twins if size == 1 else glance.word_twins) / share
 
 
-def _byte_pass(job: Job, width: int) -> float:
-    return job.references * (width * (0.007 + 0.03 / min(job.queries, FEW) ** 2) + 0.17) * NS
+def _code_pass(job: Job, row_bytes: int) -> float:
+    each = row_bytes * (0.0068 + 0.03 / min(job.queries, FEW) ** 2) + 0.15
+    return job.references * each * NS
 
 
-def byte_scan(job: Job, width: int, surplus: float) -> Cost:
-    candidates = min(job.k * surplus + 4, job.references)
-    keeping = 300 + 2.5 * width + 70 * min(candidates + 12 * math.sqrt(candidates), job.references)
-    build = 250e-6 + job.references * (width * 1.2 + 50) * NS
-    return Cost(
-        build, 120e-6, _byte_pass(job, width) + keeping * NS + _refine(job, True, candidates)
-    )
+def code_scan(job: Job, width: int, size: int, surplus: float) -> Cost:
+    candidates = min(job.k * surplus + 1, job.references)
+    reviews = 1 + math.log2(max(1, job.references / 1024))
+    keeping = 200 * (1 + reviews) + width + 15 * candidates**0.9 * (4 + reviews)
+    build = 200e-6 + job.references * (width * (0.35 + 0.15 * size) + 25) * NS
+    scan = _code_pass(job, width * size)
+    return Cost(build, 120e-6, scan + keeping * NS + _refine(job, True, candidates + 3))
 
 
-def guided(job: Job, plain: Cost, width: int, share: float) -> Cost:
-    """A byte scan that visits only a share of the blocks."""
-    skipped = Cost(
-        1e-3 + job.references * 120 * NS, 150e-6, 3e-6 - (1 - share) * 0.93 * _byte_pass(job, width)
-    )
-    return plain.plus(projection(job, 7, on_host=True)).plus(skipped)
+def guided(job: Job, plain: Cost, row_bytes: int, share: float, sketched: bool) -> Cost:
+    """A scan of codes that visits only a share of the blocks."""
+    tests = 2500 + job.references * min(0.12, 0.012 + row_bytes / 1000 * sketched)
+    saving = (1 - share) * _code_pass(job, row_bytes)
+    cost = plain.plus(Cost(1e-3 + job.references * 100 * NS, 150e-6, tests * NS - saving))
+    return cost.plus(projection(job, 15, on_host=True)) if sketched else cost
+
+
+def share_of_blocks(job: Job) -> float:
+    """What a guide visits if every feature matters. Large blocks soon cover all there is."""
+    excess = math.exp(0.55 * (_log_visits(job, 512) - math.log(job.references)))
+    return excess / (excess + 2.2)
 
 
 def direct_on_device(job: Job) -> Cost:
@@ -135,13 +145,17 @@ def projection(job: Job, kept: int, on_host: bool) -> Cost:
     )
 
 
+def _log_visits(job: Job, leaf: int) -> float:
+    """Of the rows in a leaf's cube, grown by the radius."""
+    return job.width * math.log(leaf ** (1 / job.width) + 1.15 * (job.k + 1) ** (1 / job.width))
+
+
 def tree_visits(job: Job, leaf: int) -> float:
-    """Rows that a query measures if every feature matters: a leaf's cube, grown by the radius."""
-    side = leaf ** (1 / job.width) + 1.15 * (job.k + 1) ** (1 / job.width)
-    return math.exp(min(job.width * math.log(side), math.log(job.references)))
+    """Rows that a query measures if every feature matters."""
+    return math.exp(min(_log_visits(job, leaf), math.log(job.references)))
 
 
 def tree(job: Job, visits: float) -> Cost:
-    walk = visits * (job.width * 0.07 + 0.5) + 150 + 35 * job.k
-    build = 400e-6 + job.references * (job.width * 3.0 + 50) * NS
+    walk = visits * (job.width * 0.07 + 0.5) + 200 + job.width + min(30, 8 + job.k / 20) * job.k
+    build = 400e-6 + job.references * (job.width * 2.0 + 50) * NS
     return Cost(build, 50e-6, walk * NS + _refine(job, True, job.k) / 2)

@@ -13,14 +13,22 @@ from ..core.metrics import Metric
 from ..core.rows import Rows
 from ..core.threads import build_lock
 from ..kernels.portable import PortableScreen
-from ..kernels.projection import ProjectedSpace
+from ..kernels.projection import ProjectedSpace, sketch_of
 from ..kernels.protocol import Screen
 from ..kernels.spaces import Space, space_for
 from .components import GUIDE_COMPONENTS, MOST_COMPONENTS, Components
 from .duplicates import copy_numbers
 
 T = TypeVar("T")
-NAMES = {"portable": "portable", "bytes": "byte", "tree": "k-d tree", "tensor": "GPU"}
+NAMES = {
+    "portable": "portable",
+    "bytes": "byte",
+    "words": "word",
+    "tree": "k-d tree",
+    "tensor": "GPU",
+}
+# With this many features or more, a guide works on a sketch of them.
+SKETCHED_WIDTH = 24
 
 
 class Design(NamedTuple):
@@ -126,6 +134,18 @@ class Index:
 
         return self.once(("components", most), build)
 
+    def sketch(self, queries: Callable[[], Rows]) -> Space | None:
+        """A few coordinates for a guide, if a few say much about these rows."""
+
+        def build() -> Space | None:
+            space, few = self.space, self.components(GUIDE_COMPONENTS, queries)
+            if space is None or not few.most:
+                return None
+            basis = few.pooled() if space.norm == 1 else few.basis
+            return sketch_of(space, basis, self.rows, self.members())
+
+        return self.once("sketch", build)
+
     def screen(self, design: Design, copies: int | None = None) -> Screen:
         return self.once((design, copies), lambda: self._build(design, self.members(copies)))
 
@@ -145,13 +165,14 @@ class Index:
             return DeviceScreen(space, rows, members)
         from ..kernels.cpu.byte_screen import ByteScreen, best_tile
         from ..kernels.cpu.guide import Guide
+        from ..kernels.cpu.tiles import TILES
         from ..kernels.cpu.tree_screen import TreeScreen
 
         if design.kind == "tree":
             return TreeScreen(space, rows, members)
-        tile, guide = best_tile(space.norm), None
+        tile, guide = best_tile(design.kind, space.norm), None
         assert tile is not None
         if design.guided:
-            basis = self.built["components", GUIDE_COMPONENTS].basis
-            guide = Guide(ProjectedSpace(base, basis, rows, members), rows, members, space.width)
+            sketch = self.built["sketch"] if self.width >= SKETCHED_WIDTH else base
+            guide = Guide(sketch, rows, members, space.width * TILES[tile].bits // 8)
         return ByteScreen(space, rows, members, tile, guide)

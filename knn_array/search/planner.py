@@ -12,13 +12,13 @@ from ..core.metrics import Metric
 from ..core.rows import Rows
 from ..core.threads import thread_count
 from ..kernels.cuda.trust import kernels_on
-from ..kernels.protocol import leaf_rows
+from ..kernels.protocol import leaf_rows, tree_variant
 from ..kernels.spaces import screen_norm
 from . import costs, probes
-from .components import GUIDE_COMPONENTS, MOST_COMPONENTS
+from .components import MOST_COMPONENTS
 from .costs import Cost, Job
 from .gate import GATE, exact_needs
-from .index import Design, Index
+from .index import SKETCHED_WIDTH, Design, Index
 from .request import Want
 
 # Sums of byte products must fit 32 bits, and float32 bounds must stay meaningful.
@@ -27,11 +27,13 @@ WIDEST_SCREEN = 1 << 16
 MOST_SCREENED_ROWS = 1 << 30
 # A job must be this many times as long as a probe of the data, to be worth one.
 PROBE_RATIO = 12
-FEWEST_PROBED_ROWS = 256
+FEWEST_PROBED_ROWS, FEWEST_GUIDED_ROWS = 256, 4096
 # With fewer queries than this for each thread, threads share out the references instead.
 QUERIES_PER_THREAD = 12
 # On a device, pairs times features below which one tile beats a screen's launches.
 SMALL_ON_DEVICE = 1 << 16
+LISTED = 5  # routes in a description
+CODE_BYTES = {"bytes": 1, "words": 2}
 # The neighbours assumed within a radius, where the job is too small to look.
 ASSUMED_WITHIN = 32
 
@@ -60,8 +62,10 @@ class Plan(NamedTuple):
     estimates: list[tuple[float, Route]]
 
     def describe(self) -> str:
-        cheapest = {str(route): seconds for seconds, route in reversed(self.estimates)}
-        listed = ", ".join(f"{s:.2g} s for {name}" for name, s in sorted(cheapest.items()))
+        cheapest: dict[str, float] = {}
+        for seconds, route in self.estimates:
+            cheapest.setdefault(str(route), seconds)
+        listed = ", ".join(f"{s:.2g} s for {name}" for name, s in list(cheapest.items())[:LISTED])
         reason = "the cheapest" if self.route == self.estimates[0][1] else "ready or asked for"
         return f"{self.route}, {'compiled' if self.tuned else 'Array API'}: {reason}, of {listed}"
 
@@ -128,7 +132,7 @@ class _Planner:
             elif self.want.k is None and long:
                 within = probes.expected_within(index, self.tuned, self._queries, self.want.radius)
                 self.job = self.job._replace(k=ASSUMED_WITHIN // 2 + within)
-            if self.norm is not None and route.kind in ("bytes", "portable") and self.on_host:
+            if self.norm is not None and route.kind in ("portable", *CODE_BYTES) and self.on_host:
                 self.glance = index.once("glance", lambda: probes.glance(index))
             routes = self._routes()
             members = index.members()
@@ -136,6 +140,7 @@ class _Planner:
             if self.norm is not None and long and screened >= FEWEST_PROBED_ROWS:
                 routes += self._probed_tree(self._choose(routes))
                 routes = self._with_components(routes)
+                routes += self._guided(routes)
             route = self._choose(routes)
         if route.screen is not None:
             index.screen(route.screen, index.copies_for(self.want.k))
@@ -213,11 +218,12 @@ class _Planner:
             for needs in {(), self.exact if self.tunable else ()}:
                 cost = costs.portable(job, width, spare, bool(needs))
                 routes.append(Route(Design("portable"), needs, cost, spare))
-        fits = job.references * (width + 32) <= self.index.allowance
-        if norm in (1, 2) and self.tunable and fits:
-            spare = surplus or costs.byte_surplus(job, self.glance)
-            needs = *self.exact, f"bytes:{norm}"
-            routes.append(Route(Design("bytes"), needs, costs.byte_scan(job, width, spare), spare))
+        for kind, size in CODE_BYTES.items():
+            fits = job.references * (width * size + 32) <= self.index.allowance
+            if self.tunable and fits and (norm == 2 or (norm, size) == (1, 1)):
+                spare = surplus or costs.code_surplus(job, self.glance, size)
+                cost = costs.code_scan(job, width, size, spare)
+                routes.append(Route(Design(kind), (*self.exact, f"{kind}:{norm}"), cost, spare))
         return routes
 
     def _tree_is_allowed(self) -> bool:
@@ -231,9 +237,9 @@ class _Planner:
         )
 
     def _tree(self, visits: float) -> Route:
-        return Route(
-            Design("tree"), (*self.exact, f"tree:{self.norm}"), costs.tree(self.job, visits)
-        )
+        assert self.norm is not None
+        needs = *self.exact, f"tree:{tree_variant(self.norm, self.job.width)}"
+        return Route(Design("tree"), needs, costs.tree(self.job, visits))
 
     @functools.cached_property
     def _queries(self) -> Rows:
@@ -256,40 +262,48 @@ class _Planner:
         share = index.once(key, lambda: probes.tree_share(index, self._queries, job.k))
         return [self._tree(share * job.references + 4 * job.k)]
 
+    def _worth_projecting(self, routes: list[Route], kept: int, margin: float) -> bool:
+        cost = costs.projection(self.job, kept, self.on_host).build
+        return self.index.allowance == math.inf and margin * cost < self._seconds(
+            self._choose(routes)
+        )
+
+    def _guided(self, routes: list[Route]) -> list[Route]:
+        """The scans of codes among these routes, made to skip far blocks, where that could pay."""
+        index, job, sketched = self.index, self.job, self.job.width >= SKETCHED_WIDTH
+        scans = [route for route in routes if route.kind in CODE_BYTES]
+        unwanted = self.algorithm == "brute" or index.allowance < math.inf
+        if unwanted or not scans or job.references < FEWEST_GUIDED_ROWS:
+            return []
+        if not sketched:
+            assert index.space is not None
+            space, share = index.space, costs.share_of_blocks(job)
+        elif self._worth_projecting(routes, 0, 3) and (
+            found := index.sketch(lambda: self._queries)
+        ):
+            space, probe = found, (index, self.tuned, self._queries, found, job.k)
+            share = index.once(("share", job.k), lambda: probes.sketch_share(*probe))
+        else:
+            return []
+        guided, tree = [], f"tree:{tree_variant(space.norm, space.width)}"
+        for design, needs, cost, surplus in scans:
+            assert design is not None
+            row_bytes = CODE_BYTES[design.kind] * (design.components or job.width)
+            cost = costs.guided(job, cost, row_bytes, share, sketched)
+            guided.append(Route(design._replace(guided=True), (*needs, tree), cost, surplus))
+        return guided
+
     def _with_components(self, routes: list[Route]) -> list[Route]:
         """Add the routes that use principal components, where finding them could pay."""
         index, job = self.index, self.job
-        if self.norm != 2 or job.width < 24 or index.allowance < math.inf:
+        if self.norm != 2 or job.width < 32:
             return routes
-        share, tree = 1.0, f"tree:{self.norm}"
-
-        def guided(route: Route, width: int) -> list[Route]:
-            if route.kind != "bytes" or route.screen is None or share > 0.8:
-                return []
-            cost = costs.guided(job, route.cost, width, share)
-            return [
-                Route(route.screen._replace(guided=True), (*route.needs, tree), cost, route.surplus)
-            ]
-
-        def worthwhile(kept: int) -> bool:
-            return (5 if kept else 3) * costs.projection(
-                job, kept, self.on_host
-            ).build < self._seconds(self._choose(routes))
-
-        if (
-            any(route.kind == "bytes" for route in routes)
-            and self.algorithm != "brute"
-            and worthwhile(0)
-        ):
-            few = index.components(GUIDE_COMPONENTS, lambda: self._queries)
-            share = index.once(("share", job.k), lambda: few.share_of_blocks(job.k))
-            routes = routes + [added for route in routes for added in guided(route, job.width)]
-        if job.width < 32 or not worthwhile(job.width // 8):
+        if not self._worth_projecting(routes + self._guided(routes), job.width // 8, 5):
             return routes
         many = index.components(MOST_COMPONENTS, lambda: self._queries)
         for kept, surplus in index.once(("choices", job.k), lambda: many.predict(job.k)):
             if kept is None:  # what rounding to bytes costs on this data
-                cost = costs.byte_scan(job, job.width, surplus)
+                cost = costs.code_scan(job, job.width, 1, surplus)
                 routes = [
                     r._replace(cost=cost, surplus=surplus)
                     if r.screen == Design("bytes") and surplus > r.surplus
@@ -300,6 +314,7 @@ class _Planner:
             extra = costs.projection(job, kept, self.on_host)
             for design, needs, cost, _ in self._scans(kept + 1, surplus):
                 assert design is not None
-                route = Route(design._replace(components=kept), needs, cost.plus(extra), surplus)
-                routes += [route, *guided(route, kept + 1)]
+                routes.append(
+                    Route(design._replace(components=kept), needs, cost.plus(extra), surplus)
+                )
         return routes

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ..core.rows import Rows
 from ..core.threads import matmul
 from ..kernels.protocol import Request
-from ..kernels.spaces import sample_rows
+from ..kernels.spaces import Space, sample_rows
+from .components import kth_distances
 from .costs import Glance
 from .index import Index
 
@@ -16,9 +19,10 @@ GLANCE_ELEMENTS = 1 << 16
 TREE_ROWS = 4096
 # Splitting a feature prunes little once neighbours are this many of its deviations apart.
 HOPELESS = 2.5
-# Bytes cannot rank rows whose squared distance is below this share of their squared lengths.
-# For float32 products, the share is this much for each feature.
-BYTE_BLUR, FLOAT_BLUR = 1e-3, 2e-6
+# Bytes, and words, cannot rank rows whose squared distance is below this share of their squared
+# lengths. For float32 products, the share is this much for each feature.
+BYTE_BLUR, WORD_BLUR, FLOAT_BLUR = 1e-3, 2e-5, 2e-6
+GUIDE_ROWS = 512
 
 
 def expected_within(index: Index, tuned: bool, queries: Rows, radius: float) -> int:
@@ -39,7 +43,7 @@ def glance(index: Index) -> Glance:
     cosines = (products / np.sqrt(squares * squares[:, None]))[pairs]
     if len(gaps) < 2:
         return Glance(1.0)
-    blurs = BYTE_BLUR, FLOAT_BLUR * space.width
+    blurs = BYTE_BLUR, WORD_BLUR, FLOAT_BLUR * space.width
     shares = (np.count_nonzero((gaps > 1e-14) & (gaps < blur)) / len(gaps) for blur in blurs)
     return Glance(min(space.width, 1 / (cosines.var() + 1e-100)), *shares)
 
@@ -68,3 +72,16 @@ def tree_share(index: Index, queries: Rows, k: int) -> float:
     work = TreeScreen(space, sample, None, leaf=32).search(queries, request)[1]
     share = min(1.0, work / len(queries) / len(sample))
     return float(share * thinning ** (0.35 * (1 - share)))  # more rows bring neighbours closer
+
+
+def sketch_share(index: Index, tuned: bool, queries: Rows, sketch: Space, k: int) -> float:
+    """The share of the blocks that a query would visit, if this sketch guided it."""
+    space, sample = index.space, index.rows.sample(GUIDE_ROWS, index.members())
+    assert space is not None
+    near = np.sort(index.measure(tuned).dense(queries, sample), axis=1)[:, [1, 15]]
+    near = np.column_stack([space.reach(column, queries) for column in near.T]) + 1e-20
+    kth = kth_distances(near, k * len(sample) / index.count, space.width)[0]
+    stretch, slack = sketch.allowance(queries)
+    gaps = sketch.coordinates(queries, True)[:, None] - sketch.coordinates(sample, False)
+    passing = np.linalg.norm(gaps, sketch.norm, axis=2) <= (1.1 * stretch * kth + slack)[:, None]
+    return math.sqrt(passing.mean() + 1e-3)  # one row that passes opens its whole block

@@ -26,6 +26,8 @@ from .request import ENTRY_BYTES, Settings, Want
 BATCH_SECONDS = 0.04
 # Fewer queries than this share each read of the references too little...
 EFFICIENT_BATCH = 1280
+# A tree sorts each batch, so that a query finds in the cache what the last one read...
+EFFICIENT_TREE_BATCH = 1 << 15
 # ...unless they would take longer than this, and so delay Ctrl-C.
 LONGEST_BATCH_SECONDS = 0.4
 # References this small stay in the cache, so it pays to keep a batch's queries there too.
@@ -177,7 +179,8 @@ class References(Searcher):
         entries = max(plan.entries for plan in plans) + (want.k or 0) * len(plans)
         size = memory // threads // (row_bytes + 32 * self.width + ENTRY_BYTES * entries)
         if self.place.is_host:
-            efficient = min(EFFICIENT_BATCH, max(24, LONGEST_BATCH_SECONDS / seconds))
+            batch = EFFICIENT_TREE_BATCH if plans[0].route.kind == "tree" else EFFICIENT_BATCH
+            efficient = min(batch, max(24, LONGEST_BATCH_SECONDS / seconds))
             if self.count * self.width < CACHED_ELEMENTS:
                 efficient, size = 24, min(size, max(128, CACHED_ELEMENTS // 4 // self.width))
             size = min(size, int(max(BATCH_SECONDS / seconds, efficient)))

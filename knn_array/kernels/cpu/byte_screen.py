@@ -1,49 +1,41 @@
-"""The byte screen: int8 dot products for the 2-norm, and uint8 sums of gaps for the 1-norm."""
+"""The integer screens: 8- or 16-bit products for the 2-norm, and sums of gaps for the 1-norm."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from ...core.devices import HOST, Array
 from ...core.rows import Rows, scattered
+from ...core.selection import ABSENT
 from ...core.threads import map_blocks, parallel_map, spans
 from ..protocol import Candidates, Request, united
 from ..spaces import BOX, Space
-from .compiling import Kernel
-from .encoding import LANES, encode_kernel
-from .scanning import EVERYTHING, scan_kernel
-from .sources import is_native, source_of
-from .tiles import MASK_WORDS, STATS, TERMS, TILES, runnable_tiles
+from .compiling import Kernel, aligned
+from .encoding import STATS, encode_kernel
+from .guide import UNGUIDED, Guide
+from .scanning import EVERYTHING, SPARE, scan_kernel
+from .scoring import GROUP, TERMS, score_lanes
+from .sources import LANES, is_native, source_of
+from .tiles import TILES, runnable_tiles
 
-if TYPE_CHECKING:
-    from .guide import Guide
-
-# Codes that all the queries scan before moving on: they stay in the L2 cache.
-BLOCK_BYTES = 192 << 10
+# What all the queries scan before moving on: its codes and totals stay in the L2 cache.
+VISIT_BYTES, VISIT_ROWS = 128 << 10, 1024
 # Rows from which the range of the uint8 codes is chosen.
 RANGE_SAMPLE = 512
-_NO_STARTS, _NO_BOUNDS = np.empty((0, 0), np.int32), np.empty((0, 0), np.float32)
 
 
-def best_tile(norm: float) -> str | None:
-    names = runnable_tiles("dot" if norm == 2 else "gaps") if norm in (1, 2) else []
+def best_tile(kind: str, norm: float) -> str | None:
+    """For the screen of "bytes" or of "words"."""
+    names = runnable_tiles("gaps" if norm == 1 else "dot" if kind == "bytes" else kind)
     return names[0] if names else None
 
 
 def byte_kernels(name: str) -> list[Kernel]:
     return [encode_kernel(name), scan_kernel(name)]
-
-
-def aligned_bytes(shape: tuple[int, ...]) -> Array:
-    """Starts on a cache line, so that no vector load straddles two."""
-    size = math.prod(shape)
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.__array_interface__["data"][0] % 64
-    return raw[start : start + size].reshape(shape)
 
 
 def _scattered_panels(count: int, members: Array | None, lanes: int) -> tuple[Array, Array]:
@@ -58,16 +50,24 @@ def _scattered_panels(count: int, members: Array | None, lanes: int) -> tuple[Ar
 @functools.lru_cache(maxsize=256)
 def _visits(first: int, stop: int, longest: int, k: int, bold: bool) -> Array:
     """Cut a scan of scattered panels into visits, with a review each time its length doubles."""
-    visits, start, review, total = [], 0, 2, stop - first
+    visits, start, review, total = [], 0, longest, stop - first
     while start < total:
-        end, rank = min(start + longest, review, total), 0
+        end, rank = min(start + longest, total), 0
         if end in (review, total):
             # The share of the rows seen holds about that share of the k, and rarely this many.
             expected, review = k * end / total, 2 * review
             rank = min(k, int(expected + 3.4 * math.sqrt(expected) + 2.6)) if bold else k
-        visits.append((first + start, first + end, rank))
+        visits.append((first + start, first + end, rank, 0))
         start = end
-    return np.array(visits, np.int64).reshape(-1, 3)
+    return np.array(visits, np.int64).reshape(-1, 4)
+
+
+def _visits_to_leaves(edges: Array, longest: int) -> Array:
+    pieces = -(-np.diff(edges) // longest)
+    leaves = np.repeat(np.arange(len(pieces)), pieces)
+    starts = edges[leaves] + longest * (np.arange(len(leaves)) - np.searchsorted(leaves, leaves))
+    stops = np.minimum(starts + longest, edges[leaves + 1])
+    return np.column_stack([starts, stops, np.full(len(leaves), ABSENT), leaves])
 
 
 class ByteScreen:
@@ -83,7 +83,7 @@ class ByteScreen:
     ) -> None:
         self.guide = guide
         self.space, self.name, self.tile = space, name, TILES[name]
-        self.steps = -(-space.width // self.tile.group)
+        self.steps = -(-space.width // self.tile.features)
         self.segments = -(-self.steps // self.tile.segment)
         self.frame, self.unit = (space.centre, space.factors, -BOX, BOX), 1.0
         if space.norm == 1:
@@ -92,30 +92,28 @@ class ByteScreen:
         self.caution = min(1.0, 0.12 + 2.5 / math.sqrt(space.width))
 
         lanes = self.tile.panel
+        rows = min(VISIT_BYTES // (self.steps * self.tile.group), VISIT_ROWS)
+        self.longest = max(1, rows // GROUP * GROUP // lanes, rows // lanes * (rows < GROUP))
         if guide is None:
             ids, order = _scattered_panels(len(references), members, lanes)
         else:
-            ids, self.edges = guide.panels(lanes)
-            order = np.arange(len(ids))
+            ids, edges = guide.panels(lanes)
+            order, self.visits = np.arange(len(ids)), _visits_to_leaves(edges, VISIT_ROWS // lanes)
         panels, blocks = len(ids), np.empty_like(order)
         blocks[order] = np.arange(panels)
-        self.ids = ids.take(order, axis=0)
-        self.codes = aligned_bytes((panels, self.steps, lanes, self.tile.group))
-        self.stats = aligned_bytes((panels, STATS, 4 * lanes)).view(np.float32)
+        self.ids = ids.take(order, axis=0).ravel()
+        self.codes = aligned((panels, self.steps, lanes, self.tile.group), np.uint8)
+        self.stats = aligned((STATS, panels * lanes), np.float32)
+        converted = space.lifts or not is_native(references)
 
         def encode(part: slice) -> None:
             rows, chosen = references, ids[part]
-            if space.lifts or not is_native(rows):
+            if converted:
                 rows = space.lift(rows[np.maximum(chosen, 0).ravel()], as_queries=False)
                 chosen = np.where(chosen < 0, -1, np.arange(chosen.size).reshape(chosen.shape))
-            self._encode(rows, chosen, blocks[part], self.codes, self.stats, _NO_STARTS)
+            self._encode(rows, chosen, blocks[part], False, self.codes, self.stats)
 
-        map_blocks(
-            encode,
-            panels,
-            lanes * references.width // (1 if space.lifts or not is_native(references) else 4),
-            True,
-        )
+        map_blocks(encode, panels, lanes * references.width // (1 if converted else 2), True)
 
     def _fit_range(self, sample: Rows) -> None:
         """One step size for every column, and a window of 255 steps in each."""
@@ -136,62 +134,58 @@ class ByteScreen:
         self.frame = centre, space.factors / self.unit, 0.0, 255.0
 
     def _encode(
-        self, rows: Rows, ids: Array, blocks: Array, codes: Array, stats: Array, starts: Array
+        self, rows: Rows, ids: Array, blocks: Array, is_query: bool, codes: Array, stats: Array
     ) -> None:
-        padded = -(-self.steps * self.tile.group // LANES) * LANES + LANES
-        scratch = np.zeros(padded, np.float32), np.empty(padded, np.uint8), np.empty(2)
-        encode_kernel(self.name).run(
-            *source_of(rows),
-            *self.frame,
-            ids,
-            blocks,
-            self.segments,
-            codes,
-            stats,
-            starts,
-            *scratch,
+        columns = np.zeros(self.steps * self.tile.features * LANES, np.float32)
+        arguments = ids, blocks, self.segments, is_query, columns, codes, stats
+        encode_kernel(self.name).run(*source_of(rows), *self.frame, *arguments)
+
+    def _encode_queries(self, lifted: Rows) -> tuple[Array, Array]:
+        """Each query's codes in a row of their own, and the queries' stats."""
+        blocks, length, group = (
+            -(-len(lifted) // LANES),
+            self.steps + self.segments,
+            self.tile.group,
         )
+        ids = np.minimum(np.arange(blocks * LANES), len(lifted) - 1).reshape(blocks, LANES)
+        codes = np.empty((blocks, length, LANES, group), np.uint8)
+        stats = np.empty((STATS, blocks * LANES), np.float32)
+        self._encode(lifted, ids, np.arange(blocks), True, codes, stats)
+        by_row = codes.view(f"u{group}").swapaxes(1, 2).copy()
+        return by_row.view(np.uint8).reshape(-1, length, group), stats
 
     def candidates(self, queries: Rows, request: Request) -> Candidates:
         count, tile, k = len(queries), self.tile, request.k
-        slots = np.arange(count + 1)  # the last is padding
-        codes = np.empty((count + 1, self.steps, 1, tile.group), np.uint8)
-        stats = np.empty((count + 1, STATS, 1), np.float32)
-        starts = np.zeros((count + 1, self.segments), np.int32)
         lifted = self.space.lift(queries, as_queries=True)
-        self._encode(lifted, slots[:, None] % count, slots, codes, stats, starts)
-
-        horizons, ranks = np.full(count + 1, EVERYTHING), np.full(count, k)
-        horizons[-1] = -1.0
+        codes, stats = self._encode_queries(lifted)
+        horizons, ranks = np.full(len(codes), EVERYTHING), np.full(count, k)
+        horizons[count:] = -1.0
         if request.reach is not None:
-            horizons[:-1] = np.minimum(request.reach * (1 + 1e-9) / self.unit, EVERYTHING)
+            horizons[:count] = np.minimum(request.reach * (1 + 1e-9) / self.unit, EVERYTHING)
             ranks[np.isfinite(request.reach)] = 0
         hidden = self.space.hidden(lifted)
 
-        def scan(visits: Array, bounds: Array = _NO_BOUNDS) -> Candidates:
-            shape, shrunk = (count, request.room + LANES), horizons.copy()
-            floors, guesses = np.empty((2, *shape), np.float32)
-            found = np.empty(shape, np.int64)
+        def scan(visits: Array, guide: tuple[Any, ...] = UNGUIDED) -> Candidates:
+            shape, shrunk = (count, request.room + SPARE), horizons.copy()
+            estimates, found = np.empty((2, *shape), np.float32), np.empty(shape, np.int32)
+            ids = np.empty(found.size, np.int64)
             width = scan_kernel(self.name).run(
-                self.codes, self.stats, self.ids, codes, stats[:, :, 0], starts,
-                visits, bounds, self.caution, hidden, ranks, shrunk,
-                floors, guesses, found, np.empty((count + 1, TERMS), np.float32),
-                aligned_bytes((4 * tile.rows * tile.panel,)).view(np.int32),
-                np.zeros((4, count + tile.rows + MASK_WORDS), np.int64),
+                self.codes, self.stats, self.ids, codes, stats, visits, guide, self.caution, hidden,
+                ranks, shrunk, estimates, found, ids, np.empty((count, TERMS), np.float32),
+                aligned((tile.rows * VISIT_ROWS,), np.int32),
+                np.empty((3, (GROUP + 1) * score_lanes(self.name)), np.float32),
+                np.zeros((3, count + tile.rows), np.int64),
             )  # fmt: skip
-            lower = floors[:, :width] * np.float32(self.unit) if self.space.loose else None
-            return Candidates(found[:, :width], shrunk[:-1], lower)
+            floors = estimates[0, :, :width] * np.float32(self.unit) if self.space.loose else None
+            return Candidates(ids[: count * width].reshape(count, width), shrunk[:count], floors)
 
         if self.guide is None:
-            panels, bold = len(self.ids), request.reach is None
-            longest = max(1, BLOCK_BYTES * panels // self.codes.size)
+            panels, bold = len(self.codes), request.reach is None
             shares = spans(panels, -(-panels // request.shares))
-            found = united(
-                parallel_map(scan, [_visits(s.start, s.stop, longest, k, bold) for s in shares])
-            )
+            visits = [_visits(s.start, s.stop, self.longest, k, bold) for s in shares]
+            found = united(parallel_map(scan, visits))
         else:
-            edges = self.edges
-            visits = np.column_stack([edges[:-1], edges[1:], np.full(len(edges) - 1, k)])
-            found = scan(visits, self.guide.bounds(queries, k, self.space.magnification))
+            unit = self.unit / self.space.magnification
+            found = scan(self.visits, self.guide.arguments(queries, k, unit))
         horizon = found.horizon * (self.unit * (1 - 1e-12))
         return found._replace(horizon=np.where(found.horizon == EVERYTHING, np.inf, horizon))

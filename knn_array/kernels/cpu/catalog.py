@@ -9,11 +9,11 @@ from .tree_screen import tree_kernels
 
 
 def kernels_for(need: str) -> list[Kernel] | None:
-    """The kernels for "exact:<fold>", "tree:<norm>" or "bytes:<norm>", if this CPU has them."""
+    """The kernels for "exact:<fold>" or "<screen>:<variant>", if this CPU has them."""
     kind, variant = need.split(":")
     if kind == "exact":
         return [exact_kernel(variant)]
     if kind == "tree":
-        return tree_kernels(float(variant))
-    tile = best_tile(float(variant))
+        return tree_kernels(variant)
+    tile = best_tile(kind, float(variant))
     return None if tile is None else byte_kernels(tile)

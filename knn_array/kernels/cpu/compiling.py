@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from numba import types
 from numba.core.registry import cpu_target
 
@@ -24,6 +26,13 @@ def reads(dtype: Any, ndim: int, layout: str = "C") -> Any:
 
 def writes(dtype: Any, ndim: int, layout: str = "C") -> Any:
     return types.Array(dtype, ndim, layout)
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> Any:
+    """An empty array that starts on a cache line, so that no vector load straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
 
 
 def target() -> tuple[str, str, str]:

@@ -1,14 +1,16 @@
-"""Round rows to bytes, measure what was lost, and lay them out for the tiles.
+"""Round rows to integer codes, measure what was lost, and lay them out for the tiles.
 
 For dot products, a row is SCALE * codes, SQUARE is that point's squared length less RESIDUAL
 squared, and RESIDUAL is at least its distance from the true point. For sums of gaps the codes
-are the coordinates, and RESIDUAL is in the 1-norm.
+are the coordinates, and RESIDUAL is in the 1-norm. Each lane of a vector is another row.
 """
 
 from __future__ import annotations
 
-import math
+import contextlib
+import functools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,125 +18,150 @@ from numba import types
 
 from ...core.devices import Array
 from .compiling import kernel, reads, writes
-from .sources import FRAME, SOURCE, prefetch_row, read_point
-from .tiles import RESIDUAL, SCALE, SQUARE, TILES
-from .vectors import F32, I8, I16, I32, I64, Memory, Value, Variable, Vectors, traced
+from .sources import FRAME, LANES, SOURCE, each_coordinate, rows_ahead
+from .tiles import TILES, Tile, segment_length
+from .vectors import F32, F64, I32, Memory, Value, Variable, Vectors, traced
 
-LANES = 8
+SCALE, SQUARE, RESIDUAL, STATS = 0, 1, 2, 3
 # Keeps 1 / scale within float32 for a row at the centre.
 SMALLEST_SCALE = 2.0**-28
-# The share of each squared term that covers float32 rounding in the tile's test.
+# The share of each squared term that covers float32 rounding in the scan's test.
 ROUNDING = 2.0**-19
 
 
-@traced(types.float32)
-def _choose_scale(v: Vectors, name: str, point: Memory, steps: Value, length: Value) -> Value:
-    """The finest scale at which no code, and no segment of codes, is too large."""
-    tile = TILES[name]
-    peak, longest = Variable(v.constant(0, F32, 4)), Variable(v.constant(0, F32, 4))
-    with v.loop(0, steps, length) as first:
-        squares = Variable(v.constant(0, F32, LANES))
-        stop = v.minimum(first + length, steps)
-        with v.loop(first, stop, 2) as step:
-            x = v.where(
-                v.constant(range(LANES), I32) < ((stop - step) * 4).to(I32),
-                point.load(step * 4, LANES),
-                0,
-            )
-            squares.set(squares.get() + x * x)
-            peak.set(v.maximum(peak.get(), v.abs(x).reduce(v.maximum, 4)))
-        total = squares.get().reduce(operator.add, 4)
-        longest.set(v.maximum(longest.get(), total + total.shuffle([1, 0, 3, 2])))
-    room = tile.limit - 0.51 * v.sqrt((2 * length).to(F32))  # rounding lengthens a segment
-    by_length = v.sqrt(longest.get().reduce(v.maximum)) / room
-    by_peak = peak.get().reduce(v.maximum) / tile.peak
-    return v.maximum(v.maximum(by_length, by_peak), SMALLEST_SCALE)
+class _Encoder:
+    """Emits the encoding of LANES rows, whose coordinates are in `columns`."""
+
+    def __init__(self, v: Vectors, name: str, columns: Memory, steps: Value, segments: Value):
+        self.v, self.columns, self.steps, self.segments = v, columns, steps, segments
+        self.tile: Tile = TILES[name]
+        self.is_dot, self.length = not name.endswith("gaps"), segment_length(steps, segments)
+
+    def _zeros(self, dtype: Any, count: int) -> list[Variable]:
+        return [Variable(self.v.constant(0, dtype, LANES)) for _ in range(count)]
+
+    @contextlib.contextmanager
+    def _each_step(self, segment: Value) -> Iterator[tuple[Value, list[Value]]]:
+        first, features = segment * self.length, self.tile.features
+        with self.v.loop(first, self.v.minimum(first + self.length, self.steps)) as step:
+            here = self.columns.at(step * (features * LANES))
+            yield step, [here.load(feature * LANES, LANES) for feature in range(features)]
+
+    def _by_half(self, totals: list[Variable]) -> list[Value]:
+        size = len(totals) // self.tile.halves
+        return [_sum(totals[first : first + size]) for first in range(0, len(totals), size)]
+
+    def choose_scale(self) -> Value:
+        """The finest at which no code, and no segment of codes, is too large."""
+        v, tile = self.v, self.tile
+        if not self.is_dot:
+            return v.constant(1, F32, LANES)
+        peak, longest = self._zeros(F32, 2)
+        with v.loop(0, self.segments) as segment:
+            squares = self._zeros(F32, tile.features)
+            with self._each_step(segment) as (_, point):
+                peak.set(v.maximum(peak.get(), functools.reduce(v.maximum, map(v.abs, point))))
+                for total, x in zip(squares, point, strict=True):
+                    total.set(v.fma(x, x, total.get()))
+            longest.set(functools.reduce(v.maximum, self._by_half(squares), longest.get()))
+        meeting = (self.length * (tile.features // tile.halves)).to(F32)
+        room = tile.limit - 0.51 * v.sqrt(meeting)  # rounding lengthens a segment
+        finest = v.maximum(v.sqrt(longest.get()) / room, peak.get() / tile.peak)
+        return v.maximum(finest, SMALLEST_SCALE)
+
+    def _packed(self, codes: list[Value], is_query: Value) -> Value:
+        """Codes side by side in 32 bits. A bias keeps them from borrowing from each other."""
+        v, tile = self.v, self.tile
+        ones, sign = sum(1 << shift for shift in range(0, 32, tile.bits)), 1 << tile.bits - 1
+        signs = v.constant(sign * ones if self.is_dot else 0, I32)
+        signed = is_query | (tile.offset == 0)
+        word = functools.reduce(operator.add, (c << i * tile.bits for i, c in enumerate(codes)))
+        return (word + v.where(signed, signs, tile.offset * ones)) ^ v.where(signed, signs, 0)
+
+    def round(self, scale: Value, out: Memory, stride: Value, is_query: Value) -> list[Value]:
+        """Write each step's codes. Returns the sums of squared codes, and of losses."""
+        v, tile = self.v, self.tile
+        (squares,), losses = self._zeros(I32, 1), self._zeros(F32, 2)
+        inverse = v.constant(1, F32) / scale
+        with v.loop(0, self.segments) as segment:
+            sums = self._zeros(I32, tile.halves)
+            with self._each_step(segment) as (step, point):
+                codes = []
+                for i, x in enumerate(point):
+                    rounded = v.math("rint", x * inverse)
+                    loss, lost = v.fma(-rounded, scale, x), losses[i % 2]
+                    lost.set(
+                        v.fma(loss, loss, lost.get()) if self.is_dot else lost.get() + v.abs(loss)
+                    )
+                    code, total = rounded.to(I32), sums[i * tile.halves // len(point)]
+                    squares.set(squares.get() + code * code)
+                    total.set(total.get() + code)
+                    codes.append(code)
+                word = self._packed(codes[:4], is_query)
+                if tile.group == 8:
+                    alternating = [lane + half for lane in range(LANES) for half in (0, LANES)]
+                    word = word.shuffle(alternating, self._packed(codes[4:], is_query))
+                out.store(step * stride, word)
+            if tile.offset:  # cancel what the references' offset adds to a query's totals
+                with v.when(is_query):
+                    low, *high = (total.get() * -tile.offset for total in sums)
+                    start = (low & 0xFFFF) | (high[0] << 16) if high else low
+                    out.store((self.steps + segment) * stride, start)
+        return [squares.get().to(F64), _sum(losses).to(F64)]
+
+    def stats(self, scale: Value, squares: Value, losses: Value) -> list[Value]:
+        v, width = self.v, (self.steps * self.tile.features).to(F64)
+        slack = (width + 24) * 2.0**-23 + 1
+        if not self.is_dot:
+            return [-scale, squares * 0.0, losses * slack + (width + 16) * 2.0**-15]
+        square = squares * scale * scale
+        residual = v.sqrt(losses) * slack + v.sqrt(square) * 2.0**-21 + 2.0**-40
+        return [scale, square * (1 - ROUNDING) - residual * residual * (1 + ROUNDING), residual]
+
+
+def _sum(totals: list[Variable]) -> Value:
+    return functools.reduce(operator.add, (total.get() for total in totals))
 
 
 @traced()
-def _round(
-    v: Vectors, name: str, point: Memory, scale: Value, offset: Value, codes: Memory, sums: Memory
-) -> None:
-    """Fill `codes`, and put the sums of squared codes and of losses in `sums`."""
-    squares, losses = Variable(v.constant(0, I32, LANES)), Variable(v.constant(0, F32, LANES))
-    inverse = v.constant(1, F32) / scale
-    with v.loop(0, point.shape[0], LANES) as j:
-        x = point.load(j, LANES)
-        rounded = v.math("rint", x * inverse)
-        loss, code = v.fma(-rounded, scale, x), rounded.to(I32)
-        losses.set(losses.get() + (loss * loss if name.endswith("dot") else v.abs(loss)))
-        squares.set(squares.get() + code * code)
-        codes.store(j, (code + offset).to(I8))
-    sums.store(0, squares.get().reduce(operator.add).to(sums.dtype))
-    sums.store(1, losses.get().reduce(operator.add).to(sums.dtype))
-
-
-@traced()
-def _interleave(
-    v: Vectors, name: str, codes: Memory, out: Memory, block: Value, lane: Value
-) -> None:
-    group = I32 if TILES[name].group == 4 else I64
-    _, steps, lanes, _ = out.shape
-    source, target = codes.at(0, group), out.at(0, group).at(block * steps * lanes + lane)
-    with v.loop(0, steps) as step:
-        target.store(step * lanes, source.load(step))
-
-
-@traced(types.int32)
-def _starting_total(v: Vectors, name: str, codes: Memory, first: Value, stop: Value) -> Value:
-    """Cancels what the offset on the references' codes adds to a query's total over some steps."""
-    tile = TILES[name]
-    total = Variable(v.constant(0, I32, 4))
-    with v.loop(first, stop) as step:
-        total.set(total.get() + ((codes.load(step * 4, 4).to(I32) ^ 128) - 128))
-    excess = total.get() * -tile.offset
-    if name == "avx2_dot":
-        return (excess.shuffle([0, 2]) + excess.shuffle([1, 3])).to(I16).bits_as(I32)
-    return excess.reduce(operator.add)
+def _encode(
+    v: Vectors, name: str, source: list[Any], frame: list[Any], ids: Memory, blocks: Memory,
+    position: Value, segments: Value, is_query: Value, columns: Memory, out: Memory, stats: Memory,
+) -> None:  # fmt: skip
+    lanes, dwords = ids.shape[1], TILES[name].group // 4
+    later = v.minimum(position + rows_ahead(v, source), ids.shape[0] * lanes - LANES)
+    rows, upcoming = ids.load(position, LANES), ids.load(later, LANES)
+    each_coordinate(
+        v, source, frame, v.maximum(rows, 0), v.maximum(upcoming, 0),
+        lambda j, x: columns.store(j * LANES, x),
+    )  # fmt: skip
+    panel = position // lanes
+    block, lane = blocks.load(panel), position - panel * lanes
+    encoder = _Encoder(v, name, columns, out.shape[1] - v.where(is_query, segments, 0), segments)
+    scale = encoder.choose_scale()
+    target = out.at(0, I32).at((block * out.shape[1] * lanes + lane) * dwords)
+    found = encoder.stats(scale, *encoder.round(scale, target, lanes * dwords, is_query))
+    found[SQUARE] = v.where(rows < 0, np.inf, found[SQUARE])
+    for kind, value in enumerate(found):
+        stats.store(kind * stats.shape[1] + block * lanes + lane, value.to(F32))
 
 
 @kernel(
-    *SOURCE, *FRAME, reads(types.int64, 2), reads(types.int64, 1), types.int64,
-    writes(types.uint8, 4), writes(types.float32, 3), writes(types.int32, 2),
-    writes(types.float32, 1), writes(types.uint8, 1), writes(types.float64, 1),
+    *SOURCE, *FRAME, reads(types.int64, 2), reads(types.int64, 1), types.int64, types.boolean,
+    writes(types.float32, 1), writes(types.uint8, 4), writes(types.float32, 2),
 )  # fmt: skip
 def encode_kernel(name: str) -> Any:
-    is_dot, unsigned = name.endswith("dot"), TILES[name].offset
-
     def encode(
         values: Array, itemsize: int, scaling: Array,
         centre: Array, factors: Array, lowest: float, highest: float,
-        ids: Array, blocks: Array, segments: int, out: Array, stats: Array, starts: Array,
-        point: Array, codes: Array, sums: Array,
+        ids: Array, blocks: Array, segments: int, is_query: bool,
+        columns: Array, out: Array, stats: Array,
     ) -> None:  # fmt: skip
-        """Rows ids[i] go to out[blocks[i]]; -1 is padding. Only queries have `starts`."""
+        """Rows ids[i] go to out[blocks[i]]; -1 is padding. `columns` starts as zeros."""
         source, frame = (values, itemsize, scaling), (centre, factors, lowest, highest)
-        steps = out.shape[1]
-        length = (steps + segments - 1) // segments
-        offset = 0 if len(starts) else unsigned
-        slack = 1 + (point.size + 8) * 2.0**-23
-        for i in range(len(ids)):
-            block = blocks[i]
-            for lane in range(ids.shape[1]):
-                if i + 1 < len(ids) and ids[i + 1, lane] >= 0:
-                    prefetch_row(source, ids[i + 1, lane], 512)
-                read_point(source, max(ids[i, lane], 0), frame, point, 0)
-                scale = _choose_scale(name, point, steps, length) if is_dot else np.float32(1)
-                _round(name, point, scale, offset, codes, sums)
-                _interleave(name, codes, out, block, lane)
-                if is_dot:
-                    square = sums[0] * scale * scale
-                    residual = math.sqrt(sums[1]) * slack + math.sqrt(square) * 2.0**-21 + 2.0**-40
-                    square = square * (1 - ROUNDING) - residual * residual * (1 + ROUNDING)
-                else:
-                    square, residual = 0.0, sums[1] * slack + point.size * 2.0**-15
-                stats[block, SCALE, lane] = scale if is_dot else -1.0
-                stats[block, SQUARE, lane] = square if ids[i, lane] >= 0 else np.inf
-                stats[block, RESIDUAL, lane] = residual
-                if len(starts) and unsigned:
-                    for segment in range(segments):
-                        first = segment * length
-                        stop = min(first + length, steps)
-                        starts[block, segment] = _starting_total(name, codes, first, stop)
+        for position in range(0, ids.size, LANES):
+            _encode(
+                name, source, frame, ids, blocks, position, segments, is_query, columns, out, stats
+            )
 
     return encode

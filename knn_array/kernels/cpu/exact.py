@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,20 @@ from ...core.rows import Rows
 from ...core.selection import ABSENT
 from ...core.threads import BLOCK_ELEMENTS, checkpoint, spans
 from .compiling import Kernel, kernel, reads, writes
-from .sources import SOURCE, each_layout, is_native, prefetch_row, row_of, scaler, source_of
-from .vectors import F64, I8, Memory, Value, Variable, Vectors, traced
+from .sources import (
+    LANES,
+    SHORT_ROW,
+    SOURCE,
+    each_feature,
+    is_native,
+    rows_ahead,
+    run_of,
+    source_of,
+)
+from .vectors import F64, I8, I64, Memory, Value, Variable, Vectors, traced
 
-LANES = 8  # references measured at once
 TILE_ROWS = 4  # queries that share one read of them, in the dense form
 PANEL_ELEMENTS = 1 << 14  # references turned on their side at once: they stay in the L2 cache
-PREFETCH_BYTES = 256  # the hardware fetches the rest of a row by itself
 CALL_ELEMENTS = 1 << 29  # work between two chances to be interrupted
 _NO_WEIGHTS = np.empty(0)
 
@@ -46,32 +52,10 @@ class _Totals:
         return result
 
 
-def _turn(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
-    """Transpose four vectors of four."""
-    even, odd = [0, 4, 2, 6], [1, 5, 3, 7]
-    halves = [(a.shuffle(lanes, b), c.shuffle(lanes, d)) for lanes in (even, odd)]
-    return [x.shuffle(lanes, y) for lanes in ([0, 1, 4, 5], [2, 3, 6, 7]) for x, y in halves]
-
-
-def _each_feature(
-    v: Vectors,
-    source: list[Any],
-    rows: list[Value],
-    width: Value,
-    use: Callable[[Value, Value], None],
-) -> None:
-    """Call use(j, the rows' feature j as one vector), for j rising."""
-    for dtype, scaled in each_layout(v, source):
-        starts = [row_of(source, row, dtype) for row in rows]
-        scale = scaler(v, source, rows, scaled)
-        with v.loop(0, width & -4, 4) as j:
-            fours = [start.load(j, 4).to(F64) for start in starts]
-            for step, (low, high) in enumerate(
-                zip(_turn(*fours[:4]), _turn(*fours[4:]), strict=True)
-            ):
-                use(j + step, scale(low.shuffle(range(LANES), high)))
-        with v.loop(width & -4, width) as j:
-            use(j, scale(v.pack([start.load(j) for start in starts]).to(F64)))
+def _ids_at(v: Vectors, ids: Memory, query: Value, first: Value) -> Value:
+    count, columns = ids.shape
+    row = ids.at(v.minimum(query, count - 1) * columns)
+    return v.pack([row.load(v.minimum(first + lane, columns - 1)) for lane in range(LANES)])
 
 
 @traced()
@@ -81,15 +65,20 @@ def _measure_ids(
 ) -> None:  # fmt: skip
     """out[query, first:first + LANES], for those ids. With no ids, for those very rows."""
     width, columns = queries.shape[1], out.shape[1]
-    places = [v.minimum(first + lane, columns - 1) for lane in range(LANES)]
-    chosen = Variable(v.pack(places))
+    chosen = Variable(run_of(v, first, columns))
+    upcoming = Variable(run_of(v, first + rows_ahead(v, source), columns))
     with v.when(ids.shape[0] > 0):
-        chosen.set(v.pack([ids.load(query * columns + place) for place in places]))
+        chosen.set(_ids_at(v, ids, query, first))
+        following = v.minimum(first + LANES, columns - 1)
+        more = (first + LANES < columns) & (ids.load(query * columns + following) != ABSENT)
+        short = source[0].shape[1] <= SHORT_ROW
+        later = v.where(short, query + 2, v.where(more, query, query + 1))
+        upcoming.set(_ids_at(v, ids, later, v.where(short, first, v.where(more, following, 0))))
     absent = chosen.get() == ABSENT
     totals = _Totals(v, name, queries.at(query * width), weights)
     with v.when(absent.mask() != 2**LANES - 1):
-        rows = v.where(absent, 0, chosen.get())
-        _each_feature(v, source, [rows[lane] for lane in range(LANES)], width, totals.add)
+        rows = (ids.get() & (ABSENT - 1) for ids in (chosen, upcoming))  # ABSENT reads row 0
+        each_feature(v, source, next(rows), next(rows), width, totals.add)
     result = v.where(absent, np.inf, totals.finish(width))
     _row(out, query).store_first(first, result, columns - first)
 
@@ -102,24 +91,31 @@ def _row(out: Memory, row: Value) -> Memory:
 def _fill_panel(
     v: Vectors, source: list[Any], first: Value, width: Value, panels: Memory, start: Value
 ) -> None:
-    rows = [v.minimum(first + lane, source[0].shape[0] - 1) for lane in range(LANES)]
-    _each_feature(v, source, rows, width, lambda j, x: panels.store(start + j * LANES, x))
+    rows, upcoming = (
+        run_of(v, row, source[0].shape[0]) for row in (first, first + rows_ahead(v, source))
+    )
+    each_feature(v, source, rows, upcoming, width, lambda j, x: panels.store(start + j * LANES, x))
 
 
-@traced()
-def _measure_tile(
-    v: Vectors, name: str, panels: Memory, start: Value, weights: Memory, queries: Memory,
-    out: Memory, query: Value, first: Value,
-) -> None:  # fmt: skip
+@traced(types.int64)
+def _measure_tiles(
+    v: Vectors, name: str, panels: Memory, weights: Memory, queries: Memory,
+    out: Memory, query: Value, block: Value, stop: Value,
+) -> Value:  # fmt: skip
+    """Measure some queries from `query` on against the panels. Returns how many."""
     count, width = queries.shape
-    rows = [v.minimum(query + row, count - 1) for row in range(TILE_ROWS)]
-    tile = [_Totals(v, name, queries.at(row * width), weights) for row in rows]
-    with v.loop(0, width) as j:
-        references = panels.load(start + j * LANES, LANES)
-        for totals in tile:
-            totals.add(j, references)
-    for row, totals in zip(rows, tile, strict=True):
-        _row(out, row).store_first(first, totals.finish(width), out.shape[1] - first)
+    taken = v.where(count - query > 2, v.constant(TILE_ROWS, I64), 1)
+    for height in (1, TILE_ROWS):
+        with v.when(taken == height), v.loop(block, stop, LANES) as first:
+            rows = [v.minimum(query + row, count - 1) for row in range(height)]
+            tile = [_Totals(v, name, queries.at(row * width), weights) for row in rows]
+            with v.loop(0, width) as j:
+                references = panels.load((first - block) * width + j * LANES, LANES)
+                for totals in tile:
+                    totals.add(j, references)
+            for row, totals in zip(rows, tile, strict=True):
+                _row(out, row).store_first(first, totals.finish(width), out.shape[1] - first)
+    return taken
 
 
 @kernel(
@@ -137,21 +133,15 @@ def exact_kernel(name: str) -> Any:
         if panels.size == 0:
             for query in range(count):
                 for first in range(0, columns, LANES):
-                    if query + 1 < len(ids):
-                        for column in range(first, min(first + LANES, columns)):
-                            if ids[query + 1, column] != ABSENT:
-                                prefetch_row(source, ids[query + 1, column], PREFETCH_BYTES)
                     _measure_ids(name, source, weights, queries, ids, out, query, first)
             return
         held = panels.size // width
         for block in range(0, columns, held):
-            stop = min(block + held, columns)
+            stop, query = min(block + held, columns), 0
             for first in range(block, stop, LANES):
                 _fill_panel(source, first, width, panels, (first - block) * width)
-            for query in range(0, count, TILE_ROWS):
-                for first in range(block, stop, LANES):
-                    start = (first - block) * width
-                    _measure_tile(name, panels, start, weights, queries, out, query, first)
+            while query < count:
+                query += _measure_tiles(name, panels, weights, queries, out, query, block, stop)
 
     return exact
 
@@ -169,10 +159,10 @@ class CompiledArithmetic:
         if out is None:
             out = np.empty((count, total))
         panels = _NO_PANELS
-        if count > 2:
-            panels = np.empty(
-                min(total + LANES, max(LANES, PANEL_ELEMENTS // width)) // LANES * LANES * width
-            )
+        if count > 1:
+            # With few queries, short runs let the next rows arrive while these are measured.
+            held = PANEL_ELEMENTS * min(count, 64) // 64 // width
+            panels = np.empty(min(total + LANES, max(LANES, held)) // LANES * LANES * width)
         step = CALL_ELEMENTS // max(count, 1) if is_native(references) else BLOCK_ELEMENTS
         for rows in spans(count, max(16 * TILE_ROWS, BLOCK_ELEMENTS // width)):
             points = np.ascontiguousarray(queries[rows].read())

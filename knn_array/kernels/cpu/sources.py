@@ -11,12 +11,15 @@ from numba import types
 from ...core.devices import Array
 from ...core.rows import Rows
 from .compiling import reads
-from .vectors import F32, F64, I8, Memory, Value, Vectors, traced
+from .vectors import F32, F64, I8, I64, Memory, Value, Vectors
 
 # The rows as bytes, the size of one value, and Rows.scaling (with no rows, if there is none).
 SOURCE = (reads(types.uint8, 2, "A"), types.int64, reads(types.float64, 2))
 # A centre and factors for the columns, and the lowest and highest coordinate.
 FRAME = (reads(types.float64, 1), reads(types.float64, 1), types.float64, types.float64)
+LANES = 8  # rows that are read side by side
+CACHE_LINE, SHORT_ROW = 64, 256  # bytes
+SIZES = {F32: 4, F64: 8, I8: 1}
 _NATIVE = {np.dtype(name) for name in ("float32", "float64", "uint8", "bool")}
 _UNSCALED = np.empty((0, 2))
 
@@ -38,7 +41,7 @@ def source_of(rows: Rows) -> tuple[Array, int, Array]:
 def each_layout(v: Vectors, source: list[Any]) -> Iterator[tuple[Any, bool]]:
     """Emit the caller's code once for each (dtype, scaled), behind a test at run time."""
     _, itemsize, scaling = source
-    for dtype, size in ((F32, 4), (F64, 8), (I8, 1)):
+    for dtype, size in SIZES.items():
         for scaled in (False, True):
             with v.when((itemsize == size) & ((scaling.shape[0] > 0) == int(scaled))):
                 yield dtype, scaled
@@ -52,35 +55,68 @@ def row_of(source: list[Any], row: Value, dtype: Any) -> Memory:
 def scaler(
     v: Vectors, source: list[Any], rows: list[Value], scaled: bool
 ) -> Callable[[Value], Value]:
-    """Applies Rows.scaling to a vector that has a lane for each row, or belongs to one row."""
+    """Applies Rows.scaling to a vector that has a lane for each row."""
     if not scaled:
         return lambda x: x
     shift, divisor = ([source[2].load(2 * row + i) for row in rows] for i in (0, 1))
-    if len(rows) == 1:
-        return lambda x: (x - shift[0]) / divisor[0]
     shifts, divisors = v.pack(shift), v.pack(divisor)
     return lambda x: (x - shifts) / divisors
 
 
-@traced()
-def read_point(
-    v: Vectors, source: list[Any], row: Value, frame: list[Any], out: Memory, start: Value
-) -> None:
-    """Write one row's coordinates, as float32, from out[start] on."""
-    centre, factors, lowest, highest = frame
-    width = centre.shape[0]
+def _turn(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
+    """Transpose four vectors of four."""
+    even, odd = [0, 4, 2, 6], [1, 5, 3, 7]
+    halves = [(a.shuffle(lanes, b), c.shuffle(lanes, d)) for lanes in (even, odd)]
+    return [x.shuffle(lanes, y) for lanes in ([0, 1, 4, 5], [2, 3, 6, 7]) for x, y in halves]
+
+
+def each_feature(
+    v: Vectors, source: list[Any], rows: Value, upcoming: Value, width: Value,
+    use: Callable[[Value, Value], None],
+) -> None:  # fmt: skip
+    """Call use(j, feature j of the LANES rows, as one vector), for j rising.
+
+    The `upcoming` rows are fetched meanwhile: the hardware cannot follow so many short streams.
+    """
+    numbers = [rows[lane] for lane in range(LANES)]
     for dtype, scaled in each_layout(v, source):
-        values, scale = row_of(source, row, dtype), scaler(v, source, [row], scaled)
-        for first, stop, lanes in ((0, width & -8, 8), (width & -8, width, 0)):
-            with v.loop(first, stop, lanes or 1) as j:
-                point = scale(values.load(j, lanes).to(F64)) - centre.load(j, lanes)
-                point = v.minimum(v.maximum(point * factors.load(j, lanes), lowest), highest)
-                out.store(start + j, point.to(F32))
+        starts = [row_of(source, row, dtype) for row in numbers]
+        later = [row_of(source, upcoming[lane], dtype) for lane in range(LANES)]
+        scale = scaler(v, source, numbers, scaled)
+        with v.loop(0, width & -4, 4) as j:
+            with v.when((j & (CACHE_LINE // SIZES[dtype] - 1)) == 0):
+                for row in later:
+                    v.prefetch(row.at(j))
+            fours = [start.load(j, 4).to(F64) for start in starts]
+            for step, (low, high) in enumerate(
+                zip(_turn(*fours[:4]), _turn(*fours[4:]), strict=True)
+            ):
+                use(j + step, scale(low.shuffle(range(LANES), high)))
+        for row in later:
+            v.prefetch(row.at(width - 1))
+        with v.loop(width & -4, width) as j:
+            use(j, scale(v.pack([start.load(j) for start in starts]).to(F64)))
 
 
-@traced()
-def prefetch_row(v: Vectors, source: list[Any], row: Value, size: Value) -> None:
-    """Start fetching a row's first `size` bytes."""
-    values = row_of(source, row, I8)
-    with v.loop(0, v.minimum(source[0].shape[1], size), 64) as offset:
-        v.prefetch(values.at(offset))
+def rows_ahead(v: Vectors, source: list[Any]) -> Value:
+    """How far ahead to fetch, so that short rows also arrive in time."""
+    return v.where(source[0].shape[1] <= SHORT_ROW, v.constant(4 * LANES, I64), LANES)
+
+
+def each_coordinate(
+    v: Vectors, source: list[Any], frame: list[Any], rows: Value, upcoming: Value,
+    use: Callable[[Value, Value], None],
+) -> None:  # fmt: skip
+    """Like each_feature, with the rows' float32 coordinates."""
+    centre, factors, lowest, highest = frame
+
+    def framed(j: Value, x: Value) -> None:
+        point = ((x - centre.load(j)) * factors.load(j)).to(F32)
+        use(j, v.minimum(v.maximum(point, lowest), highest))
+
+    each_feature(v, source, rows, upcoming, centre.shape[0], framed)
+
+
+def run_of(v: Vectors, first: Value, count: Value) -> Value:
+    """LANES numbers from `first` on, with the last below `count` repeated."""
+    return v.minimum(v.constant(range(LANES), I64) + first, count - 1)

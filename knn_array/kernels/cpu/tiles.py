@@ -1,29 +1,17 @@
-"""The byte arithmetic of each instruction set, and the one generator that tiles it."""
+"""The integer arithmetic of each instruction set, and the one generator that tiles it."""
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-from numba import types
 
 from .compiling import target
-from .vectors import F32, I8, I16, I32, I64, Memory, Value, Variable, Vectors, shaped, traced
-
-# Each row's numbers, in a panel or in a group of queries. Their meaning is in encoding.py.
-SCALE, SQUARE, RESIDUAL, STATS = 0, 1, 2, 3
-# A query's numbers. A pair passes where GAIN * SCALE * total + BASE > SQUARE - REACH * RESIDUAL.
-GAIN, BASE, REACH, TERMS = 0, 1, 2, 3
-# Masks of hits are packed in words of this many bits.
-WORD, MASK_WORDS = 64, 4
+from .vectors import I8, I16, I32, I64, Memory, Value, Variable, Vectors, shaped, traced
 
 
 @dataclass(frozen=True)
 class Tile:
-    """`rows` queries against a panel of `vectors` vectors, `group` features at a step."""
+    """`rows` queries against a panel of `vectors` vectors, `group` bytes of each at a step."""
 
     vector_bytes: int
     rows: int
@@ -31,9 +19,11 @@ class Tile:
     step: Callable[[Vectors, Value, Value, Value], Value]  # total, references, query -> total
     widen: Callable[[Vectors, Value], Value] = lambda v, total: total  # to one int32 a reference
     group: int = 4
+    bits: int = 8  # of a code
     peak: int = 127  # the largest code
     offset: int = 0  # added to references' codes, where the instruction wants them unsigned
     segment: int = 1 << 20  # the most steps before totals are widened
+    halves: int = 1  # totals that a step's codes are divided between
     limit: float = 1e9  # on the length of the codes that meet in one total
 
     @property
@@ -43,6 +33,11 @@ class Tile:
     @property
     def panel(self) -> int:
         return self.lanes * self.vectors
+
+    @property
+    def features(self) -> int:
+        """In one step."""
+        return 8 * self.group // self.bits
 
 
 def _avx2_dot(v: Vectors, total: Value, references: Value, query: Value) -> Value:
@@ -59,6 +54,12 @@ def _vnni_dot(v: Vectors, total: Value, references: Value, query: Value) -> Valu
     # LLVM upgrades this older signature, which takes the bytes as int32, when it reads the IR.
     operands = (x.bits_as(I32, total.lanes) for x in (references, query))
     return v.call(f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}", total.llvm.type, total, *operands)
+
+
+def _x86_words(v: Vectors, total: Value, references: Value, query: Value) -> Value:
+    name = "llvm.x86.avx2.pmadd.wd" if total.lanes == 8 else "llvm.x86.avx512.pmaddw.d.512"
+    operands = (x.bits_as(I16, 2 * total.lanes) for x in (references, query))
+    return total + v.call(name, total.llvm.type, *operands)
 
 
 def _arm_dot(v: Vectors, total: Value, references: Value, query: Value) -> Value:
@@ -83,11 +84,16 @@ def _arm_gaps(v: Vectors, total: Value, references: Value, query: Value) -> Valu
 
 # AVX2 adds in 16 bits, and wraps. Codes up to 90 keep its pairs of products from saturating,
 # and segments no longer than 181 keep a total below 2 ** 15 (Cauchy-Schwarz), so it is exact.
+# Likewise, 16-bit codes no longer than 46,000 keep a total below 2 ** 31.
 TILES = {
     "avx512_dot": Tile(64, 8, 2, _vnni_dot, offset=128),
     "avxvnni_dot": Tile(32, 6, 2, _vnni_dot, offset=128),
-    "avx2_dot": Tile(32, 6, 2, _avx2_dot, _avx2_widen, peak=90, offset=90, segment=25, limit=181),
+    "avx2_dot": Tile(
+        32, 6, 2, _avx2_dot, _avx2_widen, peak=90, offset=90, segment=32, halves=2, limit=181
+    ),
     "arm_dot": Tile(16, 4, 4, _arm_dot),
+    "avx512_words": Tile(64, 8, 2, _x86_words, bits=16, peak=32000, limit=46000),
+    "avx2_words": Tile(32, 6, 2, _x86_words, bits=16, peak=32000, limit=46000),
     "avx512_gaps": Tile(64, 8, 2, _x86_gaps, _even_lanes, group=8),
     "avx2_gaps": Tile(32, 6, 2, _x86_gaps, _even_lanes, group=8),
     "arm_gaps": Tile(16, 4, 4, _arm_gaps),
@@ -101,7 +107,7 @@ _NEEDS = {
 
 
 def runnable_tiles(operation: str) -> list[str]:
-    """The names of the tiles for "dot" or "gaps" that this CPU runs, best first."""
+    """The names of the tiles for "dot", "words" or "gaps" that this CPU runs, best first."""
     triple, _, listed = target()
     features = set(listed.split(","))
     if triple.startswith("arm64-apple"):  # LLVM lists no features there; every Apple CPU has it
@@ -110,13 +116,14 @@ def runnable_tiles(operation: str) -> list[str]:
     return [name for name in names if name in TILES]
 
 
-def _totals(
-    v: Vectors, tile: Tile, panel: Memory, queries: list[Memory], starts: list[Value],
-    first: Value, stop: Value,
+def _segment(
+    v: Vectors, tile: Tile, panel: Memory, queries: list[Memory], start: Value,
+    first: Value | int, stop: Value,
 ) -> list[Value]:  # fmt: skip
     """The totals over some steps, query by query and vector by vector."""
     size = tile.vector_bytes
-    totals = [[Variable(start.spread(size // 4)) for _ in range(tile.vectors)] for start in starts]
+    starts = [codes.load(start) if tile.offset else v.constant(0, I32) for codes in queries]
+    totals = [[Variable(value.spread(size // 4)) for _ in range(tile.vectors)] for value in starts]
     with v.loop(first, stop) as step:
         here = panel.at(step * (tile.vectors * size))
         references = [here.load(i * size, size) for i in range(tile.vectors)]
@@ -127,111 +134,39 @@ def _totals(
     return [total.get() for row in totals for total in row]
 
 
-class _Scan:
-    """Emits the scan of some panels for `rows` queries."""
-
-    def __init__(
-        self, v: Vectors, tile: Tile, references: list[Memory], queries: list[Memory],
-        chosen: list[Value], totals: Memory,
-    ) -> None:  # fmt: skip
-        self.v, self.tile, self.totals = v, tile, totals
-        (self.codes, self.stats), (codes, starts, terms) = references, queries
-        self.steps, self.segments = self.codes.shape[1], starts.shape[1]
-        group = I32 if tile.group == 4 else I64
-        self.queries = [codes.at(0, group).at(query * self.steps) for query in chosen]
-        self.starts = [starts.at(query * self.segments) for query in chosen]
-        self.terms = [terms.at(query * TERMS) for query in chosen]
-        self.cells = [(row, vector) for row in range(len(chosen)) for vector in range(tile.vectors)]
-        self.length = (self.steps + self.segments - 1) // self.segments
-
-    def _segment(self, panel: Value, segment: Any, stop: Value) -> list[Value]:
-        here = self.codes.at(panel * self.steps * (self.tile.panel * self.tile.group))
-        starts = [start.load(segment) for start in self.starts]
-        return _totals(self.v, self.tile, here, self.queries, starts, self.length * segment, stop)
-
-    def _stored(self) -> Iterator[Value]:
-        lanes = self.tile.lanes
-        return (self.totals.load(cell * lanes, lanes) for cell in range(len(self.cells)))
-
-    def _storing(self, parts: list[Value], add: bool) -> Iterator[Value]:
-        """Emitted as it is consumed, which keeps few values alive at once."""
-        for cell, part in enumerate(parts):
-            place, total = cell * self.tile.lanes, self.tile.widen(self.v, part)
-            total = total + self.totals.load(place, total.lanes) if add else total
-            self.totals.store(place, total)
-            yield total
-
-    def add_up(self, panel: Value, segmented: bool) -> Iterator[Value]:
-        v = self.v
-        if not segmented:
-            parts = self._segment(panel, 0, self.steps)
-            v.forget_memory()
-            return self._storing(parts, add=False)
-        with v.loop(0, self.segments) as segment:
-            parts = self._segment(
-                panel, segment, v.minimum((segment + 1) * self.length, self.steps)
-            )
-            with v.builder.if_else((segment > 0).llvm) as branches:
-                for add, branch in zip((True, False), branches, strict=True):
-                    with branch:
-                        list(self._storing(parts, add))
-            v.forget_memory()
-        return self._stored()
-
-    def _stat(self, panel: Value, kind: int, vector: int) -> Value:
-        tile = self.tile
-        return self.stats.load(
-            (panel * STATS + kind) * tile.panel + vector * tile.lanes, tile.lanes
-        )
-
-    def _left(self, panel: Value, row: int, vector: int, total: Value) -> Value:
-        gain, base = (self.terms[row].load(kind) for kind in (GAIN, BASE))
-        return self.v.fma(total.to(F32) * self._stat(panel, SCALE, vector), gain, base)
-
-    def _right(self, panel: Value, vector: int, reach: Value) -> Value:
-        residual, square = (self._stat(panel, kind, vector) for kind in (RESIDUAL, SQUARE))
-        return self.v.fma(residual, -reach, square)
-
-    def may_pass(self, panel: Value, totals: Iterator[Value], longest_reach: Value) -> Value:
-        """A quick test, of the best of the queries."""
-        best: dict[int, Value] = {}
-        for (row, vector), total in zip(self.cells, totals, strict=True):
-            left = self._left(panel, row, vector, total)
-            best[vector] = self.v.maximum(best[vector], left) if row else left
-        passes = (left > self._right(panel, vector, longest_reach) for vector, left in best.items())
-        return functools.reduce(operator.or_, passes).mask() != 0
-
-    def mark(self, panel: Value, masks: Memory) -> None:
-        words = [self.v.constant(0, I64)] * MASK_WORDS
-        for cell, total in enumerate(self._stored()):
-            row, vector = self.cells[cell]
-            right = self._right(panel, vector, self.terms[row].load(REACH))
-            word, bit = divmod(cell * self.tile.lanes, WORD)
-            words[word] |= (self._left(panel, row, vector, total) > right).mask() << bit
-        for position, word_bits in enumerate(words):
-            masks.store(position, word_bits)
+def _store(v: Vectors, tile: Tile, parts: list[Value], out: Memory, add: bool) -> None:
+    for cell, part in enumerate(parts):
+        place, total = cell * tile.lanes, tile.widen(v, part)
+        out.store(place, total + out.load(place, tile.lanes) if add else total)
 
 
-@traced(types.int64)
-def next_hit(
-    v: Vectors, name: str, references: list[Memory], queries: list[Memory], chosen: Memory,
-    first: Value, rows: Value, start: Value, stop: Value, totals: Memory, masks: Memory,
-) -> Value:  # fmt: skip
-    """Scan panels for the queries chosen[first:first + rows], until a pair may pass.
+def segment_length(steps: Value, segments: Value) -> Value:
+    return (steps + segments - 1) // segments
 
-    Returns that panel, with its totals and masks, or `stop`. `rows` is 1 or the tile's.
+
+@traced()
+def multiply(
+    v: Vectors, name: str, codes: Memory, query_codes: Memory, chosen: Memory,
+    first: Value, rows: Value, start: Value, stop: Value, totals: Memory,
+) -> None:  # fmt: skip
+    """totals[panel - start, i] for the query chosen[first + i]. `rows` is 1 or the tile's.
+
+    A query's codes are followed by the value that each segment's totals start from.
     """
-    tile, panel = TILES[name], Variable(start)
-    several = queries[1].shape[1] > 1
-    for height, segmented in ((1, True), (tile.rows, True), (tile.rows, False)):
-        with v.when((rows == height) & (height == 1 or several == int(segmented))):
-            numbers = [chosen.load(first + row) for row in range(height)]
-            scan = _Scan(v, tile, references, queries, numbers, totals)
-            longest = functools.reduce(v.maximum, [terms.load(REACH) for terms in scan.terms])
-            with v.repeat(lambda: panel.get() < stop) as leave:
-                leave(scan.may_pass(panel.get(), scan.add_up(panel.get(), segmented), longest))
-                panel.set(panel.get() + 1)
-            v.forget_memory()
-            with v.when(panel.get() < stop):
-                scan.mark(panel.get(), masks)
-    return panel.get()
+    tile, steps, stride = TILES[name], codes.shape[1], query_codes.shape[1]
+    segments, group = stride - steps, query_codes.at(0, I32 if tile.group == 4 else I64)
+    length = segment_length(steps, segments)
+    for height in (1, tile.rows):
+        with v.when(rows == height):
+            queries = [group.at(chosen.load(first + row) * stride) for row in range(height)]
+            with v.loop(start, stop) as panel:
+                here = codes.at(panel * steps * (tile.panel * tile.group))
+                out = totals.at((panel - start) * (tile.rows * tile.panel))
+                _store(v, tile, _segment(v, tile, here, queries, steps, 0, length), out, add=False)
+                if tile.halves > 1:
+                    with v.loop(1, segments) as segment:
+                        v.forget_memory()
+                        span = segment * length, v.minimum((segment + 1) * length, steps)
+                        parts = _segment(v, tile, here, queries, steps + segment, *span)
+                        _store(v, tile, parts, out, add=True)
+                v.forget_memory()

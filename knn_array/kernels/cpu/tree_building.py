@@ -13,7 +13,7 @@ from numba import types
 
 from ...core.devices import Array
 from .compiling import helper, kernel, reads, writes
-from .sources import FRAME, SOURCE, read_point
+from .sources import FRAME, LANES, SOURCE, each_coordinate, rows_ahead, run_of
 from .vectors import I32, I64, Memory, Value, Vectors, traced
 
 BLOCK = 16  # rows of a leaf that are stored, and measured, side by side
@@ -58,6 +58,21 @@ def select(keys: Array, low: int, high: int, rank: int) -> None:
             high = middle
 
 
+@traced()
+def _read_points(
+    v: Vectors, source: list[Any], frame: list[Any], first: Value, out: Memory
+) -> None:
+    count, width = out.shape
+    rows, upcoming = (run_of(v, row, count) for row in (first, first + rows_ahead(v, source)))
+    targets = [out.at(rows[lane] * width) for lane in range(LANES)]
+
+    def store(j: Value, x: Value) -> None:
+        for lane, target in enumerate(targets):
+            target.store(j, x[lane])
+
+    each_coordinate(v, source, frame, rows, upcoming, store)
+
+
 @kernel(*SOURCE, *FRAME, writes(types.float32, 2))
 def points_kernel(_: str) -> Any:
     def points(
@@ -65,8 +80,8 @@ def points_kernel(_: str) -> Any:
         centre: Array, factors: Array, lowest: float, highest: float, out: Array,
     ) -> None:  # fmt: skip
         source, frame = (values, itemsize, scaling), (centre, factors, lowest, highest)
-        for row in range(len(out)):
-            read_point(source, row, frame, out, row * out.shape[1])
+        for first in range(0, len(out), LANES):
+            _read_points(source, frame, first, out)
 
     return points
 

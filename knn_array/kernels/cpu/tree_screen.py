@@ -10,10 +10,9 @@ from ...core.devices import HOST, Array
 from ...core.rows import Rows, scattered
 from ...core.selection import renumbered
 from ...core.threads import map_blocks, parallel_map, spans, thread_count
-from ..protocol import Candidates, Request, leaf_rows
+from ..protocol import Candidates, Request, leaf_rows, tree_variant
 from ..spaces import BOX, Space
-from .byte_screen import aligned_bytes
-from .compiling import Kernel
+from .compiling import Kernel, aligned
 from .sources import source_of
 from .tree_building import (
     BLOCK,
@@ -23,7 +22,7 @@ from .tree_building import (
     points_kernel,
     split_kernel,
 )
-from .tree_search import FAN, search_kernel
+from .tree_search import FAN, longest_run, search_kernel
 
 # Sampled rows for each leaf. More would even out the leaves, and cost more than that saves.
 SAMPLED_PER_LEAF = 6
@@ -31,13 +30,9 @@ SAMPLED_PER_LEAF = 6
 SHARED_ROWS = 1 << 14
 
 
-def _norm_name(norm: float) -> str:
-    return f"{norm:g}"
-
-
-def tree_kernels(norm: float) -> list[Kernel]:
+def tree_kernels(variant: str) -> list[Kernel]:
     builders = points_kernel, split_kernel, descend_kernel, order_kernel, fill_kernel
-    return [*(builder("") for builder in builders), search_kernel(_norm_name(norm))]
+    return [*(builder("") for builder in builders), search_kernel(variant)]
 
 
 class TreeScreen:
@@ -65,7 +60,7 @@ class TreeScreen:
         self.rows = np.full(self.starts[-1] * BLOCK, -1, np.int32)
         order_kernel("").run(homes, self.starts * BLOCK, self.rows)
 
-        self.blocks = aligned_bytes((self.starts[-1], width, 4 * BLOCK)).view(np.float32)
+        self.blocks = aligned((self.starts[-1], width, BLOCK), np.float32)
         boxes = np.empty((1 << depth, 2, width), np.float32)
         fill = fill_kernel("").run
         parallel_map(
@@ -122,16 +117,17 @@ class TreeScreen:
         if 16 * count > len(self.splits) > 64:  # neighbouring queries share leaves in the cache
             sizes = np.bincount(homes)
             order_kernel("").run(homes, np.cumsum(sizes) - sizes, order)
+            homes = homes.take(order)
 
         first_try = request.reach is None
         horizons = np.full(count, np.inf) if first_try else np.array(request.reach)
         room = k if first_try else max(k, request.room)
         found, counts = np.empty((count, room), np.int64), np.empty(count, np.int64)
-        depth = len(self.levels)
-        work = search_kernel(_norm_name(self.space.norm)).run(
+        depth, run = len(self.levels), longest_run(k, room)
+        work = search_kernel(tree_variant(self.space.norm, self.space.width)).run(
             self.blocks, self.rows, self.starts, self.boxes, self.levels, points, homes, order, k,
-            horizons, found, counts, np.empty(max(room, 2 * k) + 2 * BLOCK, np.int64),
-            np.empty(BLOCK, np.float32), np.empty((depth, FAN), np.float32),
+            horizons, found, counts, np.empty(run, np.float32), np.empty((4, run), np.int32),
+            np.empty((depth, FAN), np.float32),
             np.empty(depth, np.int64),
         )  # fmt: skip
         ids = found[:, : max(1, counts.max())]

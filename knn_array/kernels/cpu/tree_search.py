@@ -1,7 +1,7 @@
 """The kernel that searches the k-d tree, from each query's own leaf outwards.
 
-Boxes are grouped FAN to a node, so that one vector tests them all. A candidate is a key: its
-float32 score, then its place in the blocks. Such keys order alike as integers and as float64.
+Boxes are grouped FAN to a node, so that one vector tests them all. Rows that score below the
+limit join a run, and the limit is drawn in whenever the run has grown well past k.
 """
 
 from __future__ import annotations
@@ -15,19 +15,26 @@ from numba import types
 from ...core.devices import Array
 from ...core.selection import ABSENT
 from .compiling import kernel, reads, writes
-from .tree_building import BLOCK, ROW_BITS, key_of, select
-from .vectors import F32, F64, I32, Memory, Value, Variable, Vectors, lowest_bit, traced
+from .ranking import LANES, append_marked, keep_up_to, rank_all, rank_value
+from .tree_building import BLOCK
+from .vectors import F32, I8, I64, Memory, Value, Variable, Vectors, lowest_bit, traced
 
 FAN = 8
-# Up to this many keys are kept sorted. More are appended, and halved when the buffer fills.
-SORTED_KEYS = 40
-# Every score starts here, so that no key is a subnormal float64.
+BLOCKS_AT_ONCE = 8
+# Counting ranks takes quadratic time. Up to this k, it still saves more in the final sort.
+SORTED_ROWS = 320
+# Measuring this many values costs as much as drawing the limit in, which is then worth doing.
+REVIEW_WORK = 3000
+# Every score starts here, so that none is subnormal, or below a limit of 0.
 LEAST = 2.0**-100
 EVERYTHING = 2.0**120
-_EMPTY = int(np.float32(EVERYTHING).view(np.int32)) << 32
 
 
-def _score(v: Vectors, norm: str, width: Value, lanes: int, gap: Any) -> Value:
+def longest_run(k: int, room: int) -> int:
+    return max(room, 3 * k + 2) + (BLOCKS_AT_ONCE + 2) * BLOCK
+
+
+def measure(v: Vectors, norm: str, width: Value, lanes: int, gap: Any) -> Value:
     """Combine gap(j) over the features, in two chains so that their waits overlap."""
 
     def add(total: Value, x: Value) -> Value:
@@ -35,7 +42,7 @@ def _score(v: Vectors, norm: str, width: Value, lanes: int, gap: Any) -> Value:
             return v.fma(x, x, total)
         return total + v.abs(x) if norm == "1" else v.maximum(total, v.abs(x))
 
-    even, odd = Variable(v.constant(LEAST, F32, lanes)), Variable(v.constant(0, F32, lanes))
+    even, odd = Variable(v.constant(LEAST, F32, lanes)), Variable(v.constant(-0.0, F32, lanes))
     with v.loop(0, width & -2, 2) as j:
         even.set(add(even.get(), gap(j)))
         odd.set(add(odd.get(), gap(j + 1)))
@@ -44,53 +51,63 @@ def _score(v: Vectors, norm: str, width: Value, lanes: int, gap: Any) -> Value:
     return v.maximum(even.get(), odd.get()) if norm == "inf" else even.get() + odd.get()
 
 
+def box_gap(v: Vectors, low: Value, high: Value, x: Value) -> Value:
+    return v.minimum(v.maximum(x, low), high) - x
+
+
+def _read_variant(v: Vectors, variant: str, points: Memory) -> tuple[str, Value, bool]:
+    """The norm, the width, and whether the kernel is for that width alone."""
+    norm, _, few = variant.partition(" ")
+    return norm, v.constant(int(few), I64) if few else points.shape[1], bool(few)
+
+
 @traced(types.int64)
-def _score_block(
-    v: Vectors, norm: str, blocks: Memory, block: Value, points: Memory, query: Value,
-    limit: Value, scores: Memory,
+def _score_blocks(
+    v: Vectors, variant: str, blocks: Memory, rows: Memory, first: Value, stop: Value,
+    points: Memory, query: Value, limit: Value, run: list[Memory], count: Value,
 ) -> Value:  # fmt: skip
-    width = points.shape[1]
-    rows, point = blocks.at(block * width * BLOCK), points.at(query * width)
-    score = _score(v, norm, width, BLOCK, lambda j: rows.load(j * BLOCK, BLOCK) - point.load(j))
-    scores.store(0, score)
-    return (score < limit).mask()
+    (norm, width, few), held = _read_variant(v, variant, points), Variable(count)
+    point = points.at(query * width)
+    with v.loop(first, stop) as block:
+        here = blocks.at(block * width * BLOCK)
+        score = measure(
+            v, norm, width, BLOCK, lambda j: here.load(j * BLOCK, BLOCK) - point.load(j)
+        )
+        halves = [score.shuffle(range(lane, lane + LANES)) for lane in (0, LANES)]
+        masks = [(half < limit).mask() for half in halves]
+        # With few features, appending nothing is quicker than a wrong guess at this branch.
+        with v.when((masks[0] | masks[1] | int(few)) != 0):
+            for i, (mask, half) in enumerate(zip(masks, halves, strict=True)):
+                ids = rows.load(block * BLOCK + i * LANES, LANES)
+                held.set(append_marked(v, mask, half, ids, run, held.get()))
+    return held.get()
 
 
 @traced(types.int64)
 def _score_boxes(
-    v: Vectors, norm: str, boxes: Memory, node: Value, points: Memory, query: Value,
+    v: Vectors, variant: str, boxes: Memory, node: Value, points: Memory, query: Value,
     limit: Value, scores: Memory, level: Value,
 ) -> Value:  # fmt: skip
-    width = points.shape[1]
+    norm, width, _ = _read_variant(v, variant, points)
     sides, point = boxes.at(node * width * (2 * FAN)), points.at(query * width)
 
     def gap(j: Value) -> Value:
-        low, high, x = (
-            sides.load(2 * j * FAN, FAN),
-            sides.load((2 * j + 1) * FAN, FAN),
-            point.load(j),
-        )
-        return v.maximum(v.maximum(low - x, x - high), 0.0)
+        low, high = (sides.load((2 * j + side) * FAN, FAN) for side in (0, 1))
+        return box_gap(v, low, high, point.load(j).spread(FAN))
 
-    score = _score(v, norm, width, FAN, gap)
+    score = measure(v, norm, width, FAN, gap)
     scores.store(level * FAN, score)
     return (score < limit).mask()
 
 
 @traced()
-def _insert(v: Vectors, keys: Memory, count: Value, key: Value) -> None:
-    """Insert into sorted keys, dropping the last, with no branch on the data."""
-    slots, new = keys.at(0, F64), key.bits_as(F64)
-    before = Variable(v.constant(0, F64, 4))
-    with v.loop(0, count, 4) as j:
-        old = slots.load(j, 4)
-        slots.store(j, v.maximum(v.minimum(old, new), before.get().shuffle([3, 4, 5, 6], old)))
-        before.set(old)
-
-
-@traced(types.float32)
-def _score_of(v: Vectors, key: Value) -> Value:
-    return key.bits_as(I32, 2)[1].bits_as(F32)
+def _fetch(v: Vectors, tables: list[Memory], query: Value) -> None:
+    """Start fetching a later query's row of each table: queries are taken in no order."""
+    for table in tables:
+        row = table.at(0, I8).at(query * table.stride)
+        v.prefetch(row)
+        if len(table.shape) > 1:
+            v.prefetch(row.at(table.stride - 1))
 
 
 @kernel(
@@ -98,112 +115,111 @@ def _score_of(v: Vectors, key: Value) -> Value:
     reads(types.float32, 4), reads(types.int64, 1),
     reads(types.float32, 2), reads(types.uint32, 1), reads(types.int32, 1), types.int64,
     writes(types.float64, 1), writes(types.int64, 2), writes(types.int64, 1),
-    writes(types.int64, 1), writes(types.float32, 1), writes(types.float32, 2),
+    writes(types.float32, 1), writes(types.int32, 2), writes(types.float32, 2),
     writes(types.int64, 1),
 )  # fmt: skip
-def search_kernel(norm: str) -> Any:
-    squared = norm == "2"
+def search_kernel(variant: str) -> Any:
+    """The variant is a norm and, where there are few features, their number."""
+    norm, _, few = variant.partition(" ")
+    squared, fixed_width, u = norm == "2", int(few or 0), np.uint64
 
     def search(
         blocks: Array, rows: Array, starts: Array, boxes: Array, levels: Array,
         points: Array, homes: Array, order: Array, k: int,
         horizons: Array, found: Array, counts: Array,
-        keys: Array, scores: Array, box_scores: Array, waiting: Array,
+        scores: Array, scratch: Array, box_scores: Array, waiting: Array,
     ) -> int:  # fmt: skip
-        """Fill `found` with the k best, or with all within a finite horizon. Returns the work."""
-        width, room = points.shape[1], found.shape[1]
+        """Fill `found` with the k best, or with all within a finite horizon. Returns the work.
+
+        The query order[i] starts from the leaf homes[i]. u() spares a test for negative indices.
+        """
+        width, room = fixed_width or points.shape[1], found.shape[1]
         relative = 1 + (width + 8) * 2.0**-22
-        work = 0
-        for query in order:
+        ids, ranked, work = scratch[2], scratch[3], 0
+        run = scores, ids
+        for turn in range(len(order)):
+            query, later = np.int64(order[turn]), u(min(turn + 2, len(order) - 1))
+            _fetch((points, horizons, found, counts), np.int64(order[later]))
             absolute = 2.0**-40
             for j in range(width):
-                absolute += abs(points[query, j]) * 2.0**-22
-            fixed = horizons[query] < np.inf or k == 0
-            is_sorted = not fixed and k < SORTED_KEYS
-            reach = (horizons[query] + absolute) * relative
+                absolute += abs(points[u(query), j]) * 2.0**-22
+            fixed = k == 0 or horizons[u(query)] < np.inf
+            reach = (horizons[u(query)] + absolute) * relative
             limit = np.float32(min(reach * reach if squared else reach, EVERYTHING))
-            held = 0
-            if is_sorted:
-                for i in range(k + 4):
-                    keys[i] = _EMPTY
+            held, review, due = 0, room + 1 if fixed else k + 2 + k // 2, work
 
             # `node` is at `level`, where leaves are level 0; waiting[l] marks its parent's
             # children that are still to be visited, and `top` is the highest level reached.
-            node, level, top = np.int64(homes[query]), 0, 0
+            node, level, top = np.int64(homes[turn]), 0, 0
             while limit > 0:
                 if level == 0:
-                    for block in range(starts[node], starts[node + 1]):
-                        bits = _score_block(norm, blocks, block, points, query, limit, scores)
-                        work += BLOCK
-                        while bits:
-                            lane = lowest_bit(bits)
-                            bits &= bits - 1
-                            key = key_of(scores[lane], block * BLOCK + lane)
-                            if is_sorted:
-                                _insert(keys, k + 1, key)
-                            else:
-                                keys[held] = key
-                                held += 1
-                        if is_sorted:
-                            limit = _score_of(keys[k])
-                        elif fixed and held > room:
+                    first, stop = starts[u(node)], starts[u(node + 1)]
+                    work += (stop - first) * BLOCK
+                    while first < stop and limit > 0:
+                        last = min(stop, first + BLOCKS_AT_ONCE)
+                        held = _score_blocks(
+                            variant, blocks, rows, first, last, points, query, limit, run, held
+                        )
+                        first = last
+                        if fixed and held >= review:
                             limit, held = np.float32(0), 0
-                        elif not fixed and held > 2 * k:
-                            select(keys, 0, held, k)
-                            limit, held = _score_of(keys[k]), k + 1
+                        elif held >= review or (work > due and held > k + 2 + k // 8 and not fixed):
+                            spare = (k + 3) // 4 if fixed_width else k // 16
+                            limit = rank_value(scores, 0, held, k + 1, spare)
+                            held = keep_up_to(run, held, limit, k + 1 + spare)
+                            review = 2 * k + 2 + min(k, BLOCK)
+                            due = work + REVIEW_WORK // width + 2 * k
                 else:
                     level -= 1
-                    waiting[level] = _score_boxes(
-                        norm, boxes, levels[level] + node, points, query, limit, box_scores, level
+                    below = levels[u(level)] + node
+                    waiting[u(level)] = _score_boxes(
+                        variant, boxes, below, points, query, limit, box_scores, level
                     )
                     node *= FAN
                     work += 2 * FAN
                 while level < len(levels):
                     if level == top:
-                        waiting[level] = ~(1 << (node & (FAN - 1))) & _score_boxes(
-                            norm,
-                            boxes,
-                            levels[level] + (node >> 3),
-                            points,
-                            query,
-                            limit,
-                            box_scores,
-                            level,
+                        parent = levels[u(level)] + (node >> 3)
+                        waiting[u(level)] = ~(1 << (node & (FAN - 1))) & _score_boxes(
+                            variant, boxes, parent, points, query, limit, box_scores, level
                         )
                         top += 1
-                    if waiting[level] == 0:
+                    if waiting[u(level)] == 0:
                         node >>= 3
                         level += 1
                         continue
-                    child = lowest_bit(waiting[level])
-                    waiting[level] &= waiting[level] - 1
-                    if box_scores[level, child] < limit:
+                    child = lowest_bit(waiting[u(level)])
+                    waiting[u(level)] &= waiting[u(level)] - 1
+                    if box_scores[u(level), u(child)] < limit:
                         node = node & -FAN | child
                         break
                 if level == len(levels):
                     break
 
-            if is_sorted:
-                held = k
-                while held and keys[held - 1] == _EMPTY:
-                    held -= 1
-            elif not fixed and held > k:
-                select(keys, 0, held, k)
-                limit, held = _score_of(keys[k]), k
-            for i in range(held):
-                found[query, i] = rows[keys[i] & ROW_BITS]
-            counts[query] = held
+            if not fixed and held > k and (k > SORTED_ROWS or 4 * held > 5 * k + 8 * BLOCK):
+                limit = rank_value(scores, 0, held, k + 1, 0)
+                held = keep_up_to(run, held, limit, k + 1 if k <= SORTED_ROWS else k)
+            if fixed or k > SORTED_ROWS:
+                for i in range(u(held)):
+                    found[u(query), i] = ids[i]
+            else:
+                rank_all(scores, held, scratch, ranked)
+                if held > k:
+                    limit, held = scores[u(ranked[u(k)])], k
+                for i in range(u(held)):
+                    found[u(query), i] = ids[u(ranked[i])]
+            counts[u(query)] = held
             if limit == 0:
-                horizons[query] = -np.inf
+                horizons[u(query)] = -np.inf
             elif not fixed and limit < EVERYTHING:
                 edge = math.sqrt(limit) if squared else limit
-                horizons[query] = edge / relative - absolute
+                horizons[u(query)] = edge / relative - absolute
         longest = 1
         for held in counts:
             longest = max(longest, held)
-        for query in range(len(counts)):
-            for i in range(counts[query], longest):
-                found[query, i] = ABSENT
+        for row in range(len(counts)):
+            for i in range(counts[row], longest):
+                found[row, i] = ABSENT
         return work
 
     return search

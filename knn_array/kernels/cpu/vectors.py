@@ -90,6 +90,12 @@ class Value:
         second = self if other is None else other
         return Value(self.v, self.v.builder.shuffle_vector(self.llvm, second.llvm, mask))
 
+    def permuted(self, lanes: Value) -> Value:
+        """Like `shuffle`, by lanes that are known only at run time."""
+        pick = self.v.builder.extract_element
+        chosen = (pick(self.llvm, lanes[i].llvm) for i in range(lanes.lanes))
+        return self.v.pack([Value(self.v, item) for item in chosen])
+
     def spread(self, lanes: int) -> Value:
         if self.lanes or not lanes:
             return self
@@ -225,6 +231,14 @@ class Vectors:
 
     def minimum(self, a: Value, b: Any) -> Value:
         return self.where(a < b, a, b)
+
+    def count_bits(self, bits: Value) -> Value:
+        return Value(self, self.builder.ctpop(bits.llvm))
+
+    def table(self, name: str, values: Sequence[int], dtype: Any) -> Memory:
+        module, content = self.builder.module, ir.Constant.literal_array(list(map(dtype, values)))
+        stored = module.globals.get(name) or cgutils.global_constant(module, name, content)
+        return Memory(self, stored, dtype)
 
     def prefetch(self, memory: Memory) -> None:
         flags = (self.constant(flag, I32) for flag in (0, 3, 1))  # read, keep, data
