@@ -78,9 +78,10 @@ def encode(labels: Array, place: Place) -> tuple[Classes, Array]:
         codes = np.fromiter(map(position.__getitem__, labels.flat), np.int64, labels.size)
     elif source.is_host and labels.dtype.kind in "iu" and _are_small(labels):
         small = labels.astype(np.int64, copy=False).reshape(-1)
-        seen = np.bincount(small) > 0
+        seen = np.bincount(small[:: 1 + small.size // 1024], minlength=small.max() + 1) > 0
+        seen = seen if seen.all() else np.bincount(small) > 0
         values = np.flatnonzero(seen).astype(labels.dtype.newbyteorder("="))
-        codes = (np.cumsum(seen) - 1).take(small)
+        codes = small.copy() if seen.all() else (np.cumsum(seen) - 1).take(small)
     else:
         with source.active():
             values, codes = xp.unique_inverse(xp.reshape(labels, (-1,)))
@@ -94,7 +95,7 @@ def encode(labels: Array, place: Place) -> tuple[Classes, Array]:
 
 
 def _are_small(labels: Array) -> bool:
-    return bool(labels.size and labels.min() >= 0 and labels.max() <= labels.size)
+    return bool(labels.size and 0 <= np.bitwise_or.reduce(labels, axis=None) <= 2 * labels.size)
 
 
 def _sorted_objects(distinct: set[Any]) -> Array:

@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -125,7 +125,9 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         helpers.extend(_process.pool.submit(work) for _ in range(workers - 1))
     try:
         work()
-        wait([helper for helper in helpers if not helper.cancel()])
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
     finally:
         stop.set()
     if errors:

@@ -71,7 +71,10 @@ class Space:
         if metric.weights is not None and not self.lifts:
             weights = metric.weights ** (1.0 if math.isinf(metric.norm) else 1 / metric.norm)
         weights = self.place.put(weights)
-        extents = np.sort(HOST.put(xp.max(xp.abs(points - self.centre) * weights, axis=1)))
+        gaps = points - self.centre
+        if metric.weights is not None:
+            gaps *= weights
+        extents = np.sort(HOST.put(xp.maximum(xp.max(gaps, axis=1), -xp.min(gaps, axis=1))))
         typical = float(extents[count // 2] or extents[-1] or 1.0)
         self.scale = 2.0 ** min(max(-math.frexp(typical)[1], -500), 500)
         self.factors = weights * self.scale

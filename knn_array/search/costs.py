@@ -114,7 +114,7 @@ def code_scan(job: Job, width: int, size: int, surplus: float) -> Cost:
 
 def guided(job: Job, plain: Cost, row_bytes: int, share: float, sketched: bool) -> Cost:
     """A scan of codes that visits only a share of the blocks."""
-    tests = 2500 + job.references * min(0.12, 0.012 + row_bytes / 1000 * sketched)
+    tests = 1200 + job.references * min(0.12, 0.008 + row_bytes / 1000 * sketched)
     saving = (1 - share) * _code_pass(job, row_bytes)
     cost = plain.plus(Cost(1e-3 + job.references * 100 * NS, 150e-6, tests * NS - saving))
     return cost.plus(projection(job, 15, on_host=True)) if sketched else cost
@@ -156,6 +156,6 @@ def tree_visits(job: Job, leaf: int) -> float:
 
 
 def tree(job: Job, visits: float) -> Cost:
-    walk = visits * (job.width * 0.07 + 0.5) + 200 + job.width + min(30, 8 + job.k / 20) * job.k
+    walk = visits * (job.width * 0.09 + 0.35) + 200 + job.width + min(30, 8 + job.k / 20) * job.k
     build = 400e-6 + job.references * (job.width * 2.0 + 50) * NS
-    return Cost(build, 50e-6, walk * NS + _refine(job, True, job.k) / 2)
+    return Cost(build, 50e-6, (walk - 18 * job.k) * NS + _refine(job, True, job.k))

@@ -38,13 +38,20 @@ def byte_kernels(name: str) -> list[Kernel]:
     return [encode_kernel(name), scan_kernel(name)]
 
 
+def _numbered(shape: tuple[int, ...]) -> Array:
+    return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+
+
 def _scattered_panels(count: int, members: Array | None, lanes: int) -> tuple[Array, Array]:
     """Panels of rows that lie far apart, and an order in which any prefix is a fair sample."""
     count = count if members is None else len(members)
     panels = -(-count // lanes)
-    ids = np.full(panels * lanes, -1)
-    ids[:count] = np.arange(count) if members is None else members
-    return np.ascontiguousarray(ids.reshape(lanes, panels).T), scattered(HOST, panels, panels)
+    ids = np.arange(panels, dtype=np.int32)[:, None] + np.arange(lanes, dtype=np.int32) * panels
+    if members is not None:
+        ids = np.where(ids < count, members.take(ids, mode="clip"), -1).astype(np.int32)
+    else:
+        ids.T.flat[count:] = -1
+    return ids, scattered(HOST, panels, panels)
 
 
 @functools.lru_cache(maxsize=256)
@@ -110,7 +117,7 @@ class ByteScreen:
             rows, chosen = references, ids[part]
             if converted:
                 rows = space.lift(rows[np.maximum(chosen, 0).ravel()], as_queries=False)
-                chosen = np.where(chosen < 0, -1, np.arange(chosen.size).reshape(chosen.shape))
+                chosen = np.where(chosen < 0, -1, _numbered(chosen.shape))
             self._encode(rows, chosen, blocks[part], False, self.codes, self.stats)
 
         map_blocks(encode, panels, lanes * references.width // (1 if converted else 2), True)
@@ -147,7 +154,7 @@ class ByteScreen:
             self.steps + self.segments,
             self.tile.group,
         )
-        ids = np.minimum(np.arange(blocks * LANES), len(lifted) - 1).reshape(blocks, LANES)
+        ids = np.minimum(_numbered((blocks, LANES)), len(lifted) - 1)
         codes = np.empty((blocks, length, LANES, group), np.uint8)
         stats = np.empty((STATS, blocks * LANES), np.float32)
         self._encode(lifted, ids, np.arange(blocks), True, codes, stats)

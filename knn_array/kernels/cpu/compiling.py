@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import math
@@ -32,9 +33,10 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> Any:
     """An empty array that starts on a cache line, so that no vector load straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
+    return np.ndarray(shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % 64)
 
 
+@functools.cache
 def target() -> tuple[str, str, str]:
     """The triple, CPU name and features that Numba compiles for."""
     triple, name, features = cpu_target.target_context.codegen().magic_tuple()

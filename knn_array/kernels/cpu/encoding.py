@@ -20,7 +20,7 @@ from ...core.devices import Array
 from .compiling import kernel, reads, writes
 from .sources import FRAME, LANES, SOURCE, each_coordinate, rows_ahead
 from .tiles import TILES, Tile, segment_length
-from .vectors import F32, F64, I32, Memory, Value, Variable, Vectors, traced
+from .vectors import F32, F64, I32, I64, Memory, Value, Variable, Vectors, traced
 
 SCALE, SQUARE, RESIDUAL, STATS = 0, 1, 2, 3
 # Keeps 1 / scale within float32 for a row at the centre.
@@ -130,7 +130,7 @@ def _encode(
 ) -> None:  # fmt: skip
     lanes, dwords = ids.shape[1], TILES[name].group // 4
     later = v.minimum(position + rows_ahead(v, source), ids.shape[0] * lanes - LANES)
-    rows, upcoming = ids.load(position, LANES), ids.load(later, LANES)
+    rows, upcoming = (ids.load(first, LANES).to(I64) for first in (position, later))
     each_coordinate(
         v, source, frame, v.maximum(rows, 0), v.maximum(upcoming, 0),
         lambda j, x: columns.store(j * LANES, x),
@@ -147,7 +147,7 @@ def _encode(
 
 
 @kernel(
-    *SOURCE, *FRAME, reads(types.int64, 2), reads(types.int64, 1), types.int64, types.boolean,
+    *SOURCE, *FRAME, reads(types.int32, 2), reads(types.int64, 1), types.int64, types.boolean,
     writes(types.float32, 1), writes(types.uint8, 4), writes(types.float32, 2),
 )  # fmt: skip
 def encode_kernel(name: str) -> Any:

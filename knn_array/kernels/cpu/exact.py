@@ -28,6 +28,7 @@ from .vectors import F64, I8, I64, Memory, Value, Variable, Vectors, traced
 
 TILE_ROWS = 4  # queries that share one read of them, in the dense form
 PANEL_ELEMENTS = 1 << 14  # references turned on their side at once: they stay in the L2 cache
+WIDENED_ELEMENTS = 1 << 16  # of the queries, at once: they stay in the L2 cache
 CALL_ELEMENTS = 1 << 29  # work between two chances to be interrupted
 _NO_WEIGHTS = np.empty(0)
 
@@ -175,9 +176,8 @@ class CompiledArithmetic:
     def pairs(self, queries: Rows, references: Rows, ids: Array) -> Array:
         out = np.empty(ids.shape)
         native, row_elements = is_native(references), ids.shape[1] * references.width
-        for rows in spans(
-            len(ids), (CALL_ELEMENTS // 4 if native else BLOCK_ELEMENTS) // row_elements
-        ):
+        step = (CALL_ELEMENTS // 4 if native else BLOCK_ELEMENTS) // row_elements
+        for rows in spans(len(ids), min(step, WIDENED_ELEMENTS // references.width)):
             checkpoint()
             chosen, table = (
                 np.array(ids[rows], order="C", copy=None if native else True),

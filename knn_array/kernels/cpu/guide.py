@@ -104,7 +104,7 @@ class Guide:
         """Row numbers, `lanes` to a panel and padded with -1, and each block's first panel."""
         edges = np.cumulative_sum(-(-self.sizes // lanes), include_initial=True)
         padding = edges[:-1] * lanes - (np.cumsum(self.sizes) - self.sizes)
-        ids = np.full(edges[-1] * lanes, -1)
+        ids = np.full(edges[-1] * lanes, -1, np.int32)
         ids[np.arange(len(self.ids)) + np.repeat(padding, self.sizes)] = self.ids
         return ids.reshape(-1, lanes), edges
 

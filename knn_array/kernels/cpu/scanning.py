@@ -72,7 +72,7 @@ def _review(is_dot: bool, rank: int, query: Any, state: Any) -> None:
 
 
 @kernel(
-    reads(types.uint8, 4), reads(types.float32, 2), reads(types.int64, 1),
+    reads(types.uint8, 4), reads(types.float32, 2), reads(types.int32, 1),
     reads(types.uint8, 3), reads(types.float32, 2),
     reads(types.int64, 2), GUIDE, types.float64, reads(types.float64, 1), reads(types.int64, 1),
     writes(types.float64, 1), writes(types.float32, 3), writes(types.int32, 2),

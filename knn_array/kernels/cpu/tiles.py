@@ -6,7 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .compiling import target
+from .sources import CACHE_LINE
 from .vectors import I8, I16, I32, I64, Memory, Value, Variable, Vectors, shaped, traced
+
+PREFETCH_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,9 @@ def _segment(
     totals = [[Variable(value.spread(size // 4)) for _ in range(tile.vectors)] for value in starts]
     with v.loop(first, stop) as step:
         here = panel.at(step * (tile.vectors * size))
+        if len(queries) == 1:  # one query waits for memory, so fetch more than the hardware would
+            for line in range(0, tile.vectors * size, CACHE_LINE):
+                v.prefetch(here.at(PREFETCH_BYTES + line))
         references = [here.load(i * size, size) for i in range(tile.vectors)]
         for codes, row in zip(queries, totals, strict=True):
             query = codes.load(step).spread(tile.lanes).bits_as(I8, size)
