@@ -259,6 +259,7 @@ def knn_classify(
         raise ValueError(f"labels has shape {labels.shape}; pass one label for each reference.")
     check_lengths(fitted.count, labels.shape[0], "labels")
     classes, codes = encode(labels, place)
+    want = want._replace(as_set=votes.ignores_order(weights, tie_break))
 
     def classify(found: Neighbors) -> tuple[Array]:
         weighed = votes.neighbour_weights(place, found.distances, weights, temperature)

@@ -2,6 +2,7 @@
 
 import math
 
+import numba
 import numpy as np
 import oracle
 import pytest
@@ -20,12 +21,13 @@ from knn_array.kernels import portable
 from knn_array.kernels.cpu import guide
 from knn_array.kernels.cpu.byte_screen import ByteScreen
 from knn_array.kernels.cpu.guide import Guide
+from knn_array.kernels.cpu.ranking import rank_value
 from knn_array.kernels.cpu.tiles import TILES, runnable_tiles
 from knn_array.kernels.cpu.tree_screen import TreeScreen
 from knn_array.kernels.cpu.vectors import Vectors
 from knn_array.kernels.projection import ProjectedSpace, sketch_of
 from knn_array.kernels.protocol import Request
-from knn_array.kernels.spaces import space_for
+from knn_array.kernels.spaces import UNCLIPPED, space_for
 from knn_array.search.cascade import Cascade
 
 METRICS = {2: ["euclidean", "cosine", "inner_product"], 1: ["manhattan"], math.inf: ["chebyshev"]}
@@ -46,10 +48,8 @@ def searched(build, place, metric, references, queries, k, room, radius=False, s
         [HOST.put(space.reach(place.put(column), asked)) for column in np.sort(distances).T], 1
     )
     order, kth = np.argsort(distances, kind="stable"), reach[:, min(k, len(references)) - 1]
-    request = (
-        Request(0, place.put(kth), room, 1 << 24) if radius else Request(k, None, room, 1 << 24)
-    )
-    ids, horizon, floors = (
+    request = Request(0 if radius else k, place.put(kth) if radius else None, room, 1 << 24)
+    ids, horizon, floors, _ = (
         None if a is None else HOST.put(a)
         for a in build(space, rows, None).candidates(asked, request)
     )
@@ -118,6 +118,46 @@ def test_the_largest_codes_do_not_overflow(name, width, rng):
 @pytest.mark.parametrize("norm", METRICS)
 def test_tree(norm):
     holds(lambda *arguments: TreeScreen(*arguments, leaf=4), HOST, norm, widest=12)
+
+
+@pytest.mark.parametrize("name", [*runnable_tiles("dot"), *runnable_tiles("words"), "tree"])
+@settings(max_examples=150)
+@given(problem=problems(300, 150), far=st.booleans(), data=st.data())
+def test_floors_and_ceilings_bracket_each_candidate(name, problem, far, data):
+    references, queries, k = problem
+    metrics = ["euclidean", "manhattan", "chebyshev"] if name == "tree" else ["euclidean"]
+    metric = data.draw(st.sampled_from(metrics))
+    if far and float(np.abs(queries).max()) < 1e100:  # both are clipped to the same corner
+        references, queries = np.vstack([references, queries * 1e15]), queries * 2e15
+    measure = Measure(resolve_metric(metric, 2, None, references.shape[1]), HOST)
+    rows, asked = measure.prepare(references), measure.prepare(queries)
+    space = space_for(measure.metric, rows, None)
+    screen = (
+        TreeScreen(space, rows, None) if name == "tree" else ByteScreen(space, rows, None, name)
+    )
+    ids, _, floors, ceilings = screen.candidates(
+        asked, Request(k, None, 900, 1 << 24, bracket=True)
+    )
+    present = ids != ABSENT
+    true = np.take_along_axis(oracle.distances(queries, references, metric), ids * present, 1)
+    true = np.where(present, true * space.scale, np.inf)
+    assert np.all(floors <= true)
+    assert np.all((true <= ceilings) | (ceilings >= UNCLIPPED))
+
+
+@given(st.integers(0, 2**32), st.sampled_from([2, 30, 10**6]))
+@settings(max_examples=300)
+def test_ranking_a_run(seed, levels):
+    rng = np.random.default_rng(seed)
+    count = int(np.exp(rng.uniform(0, 6)))
+    run = rng.integers(0, levels, count + 32).astype(np.float32)
+    rank, spare = int(rng.integers(1, count + 1)), int(rng.choice([0, 3]))
+    assert ranked(run, count, rank, spare) in np.sort(run[:count])[rank - 1 : rank + spare]
+
+
+@numba.njit
+def ranked(run, count, rank, spare):
+    return rank_value(run, 0, count, rank, spare)
 
 
 @pytest.mark.parametrize("fine", [False, True])
@@ -200,6 +240,7 @@ def test_gpu_screens(gpu, norm):
     [
         ("k-d tree", "euclidean", 3, "tuned"),
         ("byte", "euclidean", 64, "tuned"),
+        ("word", "euclidean", 2000, "tuned"),
         ("byte", "manhattan", 64, "tuned"),
         ("byte", "euclidean", 3, "brute"),
         ("portable", "cosine", 64, "portable"),
@@ -208,9 +249,10 @@ def test_gpu_screens(gpu, norm):
 def test_the_planned_screen_settles_ordinary_data(
     monkeypatch, rng, route, metric, width, algorithm
 ):
-    if route == "byte" and not runnable_tiles("dot"):
-        pytest.skip("this CPU has no byte kernel")
-    references, queries = rng.standard_normal((20_000, width)), rng.standard_normal((1000, width))
+    if route in ("byte", "word") and not runnable_tiles("words"):
+        pytest.skip("this CPU has no such kernel")
+    references = rng.standard_normal((min(20_000, 2_000_000 // width), width))
+    queries = rng.standard_normal((1000, width))
     ka.kneighbors(rng.random((9000, 64)), rng.random((99, 64)), 5, algorithm="tuned")
     monkeypatch.delattr(Cascade, "_directly")
     model = ka.NearestNeighbors(metric=metric, algorithm=algorithm).fit(references)

@@ -116,6 +116,8 @@ def check_values(values: Array, name: str, limit: float, allow_nan: bool = False
             return
         if values.dtype.itemsize == 2:  # NumPy compares float16 one value at a time
             values = values.astype(np.float32)
+        if values.size >= 1 << 14 and values.shape[-1] >= 48 and _is_short(values, limit):
+            return
         if allow_nan:
             values = np.where(np.isnan(values), 0, values)
         peak = max(float(values.max()), -float(values.min()))
@@ -134,6 +136,14 @@ def check_values(values: Array, name: str, limit: float, allow_nan: bool = False
             f"{name} holds a value of magnitude {peak:.3g}, and above {limit:.3g} distances "
             "would overflow float64; rescale the data."
         )
+
+
+def _is_short(rows: Array, limit: float) -> bool:
+    """One pass of BLAS, which is quicker than finding both extremes, clears ordinary rows."""
+    if rows.dtype not in (np.float32, np.float64) or rows.strides[-1] != rows.itemsize:
+        return False
+    with np.errstate(all="ignore"):
+        return math.sqrt(np.vecdot(rows, rows).max()) < limit / 2
 
 
 def checked(values: Array, name: str, limit: float, allow_nan: bool, *, copy: bool) -> Array:

@@ -29,6 +29,11 @@ def check_weighting(weights: Any, temperature: Any, metric: str = "") -> None:
         )
 
 
+def ignores_order(weights: Any, tie_break: str) -> bool:
+    """Whether a vote only counts labels, so that it needs no order and no distances."""
+    return (weights is None or weights == "uniform") and tie_break == "smallest"
+
+
 def neighbour_weights(
     place: Place, distances: Array, weights: Any, temperature: float, counted: Array | None = None
 ) -> Array | None:

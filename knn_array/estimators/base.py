@@ -187,6 +187,7 @@ class NeighborsBase(BaseEstimator):
         if is_dask(queries) or model.searcher.is_sharded:
             from ..search.shards import answer_lazily
 
+            want = want._replace(as_set=False)  # shards are merged by distance
             return answer_lazily(
                 model.searcher, model.targets, queries, origin, want, settings, reduce
             )

@@ -13,6 +13,7 @@ from ..core.devices import HOST, Array
 from ..core.labels import as_labels
 from ..core.validation import as_weights, check_lengths, check_option
 from ..search.batches import Searcher
+from ..search.request import Want
 from .base import Fitted
 from .searches import KSearch, RadiusSearch, to_host
 from .supervised import Supervised
@@ -73,6 +74,13 @@ class Classifier(ClassifierMixin, Supervised):
             self.weights, self.temperature, isinstance(self, RadiusSearch), self.tie_break, outliers
         )
 
+    def _voters(self, X: Any) -> Want:
+        k, radius, _ = self._want(X is None)
+        targets = self._model.targets
+        assert targets is not None
+        counted = votes.ignores_order(self.weights, self.tie_break) and not targets.are_weighted
+        return Want(k, radius, as_set=counted and k is not None)
+
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Add rows. The answers equal those of one fit on all of them; new labels are welcome.
 
@@ -84,11 +92,11 @@ class Classifier(ClassifierMixin, Supervised):
 
     def predict(self, X: Any) -> Array:
         """Each query's label. With X=None, each fitted row's, with that row left out."""
-        return self._answer(X, self._want(X is None), self._voting().labels, 1024)[0]
+        return self._answer(X, self._voters(X), self._voting().labels, 1024)[0]
 
     def predict_proba(self, X: Any) -> Any:
         """Each class's share of the votes, in the order of `classes_`; a list for many outputs."""
-        want = self._want(X is None)
+        want = self._voters(X)
         columns = sum(map(len, self.classes_)) if self.outputs_2d_ else len(self.classes_)
         shares = self._answer(X, want, self._voting().probabilities, 32 * columns)
         return shares if self.outputs_2d_ else shares[0]

@@ -133,6 +133,10 @@ class Targets:
         self.outputs = chunks[0].columns.shape[0]
         self._placed: dict[Place, Placed] = {}
 
+    @property
+    def are_weighted(self) -> bool:
+        return self.class_weight is not None or any(c.weights is not None for c in self.chunks)
+
     def extended(self, more: Targets) -> Targets:
         if (more.outputs, more.flat) != (self.outputs, self.flat):
             raise ValueError(

@@ -19,21 +19,23 @@ class Request(NamedTuple):
     room: int  # the most candidates worth returning for one query
     memory: int  # bytes for temporaries
     shares: int = 1  # threads that may divide the references between them
+    bracket: bool = False  # asks for floors and ceilings, where a screen can prove both
 
 
 class Candidates(NamedTuple):
     ids: Array  # (queries, any width), padded with ABSENT
     horizon: Array  # `ids` holds every row whose distance has a reach of this or less
     floors: Array | None = None  # a lower bound on each candidate's distance in the space
+    ceilings: Array | None = None  # an upper bound, if it is below spaces.UNCLIPPED
 
 
 def united(parts: Sequence[Candidates]) -> Candidates:
     """Of the same queries, from disjoint shares of the references."""
     if len(parts) == 1:
         return parts[0]
-    xp, (ids, horizons, floors) = place_of(parts[0].ids).xp, zip(*parts, strict=True)
-    lowest = None if floors[0] is None else xp.concat(floors, axis=1)
-    return Candidates(xp.concat(ids, axis=1), functools.reduce(xp.minimum, horizons), lowest)
+    xp, (ids, horizons, *bounds) = place_of(parts[0].ids).xp, zip(*parts, strict=True)
+    joined = (None if bound[0] is None else xp.concat(bound, axis=1) for bound in bounds)
+    return Candidates(xp.concat(ids, axis=1), functools.reduce(xp.minimum, horizons), *joined)
 
 
 class Screen(Protocol):

@@ -16,6 +16,9 @@ from ..core.threads import map_blocks
 # Coordinates are clipped to this box, so that float32 holds their squares. Clipping never
 # lengthens a distance, so lower bounds stay true.
 BOX = 2.0**32
+# A ceiling allows for rounding in proportion to the coordinates, so one below this shows that
+# neither row was clipped.
+UNCLIPPED = 2.0**9
 # Rows that place the centre and the scale. Neither has to be accurate.
 SAMPLE = 108
 # Lengths are raised to this before they divide, because shorter ones may have underflowed.
@@ -30,6 +33,13 @@ def sample_rows(rows: Rows) -> int:
 def screen_norm(p: float) -> float:
     """The norm, of the three that screens know, that bounds the p-norm best."""
     return p if p in (1.0, math.inf) else 1.0 if p < 1 else 2.0
+
+
+def is_faithful(metric: Metric) -> bool:
+    """Whether the metric rises with the distance in its space, so that ceilings there rank rows."""
+    return (
+        metric.lift is None and metric.norm is not None and metric.norm == screen_norm(metric.norm)
+    )
 
 
 def _middle(xp: Any, points: Array) -> Array:
@@ -131,6 +141,11 @@ class Space:
     def reach(self, distances: Array, queries: Rows) -> Array:
         with np.errstate(over="ignore"):
             return self._radius(distances, queries) * (self.stretch * self.scale)
+
+    def clear_of(self, floors: Array, queries: Rows) -> Array:
+        """For a faithful metric: a row with a lower ceiling is nearer than any at these floors."""
+        underflow = self.reach(self.place.full(len(queries), 0.0), queries)
+        return self.place.xp.minimum(floors, UNCLIPPED) * (1 - 1e-6) - 4 * underflow
 
     def _radius(self, distances: Array, queries: Rows) -> Array:
         xp, metric = self.place.xp, self.metric

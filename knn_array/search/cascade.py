@@ -21,7 +21,9 @@ from ..core.threads import spans
 from ..kernels.portable import PortableScreen
 from ..kernels.protocol import Request, Screen
 from .direct import search_directly
+from .duplicates import distinct
 from .index import Design, Index
+from .membership import nearest_set
 from .planner import Plan
 from .request import ENTRY_BYTES, Want
 
@@ -31,6 +33,8 @@ PILOT = 8
 WIDEST_SHARE = 1 / 12
 # Unsettled queries that justify a search for duplicates, which costs about as much as they do.
 STUBBORN = 16
+# So do retries that have had room for this many candidates for each reference.
+RETRIED_PER_ROW = 8
 # Queries that justify a finer screen, with portable and with compiled direct distances.
 WORTH_FINER = {False: 4, True: 48}
 
@@ -44,6 +48,15 @@ class Cascade:
         self.references = index.prepare(plan.tuned)
 
     def search(self, values: Array) -> Neighbors:
+        if not self.plan.repeats:
+            return self._search(values)
+        gather = self.place.gather
+        chosen, owners = distinct(Rows(self.place, values), self.measure.backend)
+        found = self._search(gather(values, chosen))
+        self.want.check_width(values.shape[0], found.indices.shape[1], self.memory)
+        return Neighbors(*(gather(self.place.compact(array), owners) for array in found))
+
+    def _search(self, values: Array) -> Neighbors:
         queries, xp, want = self.measure.prepare(values), self.place.xp, self.want
         blanks = queries.blank is not None or self.references.blank is not None
         if self.plan.route.screen is None or (blanks and want.k is None and want.radius >= 1):
@@ -100,11 +113,15 @@ class Cascade:
         """(screen, room, whether to forget the distances found so far), cheapest first."""
         index, plan, k = self.index, self.plan, self.want.k
         if k is not None:
+            index.retried += len(unsettled()) * plan.room
+            if index.retried >= RETRIED_PER_ROW * index.count:
+                index.find_copies(plan.tuned)
+            known = index.copies_for(k)
             yield self._primary(), 2 * plan.room, False
             index.stubborn += len(unsettled())
             if index.stubborn >= STUBBORN:
                 index.find_copies(plan.tuned)
-            if index.copies_for(k) is not None:
+            if index.copies_for(k) != known:
                 yield self._primary(), 2 * plan.room, False
         room, widest = 2 * plan.room, int(index.count * WIDEST_SHARE)
         while room < widest:
@@ -147,8 +164,11 @@ class Cascade:
     ) -> tuple[Neighbors, Array]:
         place, xp, k, space = self.place, self.place.xp, self.want.k, screen.space
         reach = None if bound is None else space.reach(bound, queries)
-        request = Request(k or 0, reach, room, self.memory // self.plan.shares, self.plan.shares)
-        ids, horizon, floors = screen.candidates(queries, request)
+        shares, bracket = self.plan.shares, self.plan.as_set and bound is None
+        request = Request(k or 0, reach, room, self.memory // shares, shares, bracket)
+        ids, horizon, floors, ceilings = candidates = screen.candidates(queries, request)
+        if k is not None and ceilings is not None:
+            return nearest_set(self.measure, space, queries, self.references, candidates, k)
         if k is None:
             distances = self.measure.pairs(queries, self.references, ids)
             within = kept(place, distances, ids, (distances <= self.want.radius) & (ids != ABSENT))

@@ -18,6 +18,7 @@ WORTH_THREADS = 250e-6
 GLANCE = 1e-3
 # With fewer queries than this, a scan waits for memory instead of arithmetic.
 FEW = 8
+CACHED_VALUES = 1 << 19
 
 
 class Job(NamedTuple):
@@ -26,6 +27,7 @@ class Job(NamedTuple):
     queries: int  # in one call
     k: int  # or the expected number within a radius
     effort: float  # of one term of the metric, where Euclidean is 1
+    as_set: bool = False  # whether the neighbours may come without order or distances
 
 
 class Glance(NamedTuple):
@@ -60,8 +62,28 @@ def _read_once(job: Job, nanoseconds: float) -> float:
 
 
 def _refine(job: Job, tuned: bool, candidates: float) -> float:
-    each = job.width * job.effort * (0.3 if tuned else 3.0) + (30 if tuned else 90)
+    read = 0.17 if job.references * job.width < CACHED_VALUES else 0.3
+    each = job.width * job.effort * (read if tuned else 3.0) + (22 if tuned else 90)
     return min(candidates, job.references) * each * NS
+
+
+def _settling_set(job: Job, surplus: float) -> float:
+    """Rounding brings in about as many candidates as it leaves in doubt among the k."""
+    doubtful = job.k * min(surplus, 3 * (surplus - 1))
+    sorting = 150e-6 / job.queries + (600 + 8 * job.k * surplus) * NS
+    return sorting + _refine(job, True, doubtful + min(8, 6 * doubtful))
+
+
+def settles_set(job: Job, surplus: float) -> bool:
+    return job.as_set and _settling_set(job, surplus) < 0.7 * _refine(
+        job, True, job.k * surplus + 4
+    )
+
+
+def _finish(job: Job, surplus: float, brackets: bool) -> float:
+    if brackets and settles_set(job, surplus):
+        return _settling_set(job, surplus)
+    return _refine(job, True, job.k * surplus + 4)
 
 
 def direct(job: Job, tuned: bool) -> Cost:
@@ -103,13 +125,13 @@ def _code_pass(job: Job, row_bytes: int) -> float:
     return job.references * each * NS
 
 
-def code_scan(job: Job, width: int, size: int, surplus: float) -> Cost:
+def code_scan(job: Job, width: int, size: int, surplus: float, brackets: bool) -> Cost:
     candidates = min(job.k * surplus + 1, job.references)
     reviews = 1 + math.log2(max(1, job.references / 1024))
     keeping = 200 * (1 + reviews) + width + 15 * candidates**0.9 * (4 + reviews)
     build = 200e-6 + job.references * (width * (0.35 + 0.15 * size) + 25) * NS
     scan = _code_pass(job, width * size)
-    return Cost(build, 120e-6, scan + keeping * NS + _refine(job, True, candidates + 3))
+    return Cost(build, 120e-6, scan + keeping * NS + _finish(job, surplus, brackets))
 
 
 def guided(job: Job, plain: Cost, row_bytes: int, share: float, sketched: bool) -> Cost:
@@ -156,6 +178,6 @@ def tree_visits(job: Job, leaf: int) -> float:
 
 
 def tree(job: Job, visits: float) -> Cost:
-    walk = visits * (job.width * 0.09 + 0.35) + 200 + job.width + min(30, 8 + job.k / 20) * job.k
+    walk = visits * (job.width * 0.09 + 0.35) + 200 + job.width + min(20, job.k / 20) * job.k
     build = 400e-6 + job.references * (job.width * 2.0 + 50) * NS
-    return Cost(build, 50e-6, (walk - 18 * job.k) * NS + _refine(job, True, job.k))
+    return Cost(build, 50e-6, walk * NS + _finish(job, 1.0, brackets=True))

@@ -54,6 +54,7 @@ class Index:
         self.plans: dict[Hashable, Any] = {}
         self.served = 0  # queries so far, over which a screen's cost can be spread
         self.stubborn = 0  # queries that a screen could not settle
+        self.retried = 0  # the room given to queries that needed a second attempt
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
         if key not in self.built:
@@ -112,7 +113,8 @@ class Index:
         """How many copies of a row a search must keep, or None if that is no known gain."""
         if k is None or "copy numbers" not in self.built:
             return None
-        copies = 1 << (k - 1).bit_length()
+        step = 1 << max(0, k.bit_length() - 3)  # similar values of k share a screen
+        copies = -(-k // step) * step
         xp, numbers = self.place.xp, self.built["copy numbers"]
         many = self.once(("many", copies), lambda: bool(xp.max(numbers) >= 2 * copies + 16))
         return copies if many else None

@@ -13,7 +13,7 @@ from ..core.rows import Rows
 from ..core.threads import thread_count
 from ..kernels.cuda.trust import kernels_on
 from ..kernels.protocol import leaf_rows, tree_variant
-from ..kernels.spaces import screen_norm
+from ..kernels.spaces import is_faithful, screen_norm
 from . import costs, probes
 from .components import MOST_COMPONENTS
 from .costs import Cost, Job
@@ -58,6 +58,8 @@ class Plan(NamedTuple):
     room: int  # candidates allowed for each query at the first attempt
     entries: int  # candidates that take up memory for each query
     shares: int  # threads that divide the references
+    as_set: bool  # whether to measure only the candidates whose membership is in doubt
+    repeats: bool  # whether to look for copies among the queries
     forgone: float  # seconds for each query that a kernel would save, were it loaded
     estimates: list[tuple[float, Route]]
 
@@ -103,8 +105,9 @@ class _Planner:
     ) -> None:
         self.index, self.algorithm, self.want, self.sample = index, algorithm, want, sample
         metric, self.on_host = index.metric, index.place.is_host
+        k, effort = want.k or ASSUMED_WITHIN, costs.effort_of(metric)
         self.job = Job(
-            index.count, index.width, count, want.k or ASSUMED_WITHIN, costs.effort_of(metric)
+            index.count, index.width, count, k, effort, want.as_set and is_faithful(metric)
         )
         self.exact = exact_needs(metric)
         self.glance = index.built.get("glance", costs.Glance(min(index.width, 64)))  # a hope
@@ -151,19 +154,32 @@ class _Planner:
         spare = (
             6 if route.screen and route.screen.components else 2.5
         )  # loose spaces have long tails
-        room = int(min(job.k * (2 + spare * route.surplus), 2 * job.references)) + 256
+        room = int(min(job.k * (2 + spare * route.surplus), 2 * job.references)) + 128
         lean = self.want.k is not None and route.kind in (None, "tree")
         return Plan(
             route,
             tuned=bool(route.needs) if self.on_host else self.tunable,
             room=room,
-            entries=job.k if lean else room,
+            entries=job.k + 4 if lean else room,
             shares=threads if job.queries < QUERIES_PER_THREAD * threads else 1,
+            as_set=costs.settles_set(job, route.surplus) and self._brackets(route.screen),
+            repeats=long and self.on_host and self._queries_repeat(),
             forgone=self.on_host
             * (self._this_call(route) - min(map(self._this_call, routes)))
             / job.queries,
             estimates=[(self._seconds(r), r) for r in sorted(routes, key=self._seconds)],
         )
+
+    def _brackets(self, design: Design | None) -> bool:
+        """Whether a screen gives ceilings. Blank rows are outside every screen."""
+        if design is None or design.components or self.index.rows.blank is not None:
+            return False
+        return design.kind == "tree" or (design.kind in CODE_BYTES and self.norm == 2)
+
+    def _queries_repeat(self) -> bool:
+        if self.job.queries < 4 * probes.REPEAT_QUERIES:
+            return False
+        return probes.has_repeats(self.sample(probes.REPEAT_QUERIES))
 
     def _this_call(self, route: Route) -> float:
         return route.cost.call + self.job.queries * route.cost.query
@@ -222,7 +238,7 @@ class _Planner:
             fits = job.references * (width * size + 32) <= self.index.allowance
             if self.tunable and fits and (norm == 2 or (norm, size) == (1, 1)):
                 spare = surplus or costs.code_surplus(job, self.glance, size)
-                cost = costs.code_scan(job, width, size, spare)
+                cost = costs.code_scan(job, width, size, spare, norm == 2 and surplus is None)
                 routes.append(Route(Design(kind), (*self.exact, f"{kind}:{norm}"), cost, spare))
         return routes
 
@@ -303,7 +319,7 @@ class _Planner:
         many = index.components(MOST_COMPONENTS, lambda: self._queries)
         for kept, surplus in index.once(("choices", job.k), lambda: many.predict(job.k)):
             if kept is None:  # what rounding to bytes costs on this data
-                cost = costs.code_scan(job, job.width, 1, surplus)
+                cost = costs.code_scan(job, job.width, 1, surplus, brackets=True)
                 routes = [
                     r._replace(cost=cost, surplus=surplus)
                     if r.screen == Design("bytes") and surplus > r.surplus

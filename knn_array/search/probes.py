@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from ..core.devices import Array
 from ..core.rows import Rows
 from ..core.threads import matmul
 from ..kernels.protocol import Request
@@ -23,12 +24,19 @@ HOPELESS = 2.5
 # lengths. For float32 products, the share is this much for each feature.
 BYTE_BLUR, WORD_BLUR, FLOAT_BLUR = 1e-3, 2e-5, 2e-6
 GUIDE_ROWS = 512
+# This many copies among so many queries suggest that a batch is mostly copies.
+REPEATS, REPEAT_QUERIES = 6, 256
 
 
 def expected_within(index: Index, tuned: bool, queries: Rows, radius: float) -> int:
     sample = index.rows.sample(max(256, min(index.count // 16, 4 * GLANCE_ELEMENTS // index.width)))
     within = index.measure(tuned).dense(queries, sample) <= radius
     return int(index.place.xp.count_nonzero(within)) * int(index.count) // int(within.size)
+
+
+def has_repeats(queries: Array) -> bool:
+    narrowed = np.ascontiguousarray(queries[:, :: 1 + queries.shape[1] // 64])
+    return len(queries) - len(set(map(bytes, narrowed))) >= REPEATS
 
 
 def glance(index: Index) -> Glance:

@@ -149,6 +149,8 @@ class References(Searcher):
     def _schedule(self, queries: Array, want: Want, settings: Settings, row_bytes: int) -> Schedule:
         memory, count = settings.memory(self.place), queries.shape[0]
         indexes = [part.index for part in self.parts if part.index is not None]
+        if len(self.parts) > 1 or not indexes:  # merging takes distances
+            want = want._replace(as_set=False)
         if len(indexes) < len(self.parts):
             row_bytes += 8 * self.width + 2 * ENTRY_BYTES * (want.k or 32)
             search = functools.partial(

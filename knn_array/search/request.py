@@ -19,10 +19,14 @@ DEVICE_MEMORY = 8192 * MIB
 
 
 class Want(NamedTuple):
-    """The k nearest or, where k is None, everything within the radius."""
+    """The k nearest or, where k is None, everything within the radius.
+
+    With `as_set`, the k may come in any order, and their distances mean nothing.
+    """
 
     k: int | None
     radius: float = 0.0
+    as_set: bool = False
 
     def check_width(self, count: int, width: int, memory: int) -> None:
         """Only a radius can find more neighbours than the batch was sized for."""

@@ -17,6 +17,7 @@ from ..spaces import BOX, Space
 from .compiling import Kernel, aligned
 from .encoding import STATS, encode_kernel
 from .guide import UNGUIDED, Guide
+from .results import as_rectangles, empty_results, rectangle_kernel
 from .scanning import EVERYTHING, SPARE, scan_kernel
 from .scoring import GROUP, TERMS, score_lanes
 from .sources import LANES, is_native, source_of
@@ -24,6 +25,10 @@ from .tiles import TILES, runnable_tiles
 
 # What all the queries scan before moving on: its codes and totals stay in the L2 cache.
 VISIT_BYTES, VISIT_ROWS = 128 << 10, 1024
+# Codes this small are quick to read again, so few queries at a time keep their buffers cached too.
+CACHED_BYTES, CACHED_QUERIES = 1 << 20, 384
+# With this share of the residuals, a guess at a distance is a proven ceiling.
+PROVEN_CAUTION = 1.01
 # Rows from which the range of the uint8 codes is chosen.
 RANGE_SAMPLE = 512
 
@@ -35,7 +40,7 @@ def best_tile(kind: str, norm: float) -> str | None:
 
 
 def byte_kernels(name: str) -> list[Kernel]:
-    return [encode_kernel(name), scan_kernel(name)]
+    return [encode_kernel(name), scan_kernel(name), rectangle_kernel("")]
 
 
 def _numbered(shape: tuple[int, ...]) -> Array:
@@ -171,20 +176,33 @@ class ByteScreen:
             horizons[:count] = np.minimum(request.reach * (1 + 1e-9) / self.unit, EVERYTHING)
             ranks[np.isfinite(request.reach)] = 0
         hidden = self.space.hidden(lifted)
+        bracket = request.bracket and self.space.norm == 2 and not self.space.loose
+        caution = PROVEN_CAUTION if bracket else self.caution
+
+        sides, room = 2 if bracket else int(self.space.loose), request.room + SPARE
+        cached = self.guide is None and self.codes.size <= CACHED_BYTES
+        held = min(count, CACHED_QUERIES) if cached else count
 
         def scan(visits: Array, guide: tuple[Any, ...] = UNGUIDED) -> Candidates:
-            shape, shrunk = (count, request.room + SPARE), horizons.copy()
-            estimates, found = np.empty((2, *shape), np.float32), np.empty(shape, np.int32)
-            ids = np.empty(found.size, np.int64)
-            width = scan_kernel(self.name).run(
-                self.codes, self.stats, self.ids, codes, stats, visits, guide, self.caution, hidden,
-                ranks, shrunk, estimates, found, ids, np.empty((count, TERMS), np.float32),
+            shrunk, filled = horizons.copy(), 0
+            places, *results = empty_results(count, room, sides)
+            scratch = (
+                np.empty((2, held, room), np.float32),
+                np.empty((held, room), np.int32),
+                np.empty((held, TERMS), np.float32),
                 aligned((tile.rows * VISIT_ROWS,), np.int32),
                 np.empty((3, (GROUP + 1) * score_lanes(self.name)), np.float32),
-                np.zeros((3, count + tile.rows), np.int64),
-            )  # fmt: skip
-            floors = estimates[0, :, :width] * np.float32(self.unit) if self.space.loose else None
-            return Candidates(ids[: count * width].reshape(count, width), shrunk[:count], floors)
+                np.empty((3, held + tile.rows), np.int64),
+            )
+            for part in spans(count, held):
+                rest = slice(part.start, None)
+                filled = scan_kernel(self.name).run(
+                    self.codes, self.stats, self.ids, codes[rest], stats[:, rest], visits, guide,
+                    caution, hidden[rest], ranks[part], shrunk[rest], places[rest], *results,
+                    filled, *scratch,
+                )  # fmt: skip
+            ids, bounds = as_rectangles(places, *results)
+            return Candidates(ids, shrunk[:count], *(bounds if bracket else bounds * self.unit))
 
         if self.guide is None:
             panels, bold = len(self.codes), request.reach is None

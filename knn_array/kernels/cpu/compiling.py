@@ -33,7 +33,9 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> Any:
     """An empty array that starts on a cache line, so that no vector load straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % 64)
+    return np.ndarray(
+        shape, dtype, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % 64
+    )
 
 
 @functools.cache

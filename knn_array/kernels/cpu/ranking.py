@@ -10,6 +10,8 @@ from numba import types
 from .vectors import F32, I8, I32, I64, Memory, Value, Variable, Vectors, traced
 
 LANES = 8  # runs are read and written this many entries at a time, so they need as many to spare
+COUNTED = 32  # a run up to this long is read whole
+TOP = 2**31 - 1
 # For each mask of LANES bits, its set lanes and then the others.
 _SET_FIRST = [
     lane
@@ -28,33 +30,62 @@ def append_marked(
     return held + v.count_bits(mask)
 
 
+def _rank_by_counting(v: Vectors, values: Memory, count: Value, rank: Value) -> Value:
+    mine, covered = values.load(0, COUNTED), Variable(v.constant(0, I32, COUNTED))
+    with v.loop(0, count) as j:
+        covered.set(covered.get() + (mine > values.load(j)).to(I32))
+    valid = v.constant(range(COUNTED), I32) < count.to(I32)
+    return v.where(valid & (covered.get() < rank.to(I32)), mine, 0).reduce(v.maximum)
+
+
+def _rank_by_halving(v: Vectors, values: Memory, count: Value, rank: Value, spare: Value) -> Value:
+    """Both ends are moved to entries of the run, so that ties end the search early."""
+    whole = count & -LANES
+    last = v.where(
+        v.constant(range(LANES), I32) < (count - whole).to(I32), values.load(whole, LANES), TOP
+    )
+
+    def split(middle: Any) -> list[Value]:
+        """How many entries are at most `middle`, the largest of them, and the least of the rest."""
+        totals = [Variable(v.constant(first, I32, LANES)) for first in (0, 0, TOP)]
+        combiners = operator.add, v.maximum, v.minimum
+
+        def add(x: Value) -> None:
+            above = x > middle
+            terms = above.to(I32), v.where(above, 0, x), v.where(above, x, TOP)
+            for total, combine, term in zip(totals, combiners, terms, strict=True):
+                total.set(combine(total.get(), term))
+
+        add(last)
+        with v.loop(0, whole, LANES) as j:
+            add(values.load(j, LANES))
+        above, *ends = (t.get().reduce(c) for t, c in zip(totals, combiners, strict=True))
+        return [whole + LANES - above, *ends]
+
+    low, high = Variable(split(-1)[2]), Variable(split(TOP - 1)[1])
+    with v.repeat(lambda: low.get() < high.get()):
+        below, left, right = split(low.get() + (high.get() - low.get()) // 2)
+        enough, close = below >= rank, below - rank <= spare
+        low.set(v.where(enough, v.where(close, left, low.get()), right))
+        high.set(v.where(enough, left, high.get()))
+    return high.get()
+
+
 @traced(types.float32)
 def rank_value(
     v: Vectors, table: Memory, start: Value, count: Value, rank: Value, spare: Value
 ) -> Value:
     """The rank-th smallest of `count` entries, or one up to `spare` later.
 
-    Bisects on the bit patterns, which order such floats as integers.
+    It works on the bit patterns, which order such floats as integers.
     """
-    values, top = table.at(start, I32), 2**31 - 1
-    whole = count & -LANES
-    last = v.constant(range(LANES), I32) < (count - whole).to(I32)
-
-    def over_values(first: int, combine: Any, term: Any) -> Value:
-        total = Variable(v.where(last, term(values.load(whole, LANES)), first))
-        with v.loop(0, whole, LANES) as j:
-            total.set(combine(total.get(), term(values.load(j, LANES))))
-        return total.get().reduce(combine)
-
-    low = Variable(over_values(top, v.minimum, lambda x: x))
-    high = Variable(over_values(0, v.maximum, lambda x: x))
-    with v.repeat(lambda: low.get() < high.get()):
-        middle = low.get() + (high.get() - low.get()) // 2
-        below = over_values(0, operator.add, lambda x: (x <= middle).to(I32)).to(I64)
-        enough, close = below >= rank, below - rank <= spare
-        low.set(v.where(enough, v.where(close, middle, low.get()), middle + 1))
-        high.set(v.where(enough, middle, high.get()))
-    return over_values(0, v.maximum, lambda x: v.where(x <= high.get(), x, 0)).bits_as(F32)
+    values, result = table.at(start, I32), Variable(v.constant(0, I32))
+    with v.builder.if_else((count <= COUNTED).llvm) as (few, many):
+        with few:
+            result.set(_rank_by_counting(v, values, count, rank))
+        with many:
+            result.set(_rank_by_halving(v, values, count, rank, spare))
+    return result.get().bits_as(F32)
 
 
 @traced(types.int64)

@@ -8,11 +8,11 @@ import numpy as np
 from numba import types
 
 from ...core.devices import Array
-from ...core.selection import ABSENT
 from .compiling import helper, kernel, reads, writes
 from .encoding import RESIDUAL, ROUNDING, SCALE, SQUARE
 from .guide import GUIDE, choose_queries
-from .ranking import LANES, rank_value
+from .ranking import COUNTED, LANES, rank_value
+from .results import RESULTS
 from .scoring import (
     BASE,
     GAIN,
@@ -73,11 +73,11 @@ def _review(is_dot: bool, rank: int, query: Any, state: Any) -> None:
 
 @kernel(
     reads(types.uint8, 4), reads(types.float32, 2), reads(types.int32, 1),
-    reads(types.uint8, 3), reads(types.float32, 2),
+    reads(types.uint8, 3), reads(types.float32, 2, "A"),
     reads(types.int64, 2), GUIDE, types.float64, reads(types.float64, 1), reads(types.int64, 1),
-    writes(types.float64, 1), writes(types.float32, 3), writes(types.int32, 2),
-    writes(types.int64, 1), writes(types.float32, 2), writes(types.int32, 1),
-    writes(types.float32, 2), writes(types.int64, 2),
+    writes(types.float64, 1), *RESULTS, types.int64,
+    writes(types.float32, 3), writes(types.int32, 2), writes(types.float32, 2),
+    writes(types.int32, 1), writes(types.float32, 2), writes(types.int64, 2),
 )  # fmt: skip
 def scan_kernel(name: str) -> Any:
     is_dot, lanes, height = not name.endswith("gaps"), TILES[name].panel, TILES[name].rows
@@ -86,15 +86,15 @@ def scan_kernel(name: str) -> Any:
     def scan(
         codes: Array, stats: Array, ids: Array, query_codes: Array, query_stats: Array,
         visits: Array, guide: Any, caution: float, hidden: Array, ranks: Array,
-        horizons: Array, estimates: Array, found: Array, out: Array,
-        terms: Array, totals: Array, runs: Array, scratch: Array,
+        horizons: Array, spans: Array, out: Array, bounds: Array, filled: int,
+        estimates: Array, found: Array, terms: Array, totals: Array, runs: Array, scratch: Array,
     ) -> int:  # fmt: skip
         """Collect every row whose floor is within its query's horizon, as the horizon shrinks.
 
         A visit is (first panel, stop, the rank to review at afterwards or 0, the guide's leaf).
         With a guide, the visits are made twice: by the queries at home there, then by the rest.
-        ranks[query] is k, or 0 for a fixed horizon. `found` holds places in the panels, and
-        `out` gets their ids, as a rectangle. Returns its width.
+        ranks[query] is k, or 0 for a fixed horizon. `found` holds places in the panels. Results
+        are added from `filled` on, and their new end is returned.
         """
         counts, reviewed, chosen = scratch[0], scratch[1], scratch[2]
         floors, guesses, peaks, bests, scores = (
@@ -106,6 +106,8 @@ def scan_kernel(name: str) -> Any:
         )
         state = query_stats, terms, horizons, counts, floors, guesses, found
         count, room, guided = len(ranks), found.shape[1] - SPARE, len(guide[0]) > 0
+        for spare in range(count, count + height):
+            chosen[spare] = 0
         for i in range(count):
             query = np.uint64(i)
             own = np.float64(query_stats[RESIDUAL, query])
@@ -113,7 +115,7 @@ def scan_kernel(name: str) -> Any:
             terms[query, GAIN], terms[query, OWN] = 2 * query_stats[SCALE, query], own
             terms[query, LENGTH] = length
             terms[query, HIDDEN] = hidden[query] + 4 * ROUNDING * abs(length)
-            chosen[query] = i
+            chosen[query], counts[query], reviewed[query] = i, 0, 0
             _limit_to(is_dot, horizons[query], query, state)
         for turn in range(len(visits) * (1 + guided)):
             start, stop, rank, leaf = visits[turn % len(visits)]
@@ -137,7 +139,9 @@ def scan_kernel(name: str) -> Any:
                             break
                         # Lanes' bests are distinct rows, so they give a first horizon cheaply.
                         seeding = False
-                        known = guess_from_bests(name, visit, terms, i, caution, peaks, bests)
+                        known = guess_from_bests(
+                            name, visit, terms, i, caution, peaks, bests, max(COUNTED, 4 * wanted)
+                        )
                         if 3 * wanted > 2 * known:
                             break
                         guess = rank_value(bests, 0, known, wanted, wanted // 8)
@@ -155,15 +159,14 @@ def scan_kernel(name: str) -> Any:
                         _review(is_dot, wanted, query, state)
                         reviewed[query] = counts[query]
                 first += rows
-        width = 1
-        for held in counts[:count]:
-            width = max(width, held)
         for i in range(count):
-            query, line = np.uint64(i), np.uint64(i * width)
+            query, end = np.uint64(i), np.uint64(filled)
             for place in range(np.uint64(counts[i])):
-                out[line + place] = ids[np.uint32(found[query, place])]
-            for place in range(np.uint64(counts[i]), np.uint64(width)):
-                out[line + place], floors[query, place] = ABSENT, np.inf
-        return width
+                out[end + place] = ids[np.uint32(found[query, place])]
+                for side in range(len(bounds)):
+                    bounds[side, end + place] = estimates[side, query, place]
+            spans[i, 0], spans[i, 1] = filled, counts[i]
+            filled += counts[i]
+        return filled
 
     return scan

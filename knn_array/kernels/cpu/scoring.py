@@ -115,14 +115,22 @@ def passing_groups(
 @traced(types.int64)
 def guess_from_bests(
     v: Vectors, name: str, visit: list[Any], terms: Memory, query: Value, caution: Value,
-    peaks: Memory, bests: Memory,
+    peaks: Memory, bests: Memory, enough: Value,
 ) -> Value:  # fmt: skip
-    """Turn the best scores into guesses at those rows' distances. Returns how many there are."""
+    """Turn the best scores into guesses at those rows' distances, and fold them down to about
+    `enough`. Returns how many there are."""
     rows, own = _Visit(v, name, visit), _terms_of(terms, query)
-    with v.loop(0, rows.groups * rows.lanes, rows.lanes) as j:
+    count = rows.groups * rows.lanes
+    kept, slot = v.minimum((enough + (rows.lanes - 1)) & -rows.lanes, count), Variable(count * 0)
+    with v.loop(0, count, rows.lanes) as j:
         best, peak = bests.load(j, rows.lanes), peaks.load(j, rows.lanes)
-        bests.store(j, rows.estimates(own, caution, best, peak)[1])
-    return rows.groups * rows.lanes
+        guess, before = (
+            rows.estimates(own, caution, best, peak)[1],
+            bests.load(slot.get(), rows.lanes),
+        )
+        bests.store(slot.get(), v.where(j < kept, guess, v.minimum(guess, before)))
+        slot.set(v.where(slot.get() + rows.lanes < kept, slot.get() + rows.lanes, 0))
+    return kept
 
 
 @traced(types.int64)

@@ -13,6 +13,7 @@ from ...core.threads import map_blocks, parallel_map, spans, thread_count
 from ..protocol import Candidates, Request, leaf_rows, tree_variant
 from ..spaces import BOX, Space
 from .compiling import Kernel, aligned
+from .results import as_rectangles, empty_results, rectangle_kernel
 from .sources import source_of
 from .tree_building import (
     BLOCK,
@@ -28,11 +29,14 @@ from .tree_search import FAN, longest_run, search_kernel
 SAMPLED_PER_LEAF = 6
 # Below this many rows, a step of the build is not worth sharing between threads.
 SHARED_ROWS = 1 << 14
+# Counting ranks takes quadratic time. Up to this k it saves more in the final sort or, where
+# only the set of neighbours is wanted, in cutting the run to length.
+SORTED_ROWS = {False: 320, True: 24}
 
 
 def tree_kernels(variant: str) -> list[Kernel]:
     builders = points_kernel, split_kernel, descend_kernel, order_kernel, fill_kernel
-    return [*(builder("") for builder in builders), search_kernel(variant)]
+    return [*(builder("") for builder in builders), rectangle_kernel(""), search_kernel(variant)]
 
 
 class TreeScreen:
@@ -121,16 +125,16 @@ class TreeScreen:
 
         first_try = request.reach is None
         horizons = np.full(count, np.inf) if first_try else np.array(request.reach)
-        room = k if first_try else max(k, request.room)
-        found, counts = np.empty((count, room), np.int64), np.empty(count, np.int64)
+        room = max(2 * k + 8, 0 if first_try else request.room)
+        results = empty_results(count, room, 2 * (request.bracket and not self.space.loose))
         depth, run = len(self.levels), longest_run(k, room)
         work = search_kernel(tree_variant(self.space.norm, self.space.width)).run(
-            self.blocks, self.rows, self.starts, self.boxes, self.levels, points, homes, order, k,
-            horizons, found, counts, np.empty(run, np.float32), np.empty((4, run), np.int32),
-            np.empty((depth, FAN), np.float32),
-            np.empty(depth, np.int64),
+            self.blocks, self.rows, self.starts, self.boxes, self.levels, points, homes, order,
+            k, room, SORTED_ROWS[request.bracket], horizons, *results,
+            np.empty(run, np.float32), np.empty((4, run), np.int32),
+            np.empty((depth, FAN), np.float32), np.empty(depth, np.int64),
         )  # fmt: skip
-        ids = found[:, : max(1, counts.max())]
+        ids, brackets = as_rectangles(*results)
         if self.members is not None:
             ids = renumbered(HOST, ids, self.members)
-        return Candidates(ids, horizons), work
+        return Candidates(ids, horizons, *brackets), work

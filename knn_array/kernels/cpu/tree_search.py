@@ -13,16 +13,14 @@ import numpy as np
 from numba import types
 
 from ...core.devices import Array
-from ...core.selection import ABSENT
 from .compiling import kernel, reads, writes
 from .ranking import LANES, append_marked, keep_up_to, rank_all, rank_value
+from .results import RESULTS
 from .tree_building import BLOCK
 from .vectors import F32, I8, I64, Memory, Value, Variable, Vectors, lowest_bit, traced
 
 FAN = 8
 BLOCKS_AT_ONCE = 8
-# Counting ranks takes quadratic time. Up to this k, it still saves more in the final sort.
-SORTED_ROWS = 320
 # Measuring this many values costs as much as drawing the limit in, which is then worth doing.
 REVIEW_WORK = 3000
 # Every score starts here, so that none is subnormal, or below a limit of 0.
@@ -31,7 +29,7 @@ EVERYTHING = 2.0**120
 
 
 def longest_run(k: int, room: int) -> int:
-    return max(room, 3 * k + 2) + (BLOCKS_AT_ONCE + 2) * BLOCK
+    return room + 2 * k + (BLOCKS_AT_ONCE + 3) * BLOCK
 
 
 def measure(v: Vectors, norm: str, width: Value, lanes: int, gap: Any) -> Value:
@@ -113,10 +111,10 @@ def _fetch(v: Vectors, tables: list[Memory], query: Value) -> None:
 @kernel(
     reads(types.float32, 3), reads(types.int32, 1), reads(types.int64, 1),
     reads(types.float32, 4), reads(types.int64, 1),
-    reads(types.float32, 2), reads(types.uint32, 1), reads(types.int32, 1), types.int64,
-    writes(types.float64, 1), writes(types.int64, 2), writes(types.int64, 1),
-    writes(types.float32, 1), writes(types.int32, 2), writes(types.float32, 2),
-    writes(types.int64, 1),
+    reads(types.float32, 2), reads(types.uint32, 1), reads(types.int32, 1),
+    types.int64, types.int64, types.int64,
+    writes(types.float64, 1), *RESULTS, writes(types.float32, 1), writes(types.int32, 2),
+    writes(types.float32, 2), writes(types.int64, 1),
 )  # fmt: skip
 def search_kernel(variant: str) -> Any:
     """The variant is a norm and, where there are few features, their number."""
@@ -125,50 +123,51 @@ def search_kernel(variant: str) -> Any:
 
     def search(
         blocks: Array, rows: Array, starts: Array, boxes: Array, levels: Array,
-        points: Array, homes: Array, order: Array, k: int,
-        horizons: Array, found: Array, counts: Array,
+        points: Array, homes: Array, order: Array, k: int, room: int, most_sorted: int,
+        horizons: Array, spans: Array, found: Array, bounds: Array,
         scores: Array, scratch: Array, box_scores: Array, waiting: Array,
     ) -> int:  # fmt: skip
-        """Fill `found` with the k best, or with all within a finite horizon. Returns the work.
+        """Find the k best and their near ties, or all within a finite horizon. Returns the work.
 
         The query order[i] starts from the leaf homes[i]. u() spares a test for negative indices.
         """
-        width, room = fixed_width or points.shape[1], found.shape[1]
+        width = fixed_width or points.shape[1]
         relative = 1 + (width + 8) * 2.0**-22
-        ids, ranked, work = scratch[2], scratch[3], 0
+        ids, ranked, work, filled = scratch[2], scratch[3], 0, 0
         run = scores, ids
+
+        def length(score: Any) -> Any:
+            return math.sqrt(score) if squared else score
+
+        def score_at(reach: float) -> Any:
+            return np.float32(min(reach * reach if squared else reach, EVERYTHING))
+
+        def past(score: Any, absolute: float) -> Any:
+            """A limit that gives a horizon beyond a row with this score."""
+            return score_at((length(score) + 3 * absolute) * relative**3)
+
         for turn in range(len(order)):
             query, later = np.int64(order[turn]), u(min(turn + 2, len(order) - 1))
-            _fetch((points, horizons, found, counts), np.int64(order[later]))
+            _fetch((points, horizons, spans), np.int64(order[later]))
             absolute = 2.0**-40
             for j in range(width):
                 absolute += abs(points[u(query), j]) * 2.0**-22
             fixed = k == 0 or horizons[u(query)] < np.inf
-            reach = (horizons[u(query)] + absolute) * relative
-            limit = np.float32(min(reach * reach if squared else reach, EVERYTHING))
+            limit = score_at((horizons[u(query)] + absolute) * relative)
             held, review, due = 0, room + 1 if fixed else k + 2 + k // 2, work
 
             # `node` is at `level`, where leaves are level 0; waiting[l] marks its parent's
             # children that are still to be visited, and `top` is the highest level reached.
-            node, level, top = np.int64(homes[turn]), 0, 0
-            while limit > 0:
+            node, level, top, first = np.int64(homes[turn]), 0, 0, -1
+            while level < len(levels) and limit > 0:
                 if level == 0:
-                    first, stop = starts[u(node)], starts[u(node + 1)]
-                    work += (stop - first) * BLOCK
-                    while first < stop and limit > 0:
-                        last = min(stop, first + BLOCKS_AT_ONCE)
-                        held = _score_blocks(
-                            variant, blocks, rows, first, last, points, query, limit, run, held
-                        )
-                        first = last
-                        if fixed and held >= review:
-                            limit, held = np.float32(0), 0
-                        elif held >= review or (work > due and held > k + 2 + k // 8 and not fixed):
-                            spare = (k + 3) // 4 if fixed_width else k // 16
-                            limit = rank_value(scores, 0, held, k + 1, spare)
-                            held = keep_up_to(run, held, limit, k + 1 + spare)
-                            review = 2 * k + 2 + min(k, BLOCK)
-                            due = work + REVIEW_WORK // width + 2 * k
+                    first = starts[u(node)] if first < 0 else first
+                    last = min(starts[u(node + 1)], first + BLOCKS_AT_ONCE)
+                    held = _score_blocks(
+                        variant, blocks, rows, first, last, points, query, limit, run, held
+                    )
+                    work += (last - first) * BLOCK
+                    first = last if last < starts[u(node + 1)] else -1
                 else:
                     level -= 1
                     below = levels[u(level)] + node
@@ -177,49 +176,68 @@ def search_kernel(variant: str) -> Any:
                     )
                     node *= FAN
                     work += 2 * FAN
-                while level < len(levels):
-                    if level == top:
-                        parent = levels[u(level)] + (node >> 3)
-                        waiting[u(level)] = ~(1 << (node & (FAN - 1))) & _score_boxes(
-                            variant, boxes, parent, points, query, limit, box_scores, level
-                        )
-                        top += 1
-                    if waiting[u(level)] == 0:
-                        node >>= 3
-                        level += 1
-                        continue
-                    child = lowest_bit(waiting[u(level)])
-                    waiting[u(level)] &= waiting[u(level)] - 1
-                    if box_scores[u(level), u(child)] < limit:
-                        node = node & -FAN | child
+                while True:
+                    done = level == len(levels)
+                    if fixed:
+                        if held >= review:
+                            limit, held = np.float32(0), 0
+                    elif (
+                        held > k and (k > most_sorted or held > min(room, 64) + k)
+                        if done
+                        else held >= review or (work > due and held > k + 1 + k // 8)
+                    ):
+                        spare = 0 if done else (k + 3) // 4 if fixed_width else k // 16
+                        kth = rank_value(scores, 0, held, k, spare)
+                        limit = min(limit, past(kth, absolute))
+                        held = keep_up_to(run, held, limit, held)
+                        if held > room:  # too many ties: the query will be tried again
+                            limit, held = kth, keep_up_to(run, held, kth, k + spare)
+                        review = held + 2 + k + min(k, BLOCK) // 2
+                        due = work + REVIEW_WORK // width + 2 * k
+                    if done or first >= 0:
                         break
-                if level == len(levels):
-                    break
+                    while level < len(levels):
+                        if level == top:
+                            parent = levels[u(level)] + (node >> 3)
+                            waiting[u(level)] = ~(1 << (node & (FAN - 1))) & _score_boxes(
+                                variant, boxes, parent, points, query, limit, box_scores, level
+                            )
+                            top += 1
+                        if waiting[u(level)] == 0:
+                            node >>= 3
+                            level += 1
+                            continue
+                        child = lowest_bit(waiting[u(level)])
+                        waiting[u(level)] &= waiting[u(level)] - 1
+                        if box_scores[u(level), u(child)] < limit:
+                            node = node & -FAN | child
+                            break
+                    if level < len(levels):
+                        break
 
-            if not fixed and held > k and (k > SORTED_ROWS or 4 * held > 5 * k + 8 * BLOCK):
-                limit = rank_value(scores, 0, held, k + 1, 0)
-                held = keep_up_to(run, held, limit, k + 1 if k <= SORTED_ROWS else k)
-            if fixed or k > SORTED_ROWS:
+            if fixed or k > most_sorted:
                 for i in range(u(held)):
-                    found[u(query), i] = ids[i]
+                    ranked[i] = i
             else:
                 rank_all(scores, held, scratch, ranked)
                 if held > k:
-                    limit, held = scores[u(ranked[u(k)])], k
-                for i in range(u(held)):
-                    found[u(query), i] = ids[u(ranked[i])]
-            counts[u(query)] = held
+                    kept, beyond = k, past(scores[u(ranked[u(k - 1)])], absolute)
+                    while kept < min(held, room) and scores[u(ranked[u(kept)])] < beyond:
+                        kept += 1
+                    if kept < held:
+                        limit, held = scores[u(ranked[u(kept)])], kept
+            for i in range(u(held)):
+                found[u(filled) + i] = ids[u(ranked[i])]
+            for i in range(u(held if bounds.size else 0)):
+                edge = length(scores[u(ranked[i])])
+                bounds[0, u(filled) + i] = edge / relative - absolute
+                bounds[1, u(filled) + i] = (edge + absolute) * relative
+            spans[u(query), 0], spans[u(query), 1] = filled, held
+            filled += held
             if limit == 0:
                 horizons[u(query)] = -np.inf
             elif not fixed and limit < EVERYTHING:
-                edge = math.sqrt(limit) if squared else limit
-                horizons[u(query)] = edge / relative - absolute
-        longest = 1
-        for held in counts:
-            longest = max(longest, held)
-        for row in range(len(counts)):
-            for i in range(counts[row], longest):
-                found[row, i] = ABSENT
+                horizons[u(query)] = length(limit) / relative - absolute
         return work
 
     return search

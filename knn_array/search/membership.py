@@ -1,0 +1,59 @@
+"""Which rows are the k nearest, where neither their order nor their distances are wanted.
+
+A candidate is certainly among them if its ceiling is below the floors of all but k rows. Only
+the others, which lie near the k-th distance, are measured. Only screens on the host give ceilings.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..core.devices import HOST, Array
+from ..core.measure import Measure
+from ..core.rows import Rows
+from ..core.selection import ABSENT, Neighbors, kept, least, ordered, padded
+from ..kernels.protocol import Candidates
+from ..kernels.spaces import Space
+
+
+def _inside(space: Space, queries: Rows, ceilings: Array, edge: Array) -> Array:
+    return ceilings < space.clear_of(edge, queries).astype(ceilings.dtype)[:, None]
+
+
+def nearest_set(
+    measure: Measure, space: Space, queries: Rows, references: Rows, found: Candidates, k: int
+) -> tuple[Neighbors, Array]:
+    """The k rows, and whether that is proven. Where it is not, the last distance bounds them."""
+    ids, horizon, floors, ceilings = found
+    assert floors is not None
+    assert ceilings is not None
+    count, width = ids.shape
+    distances, members = np.zeros((count, k)), np.empty((count, k), np.int64)
+    sure = np.zeros(count, bool)
+    if width >= k:  # most queries have just k candidates, all clear of the horizon
+        members[:] = ids[:, :k]
+        sure[:] = True if width == k else ids[:, k] == ABSENT
+        sure[np.flatnonzero(~_inside(space, queries, ceilings[:, :k], horizon)) // k] = False
+    rows = np.flatnonzero(~sure)
+    if not rows.size:
+        return Neighbors(distances, members), sure
+
+    ids, horizon, floors, ceilings = (
+        a.take(rows, axis=0) for a in (ids, horizon, floors, ceilings)
+    )
+    queries = queries[rows]
+    edge = np.minimum(least(HOST, floors, k + 1)[:, -1], horizon) if width > k else horizon
+    inside = _inside(space, queries, ceilings, edge)
+    lacking = k - np.count_nonzero(inside, axis=1)
+    most = max(1, lacking.max())
+    doubtful = kept(HOST, floors, ids, ~inside & (ids != ABSENT) & (lacking > 0)[:, None]).indices
+    best = padded(
+        HOST, ordered(HOST, measure.pairs(queries, references, doubtful), doubtful, most), most
+    )
+    chosen = np.hstack([inside, np.arange(most) < lacking[:, None]])
+    members[rows] = np.hstack([ids, best.indices])[chosen].reshape(-1, k)
+    distances[rows, -1] = last = HOST.pick(best.distances, np.maximum(lacking - 1, 0)[:, None])[
+        :, 0
+    ]
+    sure[rows] = (lacking == 0) | (space.reach(last, queries) <= horizon)
+    return Neighbors(distances, members), sure

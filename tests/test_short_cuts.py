@@ -1,0 +1,115 @@
+"""Votes that need only a set of neighbours, and repeated queries, keep the oracle's answers."""
+
+import numpy as np
+import oracle
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from strategies import EXACT_METRICS, problems
+
+import knn_array as ka
+from knn_array.core.measure import Measure
+from knn_array.search import cascade, costs, planner
+
+
+def force(monkeypatch, kind):
+    """Take that screen wherever it is on offer, and settle sets however small the gain."""
+    usual = planner._Planner._choose
+
+    def choose(self, routes):
+        offered = (r for r in routes if r.kind == kind and planner.GATE.allows(r.needs, np.inf))
+        return next(offered, None) or usual(self, routes)
+
+    monkeypatch.setattr(planner._Planner, "_choose", choose)
+    monkeypatch.setattr(costs, "settles_set", lambda job, surplus: job.as_set)
+
+
+def counting(monkeypatch, name):
+    calls, function = [], getattr(cascade, name)
+    monkeypatch.setattr(cascade, name, lambda *a: calls.append(1) or function(*a))
+    return calls
+
+
+def membership(references, queries, k, **options):
+    """With a class for each row, the probabilities show exactly which rows voted."""
+    model = ka.KNeighborsClassifier(k, algorithm="tuned", **options)
+    return model.fit(references, np.arange(len(references))).predict_proba(queries)
+
+
+def expected_membership(references, queries, k, metric="euclidean"):
+    nearest = oracle.kneighbors(references, queries, k, metric)[1]
+    return (nearest[:, :, None] == np.arange(len(references))).sum(axis=1) / k
+
+
+@pytest.mark.parametrize("kind", ["tree", "bytes", "words"])
+def test_the_set_of_voters_is_the_oracles(monkeypatch, kind):
+    force(monkeypatch, kind)
+    calls = counting(monkeypatch, "nearest_set")
+
+    @settings(max_examples=200)
+    @given(problems(widest=80), st.sampled_from(EXACT_METRICS), st.sampled_from([1, 1, 1e-165]))
+    def check(problem, metric, shrink):
+        references, queries = (
+            rows * shrink if metric != "cosine" else rows for rows in problem[:2]
+        )
+        np.testing.assert_array_equal(
+            membership(references, queries, problem[2], metric=metric),
+            expected_membership(references, queries, problem[2], metric),
+        )
+
+    check()
+    assert len(calls) > 50
+
+
+@pytest.mark.parametrize("kind", ["tree", "words"])
+def test_few_voters_are_measured(monkeypatch, rng, kind):
+    force(monkeypatch, kind)
+    references, queries = rng.standard_normal((900, 50)), rng.standard_normal((40, 50))
+    measured, pairs = [], Measure.pairs
+    monkeypatch.setattr(Measure, "pairs", lambda *a: measured.append(a[-1].size) or pairs(*a))
+    found = membership(references, queries, 200)
+    np.testing.assert_array_equal(found, expected_membership(references, queries, 200))
+    assert sum(measured) < 40 * 20
+
+
+@pytest.mark.parametrize("how", ["own", "parts", "mapped", "nearest", "weighted"])
+def test_order_is_kept_where_it_matters(monkeypatch, rng, tmp_path, how):
+    force(monkeypatch, "words")
+    X, y = rng.standard_normal((3000, 30)), rng.integers(0, 40, 3000)
+    Q, weights = None if how == "own" else rng.standard_normal((50, 30)), None
+    options = {"tie_break": "nearest"} if how == "nearest" else {}
+    if how == "mapped":
+        np.save(tmp_path / "X.npy", X)
+        X, options = np.load(tmp_path / "X.npy", mmap_mode="r"), {"working_memory": 0.3}
+    if how == "weighted":
+        weights = rng.random(3000)
+
+    def answers(algorithm):
+        model = ka.KNeighborsClassifier(60, algorithm=algorithm, **options)
+        if how == "parts":
+            model.fit(X[:2900], y[:2900]).partial_fit(X[2900:], y[2900:])
+        else:
+            model.fit(X, y, weights)
+        return model.predict(Q), model.predict_proba(Q)
+
+    oracle.assert_same(answers("tuned"), answers("portable"))
+
+
+@pytest.mark.parametrize("algorithm", ["portable", "tuned"])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_copies_of_a_query_are_searched_once(monkeypatch, rng, algorithm, metric):
+    calls = counting(monkeypatch, "distinct")
+    X, few = rng.integers(0, 4, (4000, 6)), rng.integers(0, 3, (90, 6)).astype(float)
+    few[0], few[1] = 0, few[2] + 1e-15
+    picks = rng.integers(0, len(few), 20_000)
+    model = ka.NearestNeighbors(30, metric=metric, algorithm=algorithm).fit(X)
+    expected = oracle.kneighbors(X, few, 30, metric)
+    oracle.assert_same(model.kneighbors(few[picks]), (array[picks] for array in expected))
+    assert calls
+    radius = {"euclidean": 1.0, "cosine": 0.01}[metric]
+    for ours, theirs in zip(
+        model.radius_neighbors(few[picks], radius),
+        oracle.within(X, few, radius, metric),
+        strict=True,
+    ):
+        oracle.assert_same(ours[::97], (theirs[i] for i in picks[::97]))
