@@ -47,7 +47,7 @@ def test_the_set_of_voters_is_the_oracles(monkeypatch, kind):
     calls = counting(monkeypatch, "nearest_set")
 
     @settings(max_examples=200)
-    @given(problems(widest=80), st.sampled_from(EXACT_METRICS), st.sampled_from([1, 1, 1e-165]))
+    @given(problems(widest=80), st.sampled_from(EXACT_METRICS), st.sampled_from([1, 1, 3e-162]))
     def check(problem, metric, shrink):
         references, queries = (
             rows * shrink if metric != "cosine" else rows for rows in problem[:2]
