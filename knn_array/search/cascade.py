@@ -51,7 +51,7 @@ class Cascade:
         if not self.plan.repeats:
             return self._search(values)
         gather = self.place.gather
-        chosen, owners = distinct(Rows(self.place, values), self.measure.backend)
+        chosen, owners = distinct(Rows(self.place, values))
         found = self._search(gather(values, chosen))
         self.want.check_width(values.shape[0], found.indices.shape[1], self.memory)
         return Neighbors(*(gather(self.place.compact(array), owners) for array in found))

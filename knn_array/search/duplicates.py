@@ -6,6 +6,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..core.devices import Array, Place
+from ..core.distances import PortableArithmetic
 from ..core.folds import fold_named
 from ..core.measure import Backend
 from ..core.rows import Rows
@@ -51,7 +52,7 @@ def copy_numbers(rows: Rows, backend: Backend) -> Array:
     return _unsorted(place, place.arange(0, len(rows)) - place.gather(starts, runs), order)
 
 
-def distinct(rows: Rows, backend: Backend) -> tuple[Array, Array]:
+def distinct(rows: Rows) -> tuple[Array, Array]:
     """Some of the rows' positions, and for each row, which of those holds its equal."""
-    place, (order, starts, runs) = rows.place, _sorted_copies(rows, backend)
+    place, (order, starts, runs) = rows.place, _sorted_copies(rows, PortableArithmetic)
     return place.gather(order, starts), _unsorted(place, runs, order)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -27,6 +28,8 @@ from .tiles import TILES, runnable_tiles
 VISIT_BYTES, VISIT_ROWS = 128 << 10, 1024
 # Codes this small are quick to read again, so few queries at a time keep their buffers cached too.
 CACHED_BYTES, CACHED_QUERIES = 1 << 20, 384
+# What the calling thread can scan while it wakes the others, and they report back.
+HEAD_START_BYTES = 3 << 20
 # With this share of the residuals, a guess at a distance is a proven ceiling.
 PROVEN_CAUTION = 1.01
 # Rows from which the range of the uint8 codes is chosen.
@@ -206,8 +209,11 @@ class ByteScreen:
 
         if self.guide is None:
             panels, bold = len(self.codes), request.reach is None
-            shares = spans(panels, -(-panels // request.shares))
-            visits = [_visits(s.start, s.stop, self.longest, k, bold) for s in shares]
+            lead = min(panels // 4, HEAD_START_BYTES // count * panels // self.codes.size)
+            ends = [lead + (panels - lead) * i // request.shares for i in range(request.shares + 1)]
+            visits = [
+                _visits(*s, self.longest, k, bold) for s in itertools.pairwise([0, *ends[1:]])
+            ]
             found = united(parallel_map(scan, visits))
         else:
             unit = self.unit / self.space.magnification

@@ -129,9 +129,12 @@ def split_kernel(_: str) -> Any:
     return split
 
 
-@kernel(reads(types.float32, 2), reads(types.int64, 2), types.int64, writes(types.uint32, 1))
+@kernel(
+    reads(types.float32, 2), reads(types.int64, 2), types.int64,
+    writes(types.uint32, 1), writes(types.int64, 1),
+)  # fmt: skip
 def descend_kernel(_: str) -> Any:
-    def descend(points: Array, splits: Array, sampled: int, leaves: Array) -> None:
+    def descend(points: Array, splits: Array, sampled: int, leaves: Array, sizes: Array) -> None:
         """Each point's leaf. A tie goes by a number drawn from the range of the sample's rows."""
         for first in range(0, len(points), DESCENDING_ROWS):
             start, stop = np.uint64(first), np.uint64(min(first + DESCENDING_ROWS, len(points)))
@@ -147,16 +150,18 @@ def descend_kernel(_: str) -> Any:
                     leaves[i] = 2 * node + (key >= splits[node, 1])
             for i in range(start, stop):
                 leaves[i] -= nodes
+                if len(sizes):
+                    sizes[leaves[i]] += 1
 
     return descend
 
 
-@kernel(reads(types.uint32, 1), writes(types.int64, 1), writes(types.int32, 1))
+@kernel(reads(types.uint32, 1), types.int64, writes(types.int64, 1), writes(types.int32, 1))
 def order_kernel(_: str) -> Any:
-    def order(leaves: Array, cursors: Array, rows: Array) -> None:
-        """A counting sort: each row number goes to its leaf's next free place."""
+    def order(leaves: Array, first: int, cursors: Array, rows: Array) -> None:
+        """A counting sort: each row number, from `first` on, goes to its leaf's next free place."""
         for row in range(len(leaves)):
-            rows[cursors[leaves[row]]] = row
+            rows[cursors[leaves[row]]] = first + row
             cursors[leaves[row]] += 1
 
     return order

@@ -53,16 +53,7 @@ class TreeScreen:
         depth = max(0, round(math.log2(count / (leaf or leaf_rows(width)))))
         self._split(points, depth)
 
-        homes = np.empty(count, np.uint32)
-        descend = descend_kernel("").run
-        parallel_map(
-            lambda part: descend(points[part], self.splits, self.sampled, homes[part]),
-            spans(count, 4 * SHARED_ROWS),
-        )
-        sizes = -(-np.bincount(homes, minlength=1 << depth) // BLOCK)
-        self.starts = np.cumulative_sum(sizes, include_initial=True)
-        self.rows = np.full(self.starts[-1] * BLOCK, -1, np.int32)
-        order_kernel("").run(homes, self.starts * BLOCK, self.rows)
+        self._sort_into_leaves(points)
 
         self.blocks = aligned((self.starts[-1], width, BLOCK), np.float32)
         boxes = np.empty((1 << depth, 2, width), np.float32)
@@ -95,6 +86,29 @@ class TreeScreen:
         split(1, 0, top)
         parallel_map(lambda root: split(root, top, depth), range(1 << top, 2 << top))
 
+    def _sort_into_leaves(self, points: Array) -> None:
+        """Set `rows`, leaf by leaf and padded with -1 to whole blocks, and each leaf's start."""
+        homes = np.empty(len(points), np.uint32)
+        parts = spans(len(points), max(SHARED_ROWS, -(-len(points) // thread_count())))
+
+        def descend(part: slice) -> Array:
+            return self._descend(points[part], homes[part], counting=True)
+
+        counts = np.cumsum([np.zeros(len(self.splits), np.int64), *parallel_map(descend, parts)], 0)
+        self.starts = np.cumulative_sum(-(-counts[-1] // BLOCK), include_initial=True)
+        self.rows = np.full(self.starts[-1] * BLOCK, -1, np.int32)
+        cursors, order = counts + self.starts[:-1] * BLOCK, order_kernel("").run
+        parallel_map(
+            lambda i: order(homes[parts[i]], parts[i].start, cursors[i], self.rows),
+            range(len(parts)),
+        )
+
+    def _descend(self, points: Array, homes: Array, counting: bool) -> Array:
+        """Fill in each point's leaf. If counting, returns how many each leaf has."""
+        sizes = np.zeros(len(self.splits) * counting, np.int64)
+        descend_kernel("").run(points, self.splits, self.sampled, homes, sizes)
+        return sizes
+
     def _stack(self, boxes: Array) -> None:
         """Group the boxes FAN to a node, level by level, as (node, feature, side, child)."""
         levels: list[Array] = []
@@ -116,11 +130,10 @@ class TreeScreen:
         count, k = len(queries), request.k
         points, homes = np.empty((count, self.space.width), np.float32), np.empty(count, np.uint32)
         self._read(queries, True, points)
-        descend_kernel("").run(points, self.splits, self.sampled, homes)
-        order = np.arange(count, dtype=np.int32)
-        if 16 * count > len(self.splits) > 64:  # neighbouring queries share leaves in the cache
-            sizes = np.bincount(homes)
-            order_kernel("").run(homes, np.cumsum(sizes) - sizes, order)
+        order, sort = np.arange(count, dtype=np.int32), 16 * count > len(self.splits) > 64
+        sizes = self._descend(points, homes, counting=sort)
+        if sort:  # neighbouring queries share leaves in the cache
+            order_kernel("").run(homes, 0, np.cumsum(sizes) - sizes, order)
             homes = homes.take(order)
 
         first_try = request.reach is None
