@@ -74,7 +74,7 @@ def knn_array(job, algorithm=None):
         return ka.knn_classify(data.references, data.labels, data.queries, job.k, **options)
 
     return {
-        **_estimators(ka, job, algorithm=algorithm),
+        **_estimators(ka, job, algorithm=algorithm, copy=job.copy),
         "knn_classify": classify,
         "pairwise": lambda data: ka.pairwise_distances(data.queries, data.references),
         "choose_k": choose,

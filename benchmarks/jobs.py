@@ -25,6 +25,7 @@ class Job(NamedTuple):
     algorithm: str = "auto"
     options: dict = {}  # noqa: RUF012
     radius: float = 0.0
+    copy: bool = True  # knn_array's default
 
     @property
     def peer_task(self):

@@ -82,20 +82,29 @@ def main():
     parser.add_argument(
         "suites", nargs="*", default=["main"], help=f"of {', '.join(jobs.SUITES)}, sweep"
     )
-    parser.add_argument("--only", default="", help="jobs whose name contains this")
+    parser.add_argument(
+        "--only", nargs="*", default=[""], help="jobs with one of these in the name"
+    )
     parser.add_argument("--peers", nargs="*", help="only these peers")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--limit", type=float, default=60, help="seconds allowed for a peer's run")
     parser.add_argument("--count", type=int, default=60, help="jobs in the sweep")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
+    parser.add_argument("--borrow", action="store_true", help="fit knn_array with copy=False")
     parser.add_argument("--json", type=Path, help="also save the results here")
     options = parser.parse_args()
     suites = {**jobs.SUITES, "sweep": jobs.sweep(options.count, options.seed)}
-    chosen = [(s, job) for s in options.suites for job in suites[s] if options.only in job.name]
+    chosen = [
+        (s, job)
+        for s in options.suites
+        for job in suites[s]
+        if any(part in job.name for part in options.only)
+    ]
 
     processes, results = Processes(), []
     print(f"{platform.machine()}, {multiprocessing.cpu_count()} cores\n\n{report.HEADER}")
-    for suite, job in chosen:
+    for suite, planned in chosen:
+        job = planned._replace(copy=not options.borrow)
         results.append(
             {"suite": suite, **race(job, processes, options.repeats, options.limit, options.peers)}
         )

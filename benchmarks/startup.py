@@ -42,7 +42,8 @@ def main():
         "| Job | First call ever, s | First call of a later process, s | Warm, s |\n"
         "|---|---|---|---|"
     )
-    for width, metric in ((64, "euclidean"), (3, "euclidean"), (64, "cosine"), (64, "manhattan")):
+    euclidean = [(width, "euclidean") for width in (64, 12, 3)]
+    for width, metric in (*euclidean, (64, "cosine"), (64, "manhattan")):
         with tempfile.TemporaryDirectory() as folder:
             (ever, _), (later, warm) = (
                 seconds(LARGE.format(width=width, metric=metric), folder) for _ in range(2)

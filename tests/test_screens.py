@@ -19,8 +19,8 @@ from knn_array.core.metrics import resolve_metric
 from knn_array.core.selection import ABSENT
 from knn_array.kernels import portable
 from knn_array.kernels.cpu import guide
-from knn_array.kernels.cpu.byte_screen import ByteScreen
 from knn_array.kernels.cpu.guide import Guide
+from knn_array.kernels.cpu.integer_screen import IntegerScreen
 from knn_array.kernels.cpu.ranking import rank_value
 from knn_array.kernels.cpu.tiles import TILES, runnable_tiles
 from knn_array.kernels.cpu.tree_screen import TreeScreen
@@ -93,10 +93,12 @@ def holds(build, place, norm, examples=60, widest=230, space_of=space_for):
 
 
 @pytest.mark.parametrize("name", TILES)
-def test_byte_screens(name, monkeypatch):
+def test_integer_screens(name, monkeypatch):
     if name not in runnable_tiles(name.rpartition("_")[2]):
         monkeypatch.setattr(Vectors, "call", emulating(Vectors.call))
-    holds(lambda *arguments: ByteScreen(*arguments, name), HOST, 1 if name.endswith("gaps") else 2)
+    holds(
+        lambda *arguments: IntegerScreen(*arguments, name), HOST, 1 if name.endswith("gaps") else 2
+    )
 
 
 @pytest.mark.parametrize("name", runnable_tiles("dot") + runnable_tiles("words"))
@@ -105,7 +107,7 @@ def test_the_largest_codes_do_not_overflow(name, width, rng):
     signs = rng.choice([-1.0, 1.0], (100, 1)) * np.where(rng.random((100, width)) < 0.01, -1, 1)
     rows = np.vstack([signs, signs * (np.arange(width) < 2), np.zeros((200, width))])
     searched(
-        lambda *arguments: ByteScreen(*arguments, name),
+        lambda *arguments: IntegerScreen(*arguments, name),
         HOST,
         "euclidean",
         rows,
@@ -133,7 +135,7 @@ def test_floors_and_ceilings_bracket_each_candidate(name, problem, far, data):
     rows, asked = measure.prepare(references), measure.prepare(queries)
     space = space_for(measure.metric, rows, None)
     screen = (
-        TreeScreen(space, rows, None) if name == "tree" else ByteScreen(space, rows, None, name)
+        TreeScreen(space, rows, None) if name == "tree" else IntegerScreen(space, rows, None, name)
     )
     ids, _, floors, ceilings = screen.candidates(
         asked, Request(k, None, 900, 1 << 24, bracket=True)
@@ -196,7 +198,7 @@ def test_skipping_blocks(monkeypatch, operation, space_of, sketched, row_bytes):
                 basis = np.resize([[1, 0], [0, -1], [-1, 0]], (few.width, 2))
             few = sketch_of(few, basis, rows, members)
         name = runnable_tiles(operation)[0]
-        return ByteScreen(space, rows, members, name, Guide(few, rows, members, row_bytes))
+        return IntegerScreen(space, rows, members, name, Guide(few, rows, members, row_bytes))
 
     holds(build, HOST, 1 if operation == "gaps" else 2, 30, widest=24, space_of=space_of)
 

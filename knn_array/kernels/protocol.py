@@ -49,6 +49,11 @@ def leaf_rows(width: int) -> int:
     return 32 if width <= 2 else 48 if width <= 4 else 96
 
 
+def tree_room(k: int) -> int:
+    """The most candidates that the tree returns at a first attempt: the k best, and their ties."""
+    return 2 * k + 8
+
+
 def tree_variant(norm: float, width: int) -> str:
     """The tree's search is compiled for each norm, and for each of the smallest widths."""
     return f"{norm:g} {width}" if width <= 4 else f"{norm:g}"

@@ -165,8 +165,8 @@ class Index:
             from ..kernels.cuda.screens import DeviceScreen
 
             return DeviceScreen(space, rows, members)
-        from ..kernels.cpu.byte_screen import ByteScreen, best_tile
         from ..kernels.cpu.guide import Guide
+        from ..kernels.cpu.integer_screen import IntegerScreen, best_tile
         from ..kernels.cpu.tiles import TILES
         from ..kernels.cpu.tree_screen import TreeScreen
 
@@ -177,4 +177,4 @@ class Index:
         if design.guided:
             sketch = self.built["sketch"] if self.width >= SKETCHED_WIDTH else base
             guide = Guide(sketch, rows, members, space.width * TILES[tile].bits // 8)
-        return ByteScreen(space, rows, members, tile, guide)
+        return IntegerScreen(space, rows, members, tile, guide)

@@ -7,49 +7,23 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..core.devices import Array, Place
-from ..core.metrics import Metric
+from ..core.devices import Array
 from ..core.rows import Rows
 from ..core.threads import thread_count
-from ..kernels.cuda.trust import kernels_on
-from ..kernels.protocol import leaf_rows, tree_variant
-from ..kernels.spaces import is_faithful, screen_norm
+from ..kernels.protocol import tree_room
 from . import costs, probes
 from .components import MOST_COMPONENTS
-from .costs import Cost, Job
-from .gate import GATE, exact_needs
+from .gate import GATE
 from .index import SKETCHED_WIDTH, Design, Index
 from .request import Want
+from .routes import ASSUMED_WITHIN, CODE_BYTES, Offers, Route
 
-# Sums of byte products must fit 32 bits, and float32 bounds must stay meaningful.
-WIDEST_SCREEN = 1 << 16
-# The tree numbers its padded rows in 31 bits.
-MOST_SCREENED_ROWS = 1 << 30
 # A job must be this many times as long as a probe of the data, to be worth one.
 PROBE_RATIO = 12
 FEWEST_PROBED_ROWS, FEWEST_GUIDED_ROWS = 256, 4096
 # With fewer queries than this for each thread, threads share out the references instead.
 QUERIES_PER_THREAD = 12
-# On a device, pairs times features below which one tile beats a screen's launches.
-SMALL_ON_DEVICE = 1 << 16
 LISTED = 5  # routes in a description
-CODE_BYTES = {"bytes": 1, "words": 2}
-# The neighbours assumed within a radius, where the job is too small to look.
-ASSUMED_WITHIN = 32
-
-
-class Route(NamedTuple):
-    screen: Design | None
-    needs: tuple[str, ...]  # CPU kernels
-    cost: Cost
-    surplus: float = 1.0  # candidates for each neighbour
-
-    @property
-    def kind(self) -> str | None:
-        return self.screen and self.screen.kind
-
-    def __str__(self) -> str:
-        return str(self.screen or "direct distances")
 
 
 class Plan(NamedTuple):
@@ -72,15 +46,6 @@ class Plan(NamedTuple):
         return f"{self.route}, {'compiled' if self.tuned else 'Array API'}: {reason}, of {listed}"
 
 
-def require_tuned(metric: Metric, place: Place) -> None:
-    """Raise with the reason if algorithm="tuned" cannot be honoured."""
-    reason = None if place.is_host else kernels_on(place).unusable
-    if metric.fold is None:
-        reason = f"a {metric.name} metric has no kernel"
-    if reason is not None:
-        raise RuntimeError(f'algorithm="tuned" cannot run: {reason}. Use algorithm="auto".')
-
-
 def plan_for(
     index: Index, algorithm: str, want: Want, count: int, sample: Callable[[int], Array]
 ) -> Plan:
@@ -99,32 +64,15 @@ def plan_for(
     return plan
 
 
-class _Planner:
+class _Planner(Offers):
     def __init__(
         self, index: Index, algorithm: str, want: Want, count: int, sample: Callable[[int], Array]
     ) -> None:
-        self.index, self.algorithm, self.want, self.sample = index, algorithm, want, sample
-        metric, self.on_host = index.metric, index.place.is_host
-        k, effort = want.k or ASSUMED_WITHIN, costs.effort_of(metric)
-        self.job = Job(
-            index.count, index.width, count, k, effort, want.as_set and is_faithful(metric)
-        )
-        self.exact = exact_needs(metric)
-        self.glance = index.built.get("glance", costs.Glance(min(index.width, 64)))  # a hope
-        self.tunable = algorithm != "portable" and metric.fold is not None
-        self.norm = None if metric.norm is None else screen_norm(metric.norm)
-        too_large = index.width >= WIDEST_SCREEN or index.count >= MOST_SCREENED_ROWS
-        if too_large or math.isinf(want.radius):
-            self.norm = None
-        if algorithm == "tuned":
-            require_tuned(metric, index.place)
-        elif not self.on_host:
-            small = count * index.count * index.width < SMALL_ON_DEVICE and algorithm != "portable"
-            self.tunable = self.tunable and not small and not kernels_on(index.place).unusable
-            self.norm = None if small else self.norm
+        super().__init__(index, algorithm, want, count)
+        self.want, self.sample = want, sample
 
     def plan(self) -> Plan:
-        index, routes = self.index, self._routes()
+        index, routes = self.index, self.by_shape()
         route = self._choose(routes)
         self.tuned = bool(route.needs) if self.on_host else self.tunable
         index.prepare(self.tuned)
@@ -137,7 +85,7 @@ class _Planner:
                 self.job = self.job._replace(k=ASSUMED_WITHIN // 2 + within)
             if self.norm is not None and route.kind in ("portable", *CODE_BYTES) and self.on_host:
                 self.glance = index.once("glance", lambda: probes.glance(index))
-            routes = self._routes()
+            routes = self.by_shape()
             members = index.members()
             screened = index.count if members is None else members.shape[0]
             if self.norm is not None and long and screened >= FEWEST_PROBED_ROWS:
@@ -151,30 +99,26 @@ class _Planner:
         job, threads = self.job, 1
         if self.on_host and self._this_call(route) > costs.WORTH_THREADS and index.metric.fold:
             threads = min(thread_count(), max(1, job.references // 1024))
-        spare = (
-            6 if route.screen and route.screen.components else 2.5
-        )  # loose spaces have long tails
-        room = int(min(job.k * (2 + spare * route.surplus), 2 * job.references)) + 128
-        lean = self.want.k is not None and route.kind in (None, "tree")
+        loose = route.screen and route.screen.components  # its candidates have a long tail
+        room = (
+            int(min(job.k * (2 + (6 if loose else 2.5) * route.surplus), 2 * job.references)) + 128
+        )
+        entries = (
+            {None: job.k, "tree": tree_room(job.k)}.get(route.kind, room) if self.want.k else room
+        )
         return Plan(
             route,
             tuned=bool(route.needs) if self.on_host else self.tunable,
             room=room,
-            entries=job.k + 4 if lean else room,
+            entries=entries,
             shares=threads if job.queries < QUERIES_PER_THREAD * threads else 1,
-            as_set=costs.settles_set(job, route.surplus) and self._brackets(route.screen),
+            as_set=costs.settles_set(job, route.surplus) and self.brackets(route.screen),
             repeats=long and self.on_host and self._queries_repeat(),
             forgone=self.on_host
             * (self._this_call(route) - min(map(self._this_call, routes)))
             / job.queries,
             estimates=[(self._seconds(r), r) for r in sorted(routes, key=self._seconds)],
         )
-
-    def _brackets(self, design: Design | None) -> bool:
-        """Whether a screen gives ceilings. Blank rows are outside every screen."""
-        if design is None or design.components or self.index.rows.blank is not None:
-            return False
-        return design.kind == "tree" or (design.kind in CODE_BYTES and self.norm == 2)
 
     def _queries_repeat(self) -> bool:
         if self.job.queries < 4 * probes.REPEAT_QUERIES:
@@ -203,68 +147,14 @@ class _Planner:
 
         return next(route for route in routes if GATE.allows(route.needs, saving(route)))
 
-    def _routes(self) -> list[Route]:
-        job = self.job
-        if not self.on_host:
-            return self._scans(job.width) or [Route(None, (), costs.direct_on_device(job))]
-        routes = [Route(None, (), costs.direct(job, False)), *self._scans(job.width)]
-        if self.tunable and self.exact:
-            routes.append(Route(None, self.exact, costs.direct(job, True)))
-        if self._tree_is_allowed():
-            routes.append(self._tree(costs.tree_visits(job, leaf_rows(job.width))))
-        return routes
-
-    def _scans(self, width: int, surplus: float | None = None) -> list[Route]:
-        """The screens that look at every row, over `width` coordinates."""
-        job, norm, routes = self.job, self.norm, []
-        if not self.on_host:
-            if norm is not None and (self.tunable or norm == 2) and 8 * job.k <= job.references:
-                kind = "tensor" if self.tunable else "portable"
-                routes.append(
-                    Route(
-                        Design(kind),
-                        (),
-                        costs.scan_on_device(job, width, surplus or 1, self.tunable),
-                        surplus or 1,
-                    )
-                )
-            return routes
-        if norm == 2:
-            spare = surplus or costs.float_surplus(job, self.glance)
-            for needs in {(), self.exact if self.tunable else ()}:
-                cost = costs.portable(job, width, spare, bool(needs))
-                routes.append(Route(Design("portable"), needs, cost, spare))
-        for kind, size in CODE_BYTES.items():
-            fits = job.references * (width * size + 32) <= self.index.allowance
-            if self.tunable and fits and (norm == 2 or (norm, size) == (1, 1)):
-                spare = surplus or costs.code_surplus(job, self.glance, size)
-                cost = costs.code_scan(job, width, size, spare, norm == 2 and surplus is None)
-                routes.append(Route(Design(kind), (*self.exact, f"{kind}:{norm}"), cost, spare))
-        return routes
-
-    def _tree_is_allowed(self) -> bool:
-        fits = self.job.references * (10 * self.job.width + 24) <= self.index.allowance
-        return (
-            self.on_host
-            and self.tunable
-            and self.norm is not None
-            and self.algorithm != "brute"
-            and fits
-        )
-
-    def _tree(self, visits: float) -> Route:
-        assert self.norm is not None
-        needs = *self.exact, f"tree:{tree_variant(self.norm, self.job.width)}"
-        return Route(Design("tree"), needs, costs.tree(self.job, visits))
-
     @functools.cached_property
     def _queries(self) -> Rows:
         return self.index.measure(self.tuned).prepare(self.sample(probes.PROBE_QUERIES))
 
     def _probed_tree(self, best: Route) -> list[Route]:
         """A tree may prune far better than the number of features suggests."""
-        index, job, ideal = self.index, self.job, self._tree(self.job.references / 100)
-        if not self._tree_is_allowed() or self._seconds(ideal) > 0.8 * self._seconds(best):
+        index, job, ideal = self.index, self.job, self.tree(self.job.references / 100)
+        if not self.tree_is_allowed() or self._seconds(ideal) > 0.8 * self._seconds(best):
             return []
         hinted = self.algorithm in ("kd_tree", "ball_tree")
         if not (
@@ -276,13 +166,12 @@ class _Planner:
             return []
         key = "tree share", job.k.bit_length()
         share = index.once(key, lambda: probes.tree_share(index, self._queries, job.k))
-        return [self._tree(share * job.references + 4 * job.k)]
+        return [self.tree(share * job.references + 4 * job.k)]
 
     def _worth_projecting(self, routes: list[Route], kept: int, margin: float) -> bool:
         cost = costs.projection(self.job, kept, self.on_host).build
-        return self.index.allowance == math.inf and margin * cost < self._seconds(
-            self._choose(routes)
-        )
+        limited = self.index.allowance < math.inf
+        return not limited and margin * cost < self._seconds(self._choose(routes))
 
     def _guided(self, routes: list[Route]) -> list[Route]:
         """The scans of codes among these routes, made to skip far blocks, where that could pay."""
@@ -301,13 +190,7 @@ class _Planner:
             share = index.once(("share", job.k), lambda: probes.sketch_share(*probe))
         else:
             return []
-        guided, tree = [], f"tree:{tree_variant(space.norm, space.width)}"
-        for design, needs, cost, surplus in scans:
-            assert design is not None
-            row_bytes = CODE_BYTES[design.kind] * (design.components or job.width)
-            cost = costs.guided(job, cost, row_bytes, share, sketched)
-            guided.append(Route(design._replace(guided=True), (*needs, tree), cost, surplus))
-        return guided
+        return [self.guided(scan, space, share) for scan in scans]
 
     def _with_components(self, routes: list[Route]) -> list[Route]:
         """Add the routes that use principal components, where finding them could pay."""
@@ -326,11 +209,6 @@ class _Planner:
                     else r
                     for r in routes
                 ]
-                continue
-            extra = costs.projection(job, kept, self.on_host)
-            for design, needs, cost, _ in self._scans(kept + 1, surplus):
-                assert design is not None
-                routes.append(
-                    Route(design._replace(components=kept), needs, cost.plus(extra), surplus)
-                )
+            else:
+                routes = routes + self.projected(kept, surplus)
         return routes

@@ -19,8 +19,9 @@ from .batches import Schedule, Searcher
 from .cascade import Cascade
 from .costs import WORTH_THREADS
 from .index import Index
-from .planner import Plan, plan_for, require_tuned
+from .planner import Plan, plan_for
 from .request import ENTRY_BYTES, Settings, Want
+from .routes import require_tuned
 
 # A batch should take this long: far above its overhead, and short enough to balance threads.
 BATCH_SECONDS = 0.04

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .byte_screen import best_tile, byte_kernels
 from .compiling import Kernel
 from .exact import exact_kernel
+from .integer_screen import best_tile, integer_kernels
 from .tree_screen import tree_kernels
 
 
@@ -16,4 +16,4 @@ def kernels_for(need: str) -> list[Kernel] | None:
     if kind == "tree":
         return tree_kernels(variant)
     tile = best_tile(kind, float(variant))
-    return None if tile is None else byte_kernels(tile)
+    return None if tile is None else integer_kernels(tile)

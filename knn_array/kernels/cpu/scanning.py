@@ -91,7 +91,6 @@ def scan_kernel(name: str) -> Any:
     ) -> int:  # fmt: skip
         """Collect every row whose floor is within its query's horizon, as the horizon shrinks.
 
-        A visit is (first panel, stop, the rank to review at afterwards or 0, the guide's leaf).
         With a guide, the visits are made twice: by the queries at home there, then by the rest.
         ranks[query] is k, or 0 for a fixed horizon. `found` holds places in the panels. Results
         are added from `filled` on, and their new end is returned.

@@ -10,7 +10,7 @@ from ...core.devices import HOST, Array
 from ...core.rows import Rows, scattered
 from ...core.selection import renumbered
 from ...core.threads import map_blocks, parallel_map, spans, thread_count
-from ..protocol import Candidates, Request, leaf_rows, tree_variant
+from ..protocol import Candidates, Request, leaf_rows, tree_room, tree_variant
 from ..spaces import BOX, Space
 from .compiling import Kernel, aligned
 from .results import as_rectangles, empty_results, rectangle_kernel
@@ -138,7 +138,7 @@ class TreeScreen:
 
         first_try = request.reach is None
         horizons = np.full(count, np.inf) if first_try else np.array(request.reach)
-        room = max(2 * k + 8, 0 if first_try else request.room)
+        room = max(tree_room(k), 0 if first_try else request.room)
         results = empty_results(count, room, 2 * (request.bracket and not self.space.loose))
         depth, run = len(self.levels), longest_run(k, room)
         work = search_kernel(tree_variant(self.space.norm, self.space.width)).run(

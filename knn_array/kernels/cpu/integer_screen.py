@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 from typing import Any
 
 import numpy as np
 
-from ...core.devices import HOST, Array
-from ...core.rows import Rows, scattered
-from ...core.selection import ABSENT
+from ...core.devices import Array
+from ...core.rows import Rows
 from ...core.threads import map_blocks, parallel_map, spans
 from ..protocol import Candidates, Request, united
 from ..spaces import BOX, Space
@@ -23,13 +20,10 @@ from .scanning import EVERYTHING, SPARE, scan_kernel
 from .scoring import GROUP, TERMS, score_lanes
 from .sources import LANES, is_native, source_of
 from .tiles import TILES, runnable_tiles
+from .visits import VISIT_ROWS, scattered_panels, visits_to_all, visits_to_leaves
 
-# What all the queries scan before moving on: its codes and totals stay in the L2 cache.
-VISIT_BYTES, VISIT_ROWS = 128 << 10, 1024
 # Codes this small are quick to read again, so few queries at a time keep their buffers cached too.
 CACHED_BYTES, CACHED_QUERIES = 1 << 20, 384
-# What the calling thread can scan while it wakes the others, and they report back.
-HEAD_START_BYTES = 3 << 20
 # With this share of the residuals, a guess at a distance is a proven ceiling.
 PROVEN_CAUTION = 1.01
 # Rows from which the range of the uint8 codes is chosen.
@@ -42,7 +36,7 @@ def best_tile(kind: str, norm: float) -> str | None:
     return names[0] if names else None
 
 
-def byte_kernels(name: str) -> list[Kernel]:
+def integer_kernels(name: str) -> list[Kernel]:
     return [encode_kernel(name), scan_kernel(name), rectangle_kernel("")]
 
 
@@ -50,42 +44,7 @@ def _numbered(shape: tuple[int, ...]) -> Array:
     return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
 
 
-def _scattered_panels(count: int, members: Array | None, lanes: int) -> tuple[Array, Array]:
-    """Panels of rows that lie far apart, and an order in which any prefix is a fair sample."""
-    count = count if members is None else len(members)
-    panels = -(-count // lanes)
-    ids = np.arange(panels, dtype=np.int32)[:, None] + np.arange(lanes, dtype=np.int32) * panels
-    if members is not None:
-        ids = np.where(ids < count, members.take(ids, mode="clip"), -1).astype(np.int32)
-    else:
-        ids.T.flat[count:] = -1
-    return ids, scattered(HOST, panels, panels)
-
-
-@functools.lru_cache(maxsize=256)
-def _visits(first: int, stop: int, longest: int, k: int, bold: bool) -> Array:
-    """Cut a scan of scattered panels into visits, with a review each time its length doubles."""
-    visits, start, review, total = [], 0, longest, stop - first
-    while start < total:
-        end, rank = min(start + longest, total), 0
-        if end in (review, total):
-            # The share of the rows seen holds about that share of the k, and rarely this many.
-            expected, review = k * end / total, 2 * review
-            rank = min(k, int(expected + 3.4 * math.sqrt(expected) + 2.6)) if bold else k
-        visits.append((first + start, first + end, rank, 0))
-        start = end
-    return np.array(visits, np.int64).reshape(-1, 4)
-
-
-def _visits_to_leaves(edges: Array, longest: int) -> Array:
-    pieces = -(-np.diff(edges) // longest)
-    leaves = np.repeat(np.arange(len(pieces)), pieces)
-    starts = edges[leaves] + longest * (np.arange(len(leaves)) - np.searchsorted(leaves, leaves))
-    stops = np.minimum(starts + longest, edges[leaves + 1])
-    return np.column_stack([starts, stops, np.full(len(leaves), ABSENT), leaves])
-
-
-class ByteScreen:
+class IntegerScreen:
     """With a guide, rows lie block by block, and a query skips the blocks that are too far."""
 
     def __init__(
@@ -107,13 +66,11 @@ class ByteScreen:
         self.caution = min(1.0, 0.12 + 2.5 / math.sqrt(space.width))
 
         lanes = self.tile.panel
-        rows = min(VISIT_BYTES // (self.steps * self.tile.group), VISIT_ROWS)
-        self.longest = max(1, rows // GROUP * GROUP // lanes, rows // lanes * (rows < GROUP))
         if guide is None:
-            ids, order = _scattered_panels(len(references), members, lanes)
+            ids, order = scattered_panels(len(references), members, lanes)
         else:
             ids, edges = guide.panels(lanes)
-            order, self.visits = np.arange(len(ids)), _visits_to_leaves(edges, VISIT_ROWS // lanes)
+            order, self.visits = np.arange(len(ids)), visits_to_leaves(edges, lanes)
         panels, blocks = len(ids), np.empty_like(order)
         blocks[order] = np.arange(panels)
         self.ids = ids.take(order, axis=0).ravel()
@@ -157,11 +114,8 @@ class ByteScreen:
 
     def _encode_queries(self, lifted: Rows) -> tuple[Array, Array]:
         """Each query's codes in a row of their own, and the queries' stats."""
-        blocks, length, group = (
-            -(-len(lifted) // LANES),
-            self.steps + self.segments,
-            self.tile.group,
-        )
+        blocks, length = -(-len(lifted) // LANES), self.steps + self.segments
+        group = self.tile.group
         ids = np.minimum(_numbered((blocks, LANES)), len(lifted) - 1)
         codes = np.empty((blocks, length, LANES, group), np.uint8)
         stats = np.empty((STATS, blocks * LANES), np.float32)
@@ -208,12 +162,8 @@ class ByteScreen:
             return Candidates(ids, shrunk[:count], *(bounds if bracket else bounds * self.unit))
 
         if self.guide is None:
-            panels, bold = len(self.codes), request.reach is None
-            lead = min(panels // 4, HEAD_START_BYTES // count * panels // self.codes.size)
-            ends = [lead + (panels - lead) * i // request.shares for i in range(request.shares + 1)]
-            visits = [
-                _visits(*s, self.longest, k, bold) for s in itertools.pairwise([0, *ends[1:]])
-            ]
+            sharing = (request.shares, count) if request.shares > 1 else (1, 1)
+            visits = visits_to_all(self.codes.shape, *sharing, k, request.reach is None)
             found = united(parallel_map(scan, visits))
         else:
             unit = self.unit / self.space.magnification
