@@ -177,7 +177,7 @@ from knn_array.kernels.cpu.tree_building import order_kernel
 import numpy as np
 kernel, rows = order_kernel(""), np.zeros(2, "i4")
 stored = kernel.is_on_disk()
-kernel.run(np.array([1, 0], "u4"), np.arange(2), rows)
+kernel.run(np.array([1, 0], "u4"), 0, np.arange(2), rows)
 print(*rows, stored, len(kernel.dispatcher.stats.cache_hits))
 """
 

@@ -8,8 +8,11 @@ from hypothesis import strategies as st
 from strategies import EXACT_METRICS, problems
 
 import knn_array as ka
+from knn_array.core.distances import PortableArithmetic
 from knn_array.core.measure import Measure
+from knn_array.core.rows import Rows
 from knn_array.search import cascade, costs, planner
+from knn_array.search.duplicates import copy_numbers
 
 
 def force(monkeypatch, kind):
@@ -113,3 +116,23 @@ def test_copies_of_a_query_are_searched_once(monkeypatch, rng, algorithm, metric
         strict=True,
     ):
         oracle.assert_same(ours[::97], (theirs[i] for i in picks[::97]))
+
+
+@given(problems(), st.sampled_from([2, 5, 1000]))
+def test_copy_numbers(on, problem, kinds):
+    rows = problem[0][np.random.default_rng(kinds).integers(0, min(kinds, len(problem[0])), 60)]
+    equal = (rows[:, None] == rows).all(axis=2)
+    numbers = on.host(copy_numbers(Rows(on.place, on(rows)), PortableArithmetic))
+    assert np.all(numbers <= np.tril(equal, -1).sum(axis=1))
+    if np.ptp(np.abs(rows.astype(float))) < 100:  # otherwise hashes can collide
+        np.testing.assert_array_equal(numbers, np.tril(equal, -1).sum(axis=1))
+
+
+@pytest.mark.parametrize("algorithm", ["portable", "tuned"])
+@pytest.mark.parametrize("k", [1, 40])
+def test_references_that_are_mostly_copies_need_no_second_attempt(monkeypatch, rng, algorithm, k):
+    references, queries = rng.integers(0, 6, (300_000, 2)), rng.uniform(0, 5, (300, 2))
+    monkeypatch.setattr(planner, "PROBE_RATIO", 0)
+    monkeypatch.delattr(cascade.Cascade, "_retries")
+    found = ka.kneighbors(references, queries, k, algorithm=algorithm)
+    oracle.assert_same((a[:9] for a in found), oracle.kneighbors(references, queries[:9], k))

@@ -34,6 +34,8 @@ def ordered(place: Place, values: Array, ids: Array, k: int) -> Neighbors:
         return _sort_both(place, values, ids, k)
     # NumPy sorts plain integers several times as fast as it finds an order, so the host packs
     # what it must carry into the keys. Whatever that leaves out of order is sorted in full.
+    if values.shape[1] > 2 * k + 32:
+        values, ids = padded(place, _first_unsorted(values, ids, k), k)
     width = values.shape[1]
     values, ids = place.compact(values), place.compact(ids)
     if 8 * _rows_where(np.less, values[:32]).size > min(len(values), 32):
@@ -51,6 +53,16 @@ def ordered(place: Place, values: Array, ids: Array, k: int) -> Neighbors:
     if tied.size:
         ids[tied] = _ties_by_id(values[tied], ids[tied])
     return Neighbors(values[:, :k], ids[:, :k])
+
+
+def _first_unsorted(values: Array, ids: Array, k: int) -> Neighbors:
+    """The first k of each row by (value, id), as they stand. NumPy only."""
+    kth = least(HOST, values, k)[:, -1:]
+    keep = (values <= kth) & (ids != ABSENT)
+    if np.count_nonzero(keep) > len(values) * k:
+        turns = np.where(values < kth, -1, np.where(keep, ids, ABSENT))
+        keep &= turns <= least(HOST, turns, k)[:, -1:]
+    return kept(HOST, values, ids, keep)
 
 
 def _rows_where(compare: np.ufunc, values: Array) -> Array:

@@ -187,8 +187,6 @@ class Cascade:
             first = blank[: min(k, blank.shape[0])]
             ids = xp.concat([ids, xp.broadcast_to(first, (len(queries), first.shape[0]))], axis=1)
         distances = self.measure.pairs(queries, self.references, ids)
-        if limit is None and place.is_host and ids.shape[1] > 2 * k + 48:
-            limit = least(place, distances, k)[:, -1]
         if limit is not None:
             distances, ids = kept(place, distances, ids, distances <= limit[:, None])
         found = padded(place, ordered(place, distances, ids, k), k)

@@ -148,6 +148,11 @@ def share_of_blocks(job: Job) -> float:
     return excess / (excess + 2.2)
 
 
+def finding_copies(job: Job) -> float:
+    """Much of it runs on one thread, so it counts double."""
+    return job.references * (80 + 4 * job.width) * NS
+
+
 def direct_on_device(job: Job) -> Cost:
     return Cost(0.0, 1e-3, job.references * (job.width + 100) * 1e-12)
 

@@ -12,6 +12,9 @@ from ..core.measure import Backend
 from ..core.rows import Rows
 from ..core.threads import map_blocks
 
+# An odd number, whose product carries every bit of a hash into the high ones.
+MIXER = 0x5851F42D4C957F2D
+
 
 def _sorted_copies(rows: Rows, backend: Backend) -> tuple[Array, Array, Array]:
     """An order that brings copies together, where each run starts in it, and each place's run.
@@ -23,19 +26,33 @@ def _sorted_copies(rows: Rows, backend: Backend) -> tuple[Array, Array, Array]:
     probe = np.random.default_rng(0).uniform(0.5, 1, (1, rows.width)) / rows.width
     products = backend(place, fold_named("inner_product"), None)
     hashes = products.dense(Rows(place, place.put(probe)), raw)[0, :]
-    order = xp.argsort(hashes, stable=True)
-    hashes = place.gather(hashes, order)
-    repeats = xp.concat([place.full(1, False, xp.bool), hashes[1:] == hashes[:-1]])
-    suspects = xp.nonzero(repeats)[0]
+    order, hashes = _by_hash(place, hashes)
+    no = place.full(1, False, xp.bool)
+    repeats = xp.concat([no, hashes[1:] == hashes[:-1]])
+    involved = repeats | xp.concat([repeats[1:], no])
+    suspects = order[involved]
 
-    def equal(block: slice) -> Array:
-        later, earlier = (raw[place.gather(order, suspects[block] - back)] for back in (0, 1))
-        return xp.all(later.read() == earlier.read(), axis=1)
+    def equals_the_last(block: slice) -> Array:
+        values = raw[suspects[block.start : block.stop + 1]].read()
+        return xp.all(place.compact((values[1:, :] == values[:-1, :]).T), axis=0)
 
     if suspects.shape[0]:
-        verdicts = map_blocks(equal, suspects.shape[0], rows.width, place.is_host)
-        repeats[xp.asarray(repeats, copy=True)] = xp.concat(verdicts)
-    return order, xp.nonzero(~repeats)[0], xp.cumulative_sum(xp.astype(~repeats, xp.int64)) - 1
+        verdicts = map_blocks(equals_the_last, suspects.shape[0] - 1, rows.width, place.is_host)
+        repeats[involved] = xp.concat([no, *verdicts])
+    runs = xp.cumulative_sum(xp.astype(~repeats, xp.int64))
+    runs -= 1
+    return order, xp.nonzero(~repeats)[0], runs
+
+
+def _by_hash(place: Place, hashes: Array) -> tuple[Array, Array]:
+    """An order in which equal hashes are together and in their own order, and keys that show it."""
+    if not place.is_host:
+        order = place.xp.argsort(hashes, stable=True)
+        return order, place.gather(hashes, order)
+    bits = len(hashes).bit_length()  # NumPy sorts integers many times as fast as it finds an order
+    keys = (hashes + 0.0).view(np.int64) * MIXER & -1 << bits | np.arange(len(hashes))
+    keys.sort()
+    return keys & (1 << bits) - 1, keys >> bits
 
 
 def _unsorted(place: Place, values: Array, order: Array) -> Array:

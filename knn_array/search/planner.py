@@ -23,6 +23,8 @@ PROBE_RATIO = 12
 FEWEST_PROBED_ROWS, FEWEST_GUIDED_ROWS = 256, 4096
 # With fewer queries than this for each thread, threads share out the references instead.
 QUERIES_PER_THREAD = 12
+# Above this share of equal pairs, a sample holds enough copies to go by.
+REPEATING = 1.5e-4
 LISTED = 5  # routes in a description
 
 
@@ -93,6 +95,9 @@ class _Planner(Offers):
                 routes = self._with_components(routes)
                 routes += self._guided(routes)
             route = self._choose(routes)
+            if long and route.screen is not None and self._swamped_by_copies():
+                routes = self._without_copies(routes)
+                route = self._choose(routes)
         if route.screen is not None:
             index.screen(route.screen, index.copies_for(self.want.k))
 
@@ -121,9 +126,31 @@ class _Planner(Offers):
         )
 
     def _queries_repeat(self) -> bool:
-        if self.job.queries < 4 * probes.REPEAT_QUERIES:
+        if self.job.queries < 4 * probes.REPEAT_ROWS:
             return False
-        return probes.has_repeats(self.sample(probes.REPEAT_QUERIES))
+        return probes.equal_share(self.sample(probes.REPEAT_ROWS)) > REPEATING
+
+    def _swamped_by_copies(self) -> bool:
+        """Whether a typical row has so many copies that a first attempt could not hold them."""
+        index, k = self.index, self.want.k
+        if k is None or not self.on_host or "copy numbers" in index.built:
+            return False
+        share = index.once(
+            "equal", lambda: probes.equal_share(index.rows.sample(probes.REPEAT_ROWS).values)
+        )
+        return share > REPEATING and share * index.count > 2 * tree_room(k) + 128
+
+    def _without_copies(self, routes: list[Route]) -> list[Route]:
+        """Find the copies before any screen is built, unless a direct search costs less."""
+        direct = [route for route in routes if route.screen is None]
+        if self._seconds(self._choose(direct)) < costs.finding_copies(self.job):
+            return direct
+        self.index.find_copies(self.tuned)
+        members = self.index.members(self.index.copies_for(self.want.k))
+        if members is None or 2 * len(members) > self.index.count:
+            return routes
+        self.job = self.job._replace(references=len(members))
+        return direct + [route for route in self.by_shape() if route.screen is not None]
 
     def _this_call(self, route: Route) -> float:
         return route.cost.call + self.job.queries * route.cost.query

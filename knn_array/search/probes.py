@@ -24,8 +24,7 @@ HOPELESS = 2.5
 # lengths. For float32 products, the share is this much for each feature.
 BYTE_BLUR, WORD_BLUR, FLOAT_BLUR = 1e-3, 2e-5, 2e-6
 GUIDE_ROWS = 512
-# This many copies among so many queries suggest that a batch is mostly copies.
-REPEATS, REPEAT_QUERIES = 6, 256
+REPEAT_ROWS = 256
 
 
 def expected_within(index: Index, tuned: bool, queries: Rows, radius: float) -> int:
@@ -34,9 +33,11 @@ def expected_within(index: Index, tuned: bool, queries: Rows, radius: float) -> 
     return int(index.place.xp.count_nonzero(within)) * int(index.count) // int(within.size)
 
 
-def has_repeats(queries: Array) -> bool:
-    narrowed = np.ascontiguousarray(queries[:, :: 1 + queries.shape[1] // 64])
-    return len(queries) - len(set(map(bytes, narrowed))) >= REPEATS
+def equal_share(rows: Array) -> float:
+    """The share of the pairs of these rows that are equal, as far as some of the columns show."""
+    narrowed = np.ascontiguousarray(rows[:, :: 1 + rows.shape[1] // 64])
+    copies = np.unique_counts(narrowed.view(f"V{narrowed[0].nbytes}")).counts
+    return float(np.vecdot(copies, copies - 1)) / len(rows) ** 2
 
 
 def glance(index: Index) -> Glance:
