@@ -172,6 +172,11 @@ def projection(job: Job, kept: int, on_host: bool) -> Cost:
     )
 
 
+def loose_candidates(job: Job, surplus: float) -> Cost:
+    """On the host, what it adds to refine in two rounds, since a projection ranks rows poorly."""
+    return Cost(0.0, 100e-6, (2500 + 40 * min(job.k * surplus, job.references)) * NS)
+
+
 def _log_visits(job: Job, leaf: int) -> float:
     """Of the rows in a leaf's cube, grown by the radius."""
     return job.width * math.log(leaf ** (1 / job.width) + 1.15 * (job.k + 1) ** (1 / job.width))

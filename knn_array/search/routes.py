@@ -131,6 +131,8 @@ class Offers:
     def projected(self, kept: int, surplus: float) -> list[Route]:
         """The scans of that many principal components."""
         routes, extra = [], costs.projection(self.job, kept, self.on_host)
+        if self.on_host:
+            extra = extra.plus(costs.loose_candidates(self.job, surplus))
         for design, needs, cost, _ in self._scans(kept + 1, surplus):
             assert design is not None
             routes.append(Route(design._replace(components=kept), needs, cost.plus(extra), surplus))
