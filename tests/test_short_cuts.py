@@ -8,9 +8,14 @@ from hypothesis import strategies as st
 from strategies import EXACT_METRICS, problems
 
 import knn_array as ka
+from knn_array.core.devices import HOST
 from knn_array.core.distances import PortableArithmetic
 from knn_array.core.measure import Measure
+from knn_array.core.metrics import resolve_metric
 from knn_array.core.rows import Rows
+from knn_array.core.selection import ABSENT
+from knn_array.kernels.protocol import Candidates
+from knn_array.kernels.spaces import space_for
 from knn_array.search import cascade, costs, planner
 from knn_array.search.duplicates import copy_numbers
 
@@ -73,6 +78,16 @@ def test_few_voters_are_measured(monkeypatch, rng, kind):
     found = membership(references, queries, 200)
     np.testing.assert_array_equal(found, expected_membership(references, queries, 200))
     assert sum(measured) < 40 * 20
+
+
+def test_a_voter_after_another_shares_padding():
+    measure = Measure(resolve_metric("euclidean", 2, None, 1), HOST)
+    references, queries = Rows(HOST, np.array([[2.0], [1.0], [9.0]])), Rows(HOST, np.zeros((1, 1)))
+    space = space_for(measure.metric, references, None)
+    near = np.array([[2, np.inf, 1]], np.float32) * space.scale
+    found = Candidates(np.array([[0, ABSENT, 1]]), np.array([3 * space.scale]), near, near)
+    voters, sure = cascade.nearest_set(measure, space, queries, references, found, 1)
+    assert (voters.indices.tolist(), sure.tolist()) == ([[1]], [True])
 
 
 @pytest.mark.parametrize("how", ["own", "parts", "mapped", "nearest", "weighted"])

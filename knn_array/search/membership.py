@@ -32,7 +32,7 @@ def nearest_set(
     sure = np.zeros(count, bool)
     if width >= k:  # most queries have just k candidates, all clear of the horizon
         members[:] = ids[:, :k]
-        sure[:] = True if width == k else ids[:, k] == ABSENT
+        sure[:] = np.all(ids[:, k:] == ABSENT, axis=1)  # each share of the rows has its own padding
         sure[np.flatnonzero(~_inside(space, queries, ceilings[:, :k], horizon)) // k] = False
     rows = np.flatnonzero(~sure)
     if not rows.size:
@@ -52,8 +52,7 @@ def nearest_set(
     )
     chosen = np.hstack([inside, np.arange(most) < lacking[:, None]])
     members[rows] = np.hstack([ids, best.indices])[chosen].reshape(-1, k)
-    distances[rows, -1] = last = HOST.pick(best.distances, np.maximum(lacking - 1, 0)[:, None])[
-        :, 0
-    ]
+    last = best.distances[np.arange(len(rows)), np.maximum(lacking - 1, 0)]
+    distances[rows, -1] = last
     sure[rows] = (lacking == 0) | (space.reach(last, queries) <= horizon)
     return Neighbors(distances, members), sure
