@@ -32,10 +32,10 @@ def ordered(place: Place, values: Array, ids: Array, k: int) -> Neighbors:
     """
     if not place.is_host or values.size <= TINY:
         return _sort_both(place, values, ids, k)
-    # NumPy sorts plain integers several times as fast as it finds an order, so the host packs
-    # what it must carry into the keys. Whatever that leaves out of order is sorted in full.
     if values.shape[1] > 2 * k + 32:
         values, ids = padded(place, _first_unsorted(values, ids, k), k)
+    # NumPy sorts plain integers several times as fast as it finds an order, so the host packs
+    # what it must carry into the keys. Whatever that leaves out of order is sorted in full.
     width = values.shape[1]
     values, ids = place.compact(values), place.compact(ids)
     if 8 * _rows_where(np.less, values[:32]).size > min(len(values), 32):

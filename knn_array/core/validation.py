@@ -12,6 +12,9 @@ import numpy as np
 from .devices import HOST, Array, Origin, is_array, is_from, place_of, unwrap
 from .threads import map_blocks
 
+# With fewer values, or shorter rows, calling BLAS costs more than the pass that it saves.
+BLAS_VALUES, BLAS_WIDTH = 1 << 14, 48
+
 
 def as_numbers(value: Any, name: str) -> tuple[Array, Origin]:
     """A real array of any shape. Arrays are viewed, not copied, and keep their dtype."""
@@ -116,7 +119,7 @@ def check_values(values: Array, name: str, limit: float, allow_nan: bool = False
             return
         if values.dtype.itemsize == 2:  # NumPy compares float16 one value at a time
             values = values.astype(np.float32)
-        if values.size >= 1 << 14 and values.shape[-1] >= 48 and _is_short(values, limit):
+        if values.size >= BLAS_VALUES and _is_short(values, limit):
             return
         if allow_nan:
             values = np.where(np.isnan(values), 0, values)
@@ -140,7 +143,8 @@ def check_values(values: Array, name: str, limit: float, allow_nan: bool = False
 
 def _is_short(rows: Array, limit: float) -> bool:
     """One pass of BLAS, which is quicker than finding both extremes, clears ordinary rows."""
-    if rows.dtype not in (np.float32, np.float64) or rows.strides[-1] != rows.itemsize:
+    native = rows.dtype in (np.float32, np.float64) and rows.strides[-1] == rows.itemsize
+    if not native or rows.shape[-1] < BLAS_WIDTH:
         return False
     with np.errstate(all="ignore"):
         return math.sqrt(np.vecdot(rows, rows).max()) < limit / 2
