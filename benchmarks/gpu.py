@@ -1,6 +1,6 @@
 """python -m benchmarks.gpu: on a GPU machine, test and then race, offline, within eight minutes.
 
-With --rehearse the same stages run on the CPU, on small jobs. That is no GPU result.
+With --rehearse the same stages run on a simulated GPU, on small jobs. That gives no time.
 """
 
 import argparse
@@ -12,32 +12,28 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+SIMULATOR = ROOT.parent / "shared" / "simgpu"
 PEERS = ("pytorch", "flashlib", "cuml", "faiss")
+REHEARSAL_SLOWDOWN = 10
 
 
 def stages(rehearse):
-    """(name, seconds allowed, arguments to Python, environment). The limits add up to 460."""
-    backend = "strict" if rehearse else "cupy"
-    tests = ["-m", "pytest", "-q", "--tb=short", "-k", backend, "-n", str(min(12, os.cpu_count()))]
-    asked = {"KNN_ARRAY_BACKENDS": backend}  # so that a missing GPU fails, and does not skip
-    yield "conformance", 190, tests, asked
-    yield (
-        "conformance under TF32",
-        50,
-        [*tests, "tests/test_hard_cases.py"],
-        asked | {"CUPY_TF32": "1"},
-    )
-    for name, limit in (("knn_array", 50), ("portable", 35), *((peer, 33) for peer in PEERS)):
-        yield (
-            f"race: {name}",
-            limit,
-            ["-m", "benchmarks.gpu_race", name, *["--rehearse"] * rehearse],
-            {},
-        )
+    """(name, seconds allowed, arguments to Python, environment). The limits add up to 470."""
+    tests = ["-m", "pytest", "-q", "--tb=short", "-k", "cupy"]
+    shared = [*tests, "-m", "not alone", "-n", str(min(12, os.cpu_count()))]
+    asked = {"KNN_ARRAY_BACKENDS": "cupy"}  # so that a missing GPU fails, and does not skip
+    yield "conformance", 190, shared, asked
+    yield "a small device", 30, [*tests, "-m", "alone"], asked
+    yield "under TF32", 40, [*shared, "tests/test_hard_cases.py"], asked | {"CUPY_TF32": "1"}
+    for name, limit in (("knn_array", 55), ("portable", 35), *((peer, 30) for peer in PEERS)):
+        race = ["-m", "benchmarks.gpu_race", name, *["--rehearse"] * rehearse]
+        yield f"race: {name}", limit, race, {}
 
 
-def run(limit, arguments, environment):
+def run(limit, arguments, environment, rehearse):
     command = [sys.executable, "-u", *arguments]
+    if rehearse:
+        command, limit = [SIMULATOR / "run", sys.prefix, *command], REHEARSAL_SLOWDOWN * limit
     with subprocess.Popen(
         command, cwd=ROOT, env=os.environ | environment, start_new_session=True
     ) as stage:
@@ -53,11 +49,13 @@ def run(limit, arguments, environment):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
-    outcomes = []
-    for name, *stage in stages(parser.parse_args().rehearse):
+    outcomes, rehearse = [], parser.parse_args().rehearse
+    if rehearse and not SIMULATOR.is_dir():
+        parser.error(f"--rehearse needs the simulated GPU, and there is no {SIMULATOR}")
+    for name, *stage in stages(rehearse):
         print(f"\n== {name}", flush=True)
         started = time.perf_counter()
-        outcomes.append(f"{name}: {run(*stage)} ({time.perf_counter() - started:.0f} s)")
+        outcomes.append(f"{name}: {run(*stage, rehearse)} ({time.perf_counter() - started:.0f} s)")
     print("", *outcomes, sep="\n")
     return int(any("FAILED" in outcome for outcome in outcomes))
 

@@ -8,11 +8,12 @@ import time
 import numpy as np
 
 import knn_array as ka
-from knn_array.core.devices import HOST, named_place, unwrap
+from knn_array.devices.origins import unwrap
+from knn_array.devices.places import HOST, named_place
 
 K = 10
 JOBS = ((1_000_000, 128, 100_000), (1_000_000, 768, 100_000), (10_000_000, 128, 20_000))
-REHEARSAL_JOBS = ((20_000, 128, 500), (5000, 768, 200))
+REHEARSAL_JOBS = ((5000, 128, 200), (2000, 768, 100))
 CHECKED_QUERIES = 32
 
 
@@ -95,8 +96,7 @@ def warm_seconds(place, search, queries):
     while len(times) < 4 and sum(times) < 2:
         started = time.perf_counter()
         indices = search(queries)
-        if place.is_cuda:
-            place.device.synchronize()
+        place.device.synchronize()
         times.append(time.perf_counter() - started)
     return statistics.median(times[1:] or times), HOST.put(unwrap(indices)[0])
 
@@ -109,14 +109,17 @@ def main():
     (module, build), name = CONTENDERS[options.contender], options.contender
     if importlib.util.find_spec(module) is None:
         return print(f"{module} is not installed")
-    place = named_place("cpu" if options.rehearse else "cuda")
-    xp = importlib.import_module("numpy" if options.rehearse else "cupy")
+    import cupy as xp
+
+    place = named_place("cuda")
+    xp.random.seed(0)
     for count, width, asked in REHEARSAL_JOBS if options.rehearse else JOBS:
-        rng = xp.random.default_rng(0)
         references, queries = (
-            rng.standard_normal((n, width), dtype=xp.float32) for n in (count, asked)
+            xp.random.standard_normal((n, width), dtype=xp.float32) for n in (count, asked)
         )
         truth = true_neighbours(xp, references, queries[:CHECKED_QUERIES])
+        if options.rehearse and module != "knn_array":  # the peers' CUDA builds need hardware
+            references, queries = references.get(), queries.get()
         search = build(references)
         seconds, indices = warm_seconds(place, search, queries)
         recall = np.mean(
@@ -129,7 +132,7 @@ def main():
         if name == "knn_array":
             streamed = warm_seconds(place, search, HOST.put(queries))[0]
             line += f"; from the host, {seconds / streamed:.0%} of that rate"
-        print(line)
+        print(f"{name}, {count:,} x {width}: recall {recall:.3f}" if options.rehearse else line)
         if module == "knn_array" and recall < 1:
             raise SystemExit("knn_array missed a neighbour")
 

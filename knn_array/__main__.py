@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from .comparison import Job, available_devices, compare, made_up_job
-from .core.devices import Array
 from .core.validation import as_matrix, check_k
+from .devices.places import Array
 
 BUILT_IN = (100_000, 64, 5_000)
 COLUMNS = {

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .core.devices import HOST, Array, Place, named_place
+from .devices.cuda import device_count
+from .devices.places import HOST, Array, named_place
 from .estimators.classifiers import KNeighborsClassifier
 
 REPEATS = 3
@@ -41,24 +42,20 @@ def available_devices() -> tuple[list[str], str | None]:
         named_place("cuda")
     except RuntimeError as error:
         return ["cpu"], str(error)
-    import cupy
-
-    return ["cpu", *(f"cuda:{n}" for n in range(cupy.cuda.runtime.getDeviceCount()))], None
+    return ["cpu", *(f"cuda:{n}" for n in range(device_count()))], None
 
 
-def _timed(place: Place, call: Callable[[], Any]) -> tuple[float, Any]:
+def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
     started = time.perf_counter()
     result = call()
-    if place.is_cuda:
-        place.device.synchronize()
     return time.perf_counter() - started, result
 
 
-def _warm(place: Place, call: Callable[[], Any]) -> float:
-    first = _timed(place, call)[0]
+def _warm(call: Callable[[], Any]) -> float:
+    first = _timed(call)[0]
     if first > LONG_SECONDS:
         return first
-    return statistics.median(_timed(place, call)[0] for _ in range(REPEATS))
+    return statistics.median(_timed(call)[0] for _ in range(REPEATS))
 
 
 def time_device(
@@ -66,16 +63,15 @@ def time_device(
 ) -> tuple[dict[str, Any], list[Array]]:
     """The timings in seconds, and the answers: labels, distances and indices."""
     place, model = named_place(device), KNeighborsClassifier(device=device, **options)
-    first, labels = _timed(
-        place, lambda: model.fit(job.references, job.labels).predict(job.queries)
-    )
-    with_transfers = without = _warm(place, lambda: model.predict(job.queries))
+    first, labels = _timed(lambda: model.fit(job.references, job.labels).predict(job.queries))
+    with_transfers = without = _warm(lambda: model.predict(job.queries))
     if place is not HOST:
         there = place.put(job.queries)
-        without = _warm(place, lambda: model.predict(there))
+        place.wait()
+        without = _warm(lambda: model.predict(there))
 
     def batch_seconds(size: int) -> float:
-        return _warm(place, lambda: model.predict(job.queries[:size]))
+        return _warm(lambda: model.predict(job.queries[:size]))
 
     timings = {
         "device": str(device),

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .core import votes
-from .core.devices import Array, Origin, unwrap, work_place
 from .core.labels import Classes, as_labels, encode
 from .core.metrics import resolve_metric
 from .core.selection import Neighbors, smallest
-from .core.threads import map_blocks
 from .core.validation import (
     as_matrix,
     as_numbers,
@@ -20,9 +20,12 @@ from .core.validation import (
     check_option,
     check_same_columns,
     check_shape,
-    checked,
     column_names,
+    taken,
 )
+from .devices.boundary import Boundary
+from .devices.origins import Origin, unwrap
+from .devices.places import Array, work_place
 from .search.pairwise import all_distances
 from .search.references import References
 from .search.request import Settings, Want
@@ -90,10 +93,11 @@ def pairwise_distances(
     bound, place = _metric(metric, p, metric_params, b.shape[1]), work_place(device, home.place)
 
     def ready(values: Array, name: str) -> Array:
-        limit = bound.limit(values.shape[1])
-        return checked(place.put(values), name, limit, bound.allows_nan, copy=False)
+        return place.put(
+            taken(place, values, functools.partial(bound.check, name=name), copy=False)
+        )
 
-    with place.active():
+    with Boundary(place, a.origin.place):
         left = ready(a.values, "A")
         return a.give(all_distances(left, left if B is None else ready(b, "B"), bound, place))
 
@@ -124,9 +128,9 @@ def top_k(values: Any, k: int, *, largest: bool = False) -> TopK:
             keys = -keys if floating else ~keys  # negation overflows integers
         return smallest(place, keys, k).indices
 
-    with place.active():
+    with Boundary(place):
         rows = xp.reshape(array, (math.prod(leading), length))
-        blocks = map_blocks(select, rows.shape[0], length, place.is_host)
+        blocks = place.map_blocks(select, rows.shape[0], length)
         indices = xp.concat(blocks) if blocks else place.full((0, k), 0, xp.int64)
         results = place.pick(rows, indices), indices
         return TopK(*(origin.give(xp.reshape(result, (*leading, k))) for result in results))
@@ -137,7 +141,8 @@ def _ballots(
 ) -> tuple[_Queries, Classes, Array | None]:
     """The labels as codes, their classes, and their weights."""
     votes.check_weighting(weights, temperature)
-    origin, array = unwrap(labels)[1], as_labels(labels, "labels")
+    origin = unwrap(labels)[1]
+    array = as_labels(labels, "labels", origin.place)
     if array.ndim not in (1, 2) or not array.shape[-1]:
         raise ValueError(
             f"labels has shape {array.shape}; pass (queries, k), or (k,) for one query."
@@ -170,7 +175,7 @@ def vote(
 ) -> Array:
     """Each query's winner among its neighbours' labels: shape (queries, k), nearest first."""
     check_option(tie_break, "tie_break", votes.TIE_BREAKS)
-    with unwrap(labels)[1].place.active():
+    with Boundary(unwrap(labels)[1].place):
         ballots, classes, weighed = _ballots(labels, distances, weights, temperature)
         winners = votes.winners(
             classes.place, ballots.values, weighed, max(1, len(classes)), tie_break
@@ -182,16 +187,17 @@ def vote_proba(
     labels: Any, distances: Any = None, *, weights: Any = "uniform", temperature: float = 1.0
 ) -> Probabilities:
     """The sorted classes found in `labels`, and each query's share of the votes for each."""
-    with unwrap(labels)[1].place.active():
+    with Boundary(unwrap(labels)[1].place):
         ballots, classes, weighed = _ballots(labels, distances, weights, temperature)
         shares = votes.shares(classes.place, ballots.values, weighed, len(classes))
         return Probabilities(ballots.origin.give(classes.values), ballots.give(shares))
 
 
-def _fit(
+@contextlib.contextmanager
+def _searching(
     references: Any, queries: Any, k: int, metric: Any, p: float,
     params: Mapping[str, Any] | None, device: Any, settings: Settings,
-) -> tuple[References, _Queries, Want]:  # fmt: skip
+) -> Iterator[tuple[References, _Queries, Want]]:  # fmt: skip
     values, home = as_matrix(references, "references")
     count, width = values.shape
     if queries is None:
@@ -201,7 +207,8 @@ def _fit(
         asked = _as_queries(queries, "queries", references, width)
         want = Want(check_k(k, count, what="reference rows"))
     bound, place = _metric(metric, p, params, width), work_place(device, home.place)
-    return References.fit(values, bound, place, settings, "references", copy=False), asked, want
+    with settings.boundary(place, asked.origin.place):
+        yield References.fit(values, bound, place, settings, "references", copy=False), asked, want
 
 
 def kneighbors(
@@ -224,9 +231,10 @@ def kneighbors(
     its own neighbours.
     """
     settings = Settings(algorithm, n_jobs, working_memory, progress)
-    fitted, asked, want = _fit(references, queries, k, metric, p, metric_params, device, settings)
-    results = fitted.collect(asked.values, want, settings, tuple, asked.origin.place)
-    return Neighbors(*map(asked.give, results))
+    job = references, queries, k, metric, p, metric_params, device, settings
+    with _searching(*job) as (fitted, asked, want):
+        results = fitted.collect(asked.values, want, settings, tuple, asked.origin.place)
+        return Neighbors(*map(asked.give, results))
 
 
 def knn_classify(
@@ -250,20 +258,24 @@ def knn_classify(
     """Each query's label, by a vote of its k nearest references. A 1-D query is one query."""
     settings = Settings(algorithm, n_jobs, working_memory, progress)
     check_option(tie_break, "tie_break", votes.TIE_BREAKS)
-    fitted, asked, want = _fit(references, queries, k, metric, p, metric_params, device, settings)
-    votes.check_weighting(weights, temperature, fitted.metric.name)
-    place, labels = fitted.place, as_labels(labels, "labels")
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.ndim != 1:
-        raise ValueError(f"labels has shape {labels.shape}; pass one label for each reference.")
-    check_lengths(fitted.count, labels.shape[0], "labels")
-    classes, codes = encode(labels, place)
-    want = want._replace(as_set=votes.ignores_order(weights, tie_break))
+    votes.check_weighting(weights, temperature, metric)
+    job = references, queries, k, metric, p, metric_params, device, settings
+    with _searching(*job) as (fitted, asked, want):
+        place, labels = fitted.place, as_labels(labels, "labels", fitted.place)
+        if labels.ndim == 2 and labels.shape[1] == 1:
+            labels = labels[:, 0]
+        if labels.ndim != 1:
+            raise ValueError(f"labels has shape {labels.shape}; pass one label for each reference.")
+        check_lengths(fitted.count, labels.shape[0], "labels")
+        classes, codes = encode(labels, place)
+        want = want._replace(as_set=votes.ignores_order(weights, tie_break))
 
-    def classify(found: Neighbors) -> tuple[Array]:
-        weighed = votes.neighbour_weights(place, found.distances, weights, temperature)
-        ballots = place.gather(codes, found.indices)
-        return (classes.decode(votes.winners(place, ballots, weighed, len(classes), tie_break)),)
+        def classify(found: Neighbors) -> tuple[Array]:
+            weighed = votes.neighbour_weights(place, found.distances, weights, temperature)
+            ballots = place.gather(codes, found.indices)
+            return (
+                classes.decode(votes.winners(place, ballots, weighed, len(classes), tie_break)),
+            )
 
-    return asked.give(fitted.collect(asked.values, want, settings, classify, asked.origin.place)[0])
+        (results,) = fitted.collect(asked.values, want, settings, classify, asked.origin.place)
+        return asked.give(results)

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .core.devices import HOST, Array, is_from, unwrap
 from .core.labels import as_labels, encode
 from .core.validation import as_matrix, check_k, check_lengths, column_names
+from .devices.origins import on_host
+from .devices.places import HOST, Array, is_from
 
 try:
     import matplotlib.colors
@@ -101,7 +102,7 @@ def plot_decision_boundary(
     resolution = check_k(resolution, LARGEST_RESOLUTION, "resolution", "cells allowed on a side")
     names = column_names(X)
     X = X if names else HOST.put(as_matrix(X, "X")[0])
-    labels, width = HOST.put(as_labels(y, "y")).reshape(-1), X.shape[1]
+    labels, width = as_labels(y, "y").reshape(-1), X.shape[1]
     check_lengths(X.shape[0], len(labels), "y")
     shown = _shown_columns(features, names, width)
     points = [as_matrix(_column(X, j)[:, None], "X")[0][:, 0].astype(np.float64) for j in shown]
@@ -118,7 +119,7 @@ def plot_decision_boundary(
         size = len(part[shown[0]])
         columns = [part[j] if j in part else np.full(size, held[j]) for j in range(width)]
         queries = type(X)(dict(zip(names, columns, strict=True))) if names else np.stack(columns, 1)
-        predicted.append(HOST.put(unwrap(model.predict(queries))[0]))
+        predicted.append(on_host(model.predict(queries)))
     classes, codes = encode(np.concatenate([labels, *predicted]), HOST)
     if len(classes) > MOST_CLASSES:
         raise ValueError(

@@ -7,8 +7,11 @@ import hypothesis
 import numpy as np
 import pytest
 
+from knn_array.comparison import available_devices
+from knn_array.devices.places import HOST, named_place, place_of
+
 ASKED = os.environ.get("KNN_ARRAY_BACKENDS", "")
-BACKENDS = ASKED.split(",") if ASKED else ["numpy", "strict", "interpreter", "cupy"]
+BACKENDS = ASKED.split(",") if ASKED else ["numpy", "strict", "cupy"]
 
 hypothesis.settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True,
@@ -19,50 +22,35 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
-def _why_no_gpu():
-    from knn_array.comparison import available_devices
-
-    return available_devices()[1]
-
-
-NO_GPU = _why_no_gpu()
-if NO_GPU:  # Triton reads this once, so a process either interprets kernels or runs them
-    os.environ["TRITON_INTERPRET"] = "1"
+NO_GPU = available_devices()[1]
+SIMULATED = importlib.util.find_spec("simgpu") is not None
 
 
 class Backend:
     """Makes arrays on one device, and checks that results come back there."""
 
     def __init__(self, name, algorithm="auto"):
-        from knn_array.core.devices import named_place
-
         self.name, self.algorithm = name, algorithm
-        missing = None
-        if name == "cupy":
-            missing = NO_GPU
-        elif name == "interpreter":
-            missing = None if NO_GPU else "the kernels run on the GPU instead"
-            missing = missing if importlib.util.find_spec("triton") else "Triton is not installed"
-        if missing:
-            (pytest.fail if name in ASKED.split(",") else pytest.skip)(missing)
-        if name in ("strict", "interpreter"):
+        if name == "cupy" and NO_GPU:
+            (pytest.fail if name in ASKED.split(",") else pytest.skip)(NO_GPU)
+        if name == "strict":
             import array_api_strict
 
-            self.device = array_api_strict.Device("device1" if name == "strict" else "device2")
+            self.device = array_api_strict.Device("device1")
         else:
             self.device = "cpu" if name == "numpy" else "cuda"
         self.place = named_place(self.device)
-        if name == "interpreter":
-            import interpreter
+        if name == "cupy" and algorithm == "tuned" and not self.has_kernels:
+            pytest.skip("this GPU is too old for the kernels")
 
-            interpreter.install(self.place)
+    @property
+    def has_kernels(self):
+        return int(self.place.device.compute_capability) >= 80
 
     def __call__(self, values):
         return self.place.put(np.asarray(values))
 
     def host(self, array, dtype=None):
-        from knn_array.core.devices import HOST, place_of
-
         assert place_of(array) == self.place
         result = HOST.put(array)
         assert dtype is None or result.dtype == dtype
@@ -75,7 +63,6 @@ class Backend:
 ALGORITHMS = {
     "numpy": ["auto", "portable", "tuned"],
     "strict": ["auto", "portable"],
-    "interpreter": ["tuned"],
     "cupy": ["auto", "portable", "tuned"],
 }
 
@@ -98,10 +85,16 @@ def away(request):
     return Backend(request.param)
 
 
-@pytest.fixture(params=[name for name in BACKENDS if name in ("interpreter", "cupy")])
-def gpu(request):
-    """Each back end that runs the Triton kernels."""
+@pytest.fixture(params=[name for name in BACKENDS if name == "cupy"])
+def cuda(request):
+    """Any GPU."""
     return Backend(request.param)
+
+
+@pytest.fixture(params=[name for name in BACKENDS if name == "cupy"])
+def gpu(request):
+    """A GPU that runs the Triton kernels."""
+    return Backend(request.param, "tuned")
 
 
 @pytest.fixture

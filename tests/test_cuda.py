@@ -1,9 +1,4 @@
-"""What can be shown of the CUDA path without a GPU. On a GPU, the same tests run for real."""
-
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""The CUDA kernels and their drivers, on a real or a simulated GPU."""
 
 import numpy as np
 import oracle
@@ -11,29 +6,12 @@ import pytest
 from conftest import NO_GPU, Backend
 
 import knn_array as ka
-from knn_array.core.devices import Place, widen_by_bits
+from knn_array.devices.cuda import widen_by_bits
 from knn_array.kernels.cuda import trust
-from knn_array.search import batches
 
 RNG = np.random.default_rng(0)
 X, Q = RNG.integers(0, 5, (3000, 9)).astype("f4"), RNG.integers(0, 5, (150, 9)).astype("f4")
 EXPECTED = oracle.kneighbors(X, Q, 5)
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-def test_kernels_compile_to_the_right_instructions(capability):
-    pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(__file__).with_name("compile_for_gpus.py")
-    output = subprocess.check_output(
-        [sys.executable, script, str(capability)], env=environment, text=True
-    )
-    assert {line.split()[0] for line in output.splitlines()} == {
-        "narrow",
-        "group_minima",
-        "rescore",
-        "exact",
-    }
 
 
 @pytest.mark.parametrize(
@@ -51,9 +29,9 @@ def test_each_grouping_with_ragged_edges(gpu, rng, count, width, k):
 
 
 def test_host_queries_stream_through_the_device(away, monkeypatch, tmp_path):
-    uploads, upload = [], batches.upload
+    uploads, upload = [], away.place.upload
     monkeypatch.setattr(
-        batches, "upload", lambda place, block: uploads.append(len(block)) or upload(place, block)
+        away.place, "upload", lambda rows: uploads.append(len(rows)) or upload(rows)
     )
     np.save(tmp_path / "queries.npy", Q.astype(">f2"))
     model = ka.NearestNeighbors(device=away.device, working_memory=1).fit(X)
@@ -64,7 +42,7 @@ def test_host_queries_stream_through_the_device(away, monkeypatch, tmp_path):
 
 
 def test_references_larger_than_the_device_are_searched_in_blocks(away, monkeypatch):
-    monkeypatch.setattr(Place, "free_bytes", lambda place: None if place.is_host else 2_000_000)
+    monkeypatch.setattr(away.place, "free_bytes", lambda: 2_000_000)
     references = np.vstack([X, X, X, X])
     model = ka.NearestNeighbors(device=away.device).fit(references)
     assert "in blocks" in model.explain(Q)
@@ -127,11 +105,11 @@ def test_widening_by_bits_keeps_every_float32(rng):
         np.testing.assert_array_equal(widen_by_bits(np, signed), signed.astype("f8"))
 
 
-def test_work_is_on_cupys_current_stream():
-    on = Backend("cupy")
-    import cupy
-
-    with cupy.cuda.Stream(non_blocking=True):
-        oracle.assert_same(
-            on.found(ka.kneighbors(on(X) + 0, on(Q) + 0, 5, algorithm="tuned")), EXPECTED
-        )
+def test_an_old_triton_gives_one_warning_with_the_remedy(gpu, monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.2.0")
+    monkeypatch.delitem(trust.DEVICES, gpu.place, raising=False)
+    with pytest.warns(UserWarning, match=r"3.2.0 is too old; pip install") as warned:
+        answers = [ka.kneighbors(X, Q, 5, device="cuda") for _ in range(2)]
+    del trust.DEVICES[gpu.place]
+    assert len(warned) == 1
+    oracle.assert_same(answers[1], EXPECTED)

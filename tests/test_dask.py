@@ -1,5 +1,6 @@
 """Dask arrays, on real worker processes on the loopback address."""
 
+import gc
 import os
 import pickle
 import signal
@@ -9,7 +10,6 @@ import dask.array as da
 import numpy as np
 import oracle
 import pytest
-from conftest import Backend
 from distributed import Client, LocalCluster, as_completed, futures_of
 
 import knn_array as ka
@@ -113,10 +113,19 @@ def test_a_killed_worker_changes_nothing(client, references):
     np.testing.assert_array_equal(running.compute(), expected)
 
 
-def test_cupy_chunks():
-    on = Backend("cupy")
-    references, queries = (
-        da.from_array(on(rows), chunks=(100, 5), asarray=False) for rows in (X, Q)
-    )
+@pytest.mark.parametrize("sharded", [False, True])
+def test_chunks_on_a_gpu(client, cuda, sharded):
+    references, queries = (da.from_array(cuda(rows), (100, 5), asarray=False) for rows in (X, Q))
+    references = references if sharded else cuda(X)
     found = ka.NearestNeighbors().fit(references).kneighbors(queries)
-    oracle.assert_same(on.found(da.compute(*found, scheduler="sync")), oracle.kneighbors(X, Q, 5))
+    oracle.assert_same(cuda.found(da.compute(*found)), oracle.kneighbors(X, Q, 5))
+    shares = ka.KNeighborsClassifier(device="cuda").fit(references, Y).predict_proba(queries)
+    expected = ka.KNeighborsClassifier().fit(X, Y).predict_proba(Q)
+    np.testing.assert_array_equal(cuda.host(shares.compute()), expected)
+
+
+def test_lazy_results_outlive_their_model(client):
+    found = ka.NearestNeighbors().fit(SHARDS).kneighbors(da.from_array(Q, (60, 5)))
+    gc.collect()
+    assert futures_of(found.indices)
+    oracle.assert_same(da.compute(*found), oracle.kneighbors(X, Q, 5))

@@ -134,9 +134,7 @@ def test_predict_needs_no_memory_for_classes(rng):
 
 @pytest.mark.parametrize("name", synthetic.HARD_CASES)
 def test_data_that_defeats_a_naive_screen(way, name):
-    references, queries, _ = synthetic.hard_case(
-        name, 1500 if way.name == "interpreter" else 6000, 70, 24
-    )
+    references, queries, _ = synthetic.hard_case(name, 6000, 70, 24)
     assert_exact(way, references, queries, 10)
 
 

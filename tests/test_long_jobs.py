@@ -17,7 +17,7 @@ import threadpoolctl
 from test_hard_cases import peak_bytes
 
 import knn_array as ka
-from knn_array.core import threads
+from knn_array.devices import threads
 from knn_array.search import progress
 
 RNG = np.random.default_rng(0)

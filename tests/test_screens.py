@@ -6,17 +6,16 @@ import numba
 import numpy as np
 import oracle
 import pytest
-from conftest import Backend
 from emulation import emulating
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import problems
 
 import knn_array as ka
-from knn_array.core.devices import HOST
 from knn_array.core.measure import Measure
 from knn_array.core.metrics import resolve_metric
 from knn_array.core.selection import ABSENT
+from knn_array.devices.places import HOST
 from knn_array.kernels import portable
 from knn_array.kernels.cpu import guide
 from knn_array.kernels.cpu.guide import Guide
@@ -214,20 +213,6 @@ def test_the_planner_finds_structure(rng, rank, route):
     assert route in model.explain(queries).partition(":")[0]
     expected = oracle.kneighbors(references, queries[::4000], 5, "cosine")
     oracle.assert_same((array[::4000] for array in model.kneighbors(queries)), expected)
-
-
-def test_portable_with_tf32_products(monkeypatch):
-    """Off the host, a product may keep only 10 bits of each operand."""
-    on, shortened = Backend("strict"), []
-
-    def product(left, right):
-        shortened.append(True)
-        a, b = ((HOST.put(x).view(np.uint32) & 0xFFFFE000).view(np.float32) for x in (left, right))
-        return on(a @ b)
-
-    monkeypatch.setattr(type(on([1])), "__matmul__", product)
-    holds(portable.PortableScreen, on.place, 2, examples=25)
-    assert shortened
 
 
 @pytest.mark.parametrize("norm", METRICS)

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from strategies import EXACT_METRICS, problems
 
 import knn_array as ka
-from knn_array.core.devices import HOST
 from knn_array.core.distances import PortableArithmetic
 from knn_array.core.measure import Measure
 from knn_array.core.metrics import resolve_metric
 from knn_array.core.rows import Rows
 from knn_array.core.selection import ABSENT
+from knn_array.devices.places import HOST
 from knn_array.kernels.protocol import Candidates
 from knn_array.kernels.spaces import space_for
 from knn_array.search import cascade, costs, planner

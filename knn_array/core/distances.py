@@ -6,15 +6,14 @@ from typing import Protocol
 
 import numpy as np
 
-from .devices import Array, Place
+from ..devices.places import Array, Place
+from ..devices.threads import checkpoint, spans
 from .folds import Fold
 from .rows import Rows
 from .selection import ABSENT
-from .threads import checkpoint, spans
 
-# Elements of one temporary: within the cache on the host, and worth a launch on a device.
-HOST_ELEMENTS = 1 << 15
-DEVICE_ELEMENTS = 1 << 24
+# Elements of one temporary that stays in a CPU's cache.
+CACHED_ELEMENTS = 1 << 15
 # With fewer pairs than this, a NumPy call for each feature costs more than the arithmetic.
 FEW_PAIRS = 2048
 
@@ -45,7 +44,10 @@ class PortableArithmetic:
     def __init__(self, place: Place, fold: Fold, weights: Array | None = None) -> None:
         self.place, self.fold = place, fold
         self.weights = None if weights is None else place.put(weights)
-        self.elements = HOST_ELEMENTS if place.is_host else DEVICE_ELEMENTS
+
+    @property
+    def elements(self) -> int:
+        return self.place.block_elements(CACHED_ELEMENTS)
 
     def _finish(self, width: int, totals: list[Array]) -> Array:
         return self.fold.finish(self.place.xp, float(width), *totals)
@@ -87,7 +89,7 @@ class PortableArithmetic:
                 for rows in spans(count, self.elements // b.size):
                     out[rows, columns] = self._rowwise(queries[rows].read()[:, None, :], b)
             return out
-        operand = 32 * self.elements // width
+        operand = self.place.block_elements(32 * CACHED_ELEMENTS) // width
         for columns in spans(total, min(self.elements // min(count, 8), operand)):
             b = self._by_feature(references[columns])
             for rows in spans(count, min(self.elements // b.shape[1], operand)):
@@ -101,7 +103,9 @@ class PortableArithmetic:
         owners, chosen = xp.nonzero(present)[0], ids[present]
         out = self.place.full(ids.shape, xp.inf)
         values = []
-        for chunk in spans(chosen.shape[0], 2 * self.elements // references.width):
+        for chunk in spans(
+            chosen.shape[0], self.place.block_elements(2 * CACHED_ELEMENTS) // references.width
+        ):
             checkpoint()
             a, b = queries[owners[chunk]], references[chosen[chunk]]
             values.append(self._rowwise(a.read(), b.read()))

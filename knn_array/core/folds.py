@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .devices import Array
+from ..devices.places import Array
 
 Terms = Callable[[Any, Array, Array, Array], tuple[Array, ...]]
 # Powers up to this are repeated multiplications, which round alike on every device.

@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from .devices import HOST, Array, Place, place_of, unwrap
+from ..devices.origins import unwrap
+from ..devices.places import HOST, Array, Place, is_array, place_of
 from .validation import is_missing, is_sparse
 
 _MISSING = "contains NaN or missing labels; drop those rows or give them a label."
 
 
-def as_labels(value: Any, name: str) -> Array:
-    """An array of labels with none missing, and with their types as they were given."""
+def as_labels(value: Any, name: str, place: Place = HOST) -> Array:
+    """Labels with none missing, and of the types given. Any that are on a device go to `place`."""
     if is_sparse(value):
         raise TypeError(f"{name} is sparse, and sparse input is not supported; call .toarray().")
-    given, origin = unwrap(value)
-    xp = origin.place.xp
-    if not origin.place.is_host:
+    given, xp = unwrap(value)[0], place.xp
+    if is_array(given) and not isinstance(given, np.ndarray | np.generic):
+        given = place.put(given)
         if xp.isdtype(given.dtype, "real floating") and not xp.all(xp.isfinite(given)):
             raise ValueError(f"{name} {_MISSING}")
         return given
@@ -83,13 +84,10 @@ def encode(labels: Array, place: Place) -> tuple[Classes, Array]:
         values = np.flatnonzero(seen).astype(labels.dtype.newbyteorder("="))
         codes = small.copy() if seen.all() else (np.cumsum(seen) - 1).take(small)
     else:
-        with source.active():
-            values, codes = xp.unique_inverse(xp.reshape(labels, (-1,)))
-            if not source.is_host:  # the standard does not promise sorted values
-                order = xp.argsort(
-                    xp.astype(values, xp.uint8) if values.dtype == xp.bool else values
-                )
-                values, codes = xp.take(values, order), xp.take(xp.argsort(order), codes)
+        values, codes = xp.unique_inverse(xp.reshape(labels, (-1,)))
+        if not source.is_host:  # the standard does not promise sorted values
+            order = xp.argsort(xp.astype(values, xp.uint8) if values.dtype == xp.bool else values)
+            values, codes = xp.take(values, order), xp.take(xp.argsort(order), codes)
     codes = place.put(xp.astype(xp.reshape(codes, labels.shape), xp.int64, copy=False))
     return Classes.of(HOST.put(values), place), codes
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .devices import HOST, Array, Place
+from ..devices.places import HOST, Array, Place
+from ..devices.threads import checkpoint
 from .distances import Arithmetic, PortableArithmetic
 from .folds import Fold, fold_named
 from .metrics import Metric
 from .rows import Rows
 from .selection import ABSENT
-from .threads import checkpoint, map_blocks
 
 Backend = Callable[[Place, Fold, Array | None], Arithmetic]
 # Rows shorter than this lose bits of their squares to underflow, so they are measured enlarged.
@@ -47,7 +47,7 @@ class Measure:
         return Rows(self.place, values, scaling, blank)
 
     def _by_block(self, rows: Rows, function: Callable[[Rows], Array]) -> Array:
-        blocks = map_blocks(lambda b: function(rows[b]), len(rows), rows.width, self.place.is_host)
+        blocks = self.place.map_blocks(lambda b: function(rows[b]), len(rows), rows.width)
         return blocks[0] if len(blocks) == 1 else self.place.xp.concat(blocks)
 
     def _on_sphere(self, rows: Rows) -> Array:

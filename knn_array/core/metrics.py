@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Mapping
@@ -10,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .devices import HOST, Array
+from ..devices.places import HOST, Array
 from .folds import Fold, fold_named
 from .validation import as_numbers, as_weights, check_number, check_option, check_values
 
@@ -49,6 +50,11 @@ class Metric:
     def allows_nan(self) -> bool:
         return self.name == "nan_euclidean" or self.function is not None
 
+    def check(self, rows: Array, name: str) -> None:
+        """Refuse a block of rows whose distances would be meaningless."""
+        check_values(rows, name, self.limit(rows.shape[1]), self.allows_nan)
+
+    @functools.lru_cache(maxsize=64)  # noqa: B019
     def limit(self, width: int) -> float:
         """The largest magnitude at which no sum over `width` features can overflow."""
         if self.name in ("hamming", "jaccard", "precomputed") or self.function is not None:
@@ -64,7 +70,7 @@ class Metric:
 
 
 def _vector(value: Any, name: str, width: int) -> Array:
-    vector = np.array(HOST.put(as_weights(value, name)))
+    vector = np.array(as_weights(value, name))
     if vector.shape != (width,):
         raise ValueError(f"{name} has shape {vector.shape}; pass one for each of {width} features.")
     return vector

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from .devices import Array, Place
+from ..devices.places import Array, Place
 
 
 @dataclass(slots=True)

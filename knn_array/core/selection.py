@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .devices import HOST, Array, Place
+from ..devices.places import HOST, Array, Place
 
 ABSENT = 1 << 62
 # Rows no longer than this many times k are sorted whole: grouping would not shorten them.

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
-from .devices import HOST, Array, Origin, is_array, is_from, place_of, unwrap
-from .threads import map_blocks
+from ..devices.origins import Origin, unwrap
+from ..devices.places import HOST, Array, Place, is_array, is_from, place_of
 
 # With fewer values, or shorter rows, calling BLAS costs more than the pass that it saves.
 BLAS_VALUES, BLAS_WIDTH = 1 << 14, 48
@@ -150,19 +150,26 @@ def _is_short(rows: Array, limit: float) -> bool:
         return math.sqrt(np.vecdot(rows, rows).max()) < limit / 2
 
 
-def checked(values: Array, name: str, limit: float, allow_nan: bool, *, copy: bool) -> Array:
-    """Check a whole matrix, and copy it in the same pass if asked."""
-    place = place_of(values)
-    fill = copy and place.is_host
-    kept = np.empty(values.shape, values.dtype.newbyteorder("=")) if fill else values
+def taken(place: Place, values: Array, check: Callable[[Array], None], *, copy: bool) -> Array:
+    """Check a whole matrix for work on `place`, and if asked make it our own in the same pass.
 
-    def check(block: slice) -> None:
-        if fill:
+    NumPy arrays stay on the host, and others move to `place`. A read-only map is never copied.
+    """
+    if not isinstance(values, np.ndarray):
+        moved = place.put(values)
+        shares_memory = moved is values or not (place.is_cuda or place_of(values).is_cuda)
+        place.map_blocks(lambda block: check(moved[block, :]), *values.shape)
+        return place.xp.asarray(moved, copy=True) if copy and shares_memory else moved
+    copy = copy and not is_read_only_map(values)
+    kept = np.empty(values.shape, values.dtype.newbyteorder("=")) if copy else values
+
+    def take(block: slice) -> None:
+        if copy:
             kept[block] = values[block]
-        check_values(kept[block, :], name, limit, allow_nan)
+        check(kept[block])
 
-    map_blocks(check, values.shape[0], values.shape[1], place.is_host)
-    return place.xp.asarray(values, copy=True) if copy and not fill else kept
+    HOST.map_blocks(take, *values.shape)
+    return kept
 
 
 def is_read_only_map(array: Array) -> bool:
@@ -206,12 +213,11 @@ def check_lengths(rows: int, given: int, name: str) -> None:
         )
 
 
-def as_weights(value: Any, name: str) -> Array:
-    """Finite, non-negative float64 weights."""
-    weights, origin = as_numbers(value, name)
-    weights = origin.place.widen(weights)
+def as_weights(value: Any, name: str, place: Place = HOST) -> Array:
+    """Finite, non-negative float64 weights, on `place`."""
+    weights = place.widen(place.put(as_numbers(value, name)[0]))
     check_values(weights, name, 1e290)
-    if origin.place.xp.any(weights < 0):
+    if place.xp.any(weights < 0):
         raise ValueError(f"{name} has negative values; weights must be 0 or more.")
     return weights
 

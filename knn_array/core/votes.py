@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .devices import Array, Place
+from ..devices.places import Array, Place
 from .distances import left_to_right
 from .validation import as_weights, check_number, check_option
 
@@ -45,7 +45,7 @@ def neighbour_weights(
     if weights is None or weights == "uniform":
         return counted
     if callable(weights):
-        result = place.put(as_weights(weights(distances), "The result of weights()"))
+        result = as_weights(weights(distances), "The result of weights()", place)
         if result.shape != distances.shape:
             raise ValueError(
                 f"weights() returned shape {result.shape}; return one weight for each distance, "

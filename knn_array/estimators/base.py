@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import weakref
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
-from ..core.devices import FROM_HOST, HOST, Array, Origin, Place, is_from, nearest_place, work_place
 from ..core.metrics import resolve_metric
-from ..core.selection import Neighbors
 from ..core.validation import (
     as_matrix,
     check_k,
@@ -24,30 +21,19 @@ from ..core.validation import (
     column_names,
     is_sparse,
 )
+from ..devices.boundary import Boundary
+from ..devices.origins import FROM_HOST, Origin, on_host
+from ..devices.places import HOST, Place, nearest_place, work_place
+from ..devices.threads import Lock
 from ..search.batches import Searcher
 from ..search.precomputed import Precomputed
 from ..search.references import References
 from ..search.request import Settings, Want
 from . import storage
+from .fitted import Call, Fitted, is_dask
 from .targets import Targets
 
-Reducer: TypeAlias = Callable[[Any, Neighbors], tuple[Array, ...]]
-
-
-def is_dask(value: object) -> bool:
-    return is_from(value, "dask.array", "Array")
-
-
-@dataclass(frozen=True)
-class Fitted:
-    """Replaced whole, so that a failed call, or another thread, never sees half a model."""
-
-    searcher: Searcher
-    targets: Targets | None
-    metric: tuple[Any, Any, Any]  # metric, p and metric_params, as they were at fit
-    columns: list[Any] | None
-    device: str  # where the model belongs, though it may be loaded where that is missing
-    origin: Origin = FROM_HOST  # of the fitted rows, whose kind results have when X is None
+_WRITING: weakref.WeakKeyDictionary[Any, Lock] = weakref.WeakKeyDictionary()
 
 
 @dataclass(repr=False, eq=False)
@@ -71,8 +57,8 @@ class NeighborsBase(BaseEstimator):
         """Subclasses add their own. The metric is checked once the data's width is known."""
         check_k(self.leaf_size, name="leaf_size")
 
-    def _want(self, own: bool, size: Any = None) -> Want:
-        """What to search for: `size` is a k or a radius, and `own` means the fitted rows ask."""
+    def _want(self, call: Call, size: Any = None) -> Want:
+        """What to search for: `size` is a k or a radius, in place of the estimator's own."""
         raise NotImplementedError
 
     def _make_targets(
@@ -103,41 +89,47 @@ class NeighborsBase(BaseEstimator):
         self, X: Any, y: Any = None, sample_weight: Any = None, *, adding: bool = False
     ) -> Self:
         self._check_parameters()
-        self._settings()
-        if adding and self.__sklearn_is_fitted__():
-            return self._add(X, y, sample_weight)
-        values, home = self._matrix(X, self.metric)
-        spec = self.metric, self.p, deepcopy(storage.on_host(self.metric_params))
-        place = HOST if is_dask(values) else work_place(self.device, home.place)
-        with place.active():
-            searcher = self._searcher(values, spec, place, copy=self.copy)
-            targets = self._make_targets(y, sample_weight, searcher, adding)
-        columns = column_names(X)
-        fitted = Fitted(searcher, targets, spec, columns, storage.device_name(place), home)
-        attributes = self._attributes(fitted)
-        if columns is not None or hasattr(self, "feature_names_in_"):
-            validate_data(self, X if columns else np.empty((0, 1)), skip_check_array=True)
-        self.__dict__.update(attributes, _fitted=fitted)
-        return self
+        with self._writing():
+            if adding and self.__sklearn_is_fitted__():
+                return self._add(X, y, sample_weight)
+            values, home = self._matrix(X, self.metric)
+            spec = self.metric, self.p, deepcopy(storage.portable(self.metric_params))
+            place = HOST if is_dask(values) else work_place(self.device, home.place)
+            with self._settings().boundary(place, home.place):
+                searcher = self._searcher(values, spec, place, copy=self.copy)
+                targets = self._make_targets(y, sample_weight, searcher, adding)
+            return self._publish(
+                Fitted(searcher, targets, spec, column_names(X), place.name, home), X
+            )
+
+    def _writing(self) -> Lock:
+        """Held while the model is replaced. Readers never wait for it."""
+        return _WRITING.setdefault(self, Lock())
 
     def _add(self, X: Any, y: Any, sample_weight: Any) -> Self:
-        old = self._fitted
-        values, _ = self._queries(X)
+        old, values, _, settings = call = self._call(X)
         if not isinstance(old.searcher, References) or is_dask(values):
             raise TypeError(
                 "partial_fit takes neither Dask arrays nor precomputed distances; use fit."
             )
         if not values.shape[0]:
             return self
-        place, settings = old.searcher.place, self._settings()
-        with place.active():
-            more = References.fit(values, old.searcher.metric, place, settings, "X", copy=self.copy)
+        metric, place = old.searcher.metric, old.searcher.place
+        with call.boundary():
+            more = References.fit(values, metric, place, settings, "X", copy=self.copy)
             targets = self._make_targets(y, sample_weight, more, adding=True)
             if old.targets is not None and targets is not None:
                 targets = old.targets.extended(targets)
-            searcher = old.searcher.extended(more, settings)
-        fitted = replace(old, searcher=searcher, targets=targets)
-        self.__dict__.update(self._attributes(fitted), _fitted=fitted)
+            fitted = replace(old, searcher=old.searcher.extended(more), targets=targets)
+        return self._publish(fitted)
+
+    def _publish(self, fitted: Fitted, X: Any = None) -> Self:
+        """Make this the model. `X` is given by a new fit, whose column names replace the old."""
+        with Boundary(fitted.searcher.place):
+            fitted = replace(fitted, attributes=self._attributes(fitted))
+        if X is not None and (fitted.columns is not None or hasattr(self, "feature_names_in_")):
+            validate_data(self, X if fitted.columns else np.empty((0, 1)), skip_check_array=True)
+        self.__dict__.update(fitted.attributes, _fitted=fitted)
         return self
 
     def _attributes(self, fitted: Fitted) -> dict[str, Any]:
@@ -164,10 +156,10 @@ class NeighborsBase(BaseEstimator):
         fitted: Fitted = self._fitted
         return fitted
 
-    def _queries(self, X: Any) -> tuple[Any, Origin]:
+    def _call(self, X: Any) -> Call:
         model = self._model
         if X is None:
-            return None, model.origin
+            return Call(model, None, model.origin, self._settings())
         if model.columns is not None or (type(X) is not np.ndarray and hasattr(X, "columns")):
             validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
             check_same_columns(model.columns, X)
@@ -179,70 +171,65 @@ class NeighborsBase(BaseEstimator):
                 f"X has {values.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{model.searcher.width} features as input; pass the columns that it was fitted on."
             )
-        return values, origin
-
-    def _answer(self, X: Any, want: Want, reduce: Reducer, row_bytes: int = 0) -> list[Array]:
-        """Search, reduce each batch of neighbours, and return arrays of X's kind."""
-        model, (queries, origin), settings = self._model, self._queries(X), self._settings()
-        if is_dask(queries) or model.searcher.is_sharded:
-            from ..search.shards import answer_lazily
-
-            want = want._replace(as_set=False)  # shards are merged by distance
-            return answer_lazily(
-                model.searcher, model.targets, queries, origin, want, settings, reduce
-            )
-        reducer = functools.partial(reduce, model.targets)
-        results = model.searcher.collect(queries, want, settings, reducer, origin.place, row_bytes)
-        return results if origin.wrap is None else [origin.give(result) for result in results]
+        return Call(model, values, origin, self._settings())
 
     def explain(self, X: Any = None) -> str:
         """The route that a search for these queries would take now, and why."""
-        searcher, queries = self._model.searcher, self._queries(X)[0]
-        if not isinstance(searcher, References) or is_dask(queries):
-            return (
-                "precomputed distances"
-                if isinstance(searcher, Precomputed)
-                else "planned on each Dask worker"
-            )
-        return searcher.explain(
-            searcher.values if X is None else queries, self._want(X is None), self._settings()
-        )
+        call = self._call(X)
+        searcher = call.model.searcher
+        if isinstance(searcher, Precomputed):
+            return "precomputed distances"
+        if not isinstance(searcher, References) or call.is_lazy:
+            return "planned on each Dask worker"
+        with call.boundary():
+            queries = searcher.values if X is None else call.queries
+            return searcher.explain(queries, self._want(call), call.settings)
 
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. A new `device` or `working_memory` also applies to a fitted model."""
-        moving = params.get("device") is not None and self.__sklearn_is_fitted__()
-        place = work_place(params["device"], HOST) if moving else None
-        super().set_params(**params)
-        if self.__sklearn_is_fitted__() and (moving or "working_memory" in params):
-            old = self._model
-            place = place or old.searcher.place
-            searcher = self._searcher(old.searcher.values, old.metric, place, copy=False)
-            self._fitted = replace(old, searcher=searcher, device=storage.device_name(place))
+        with self._writing():
+            moving = params.get("device") is not None and self.__sklearn_is_fitted__()
+            place = work_place(params["device"], HOST) if moving else None
+            super().set_params(**params)
+            if self.__sklearn_is_fitted__() and (moving or "working_memory" in params):
+                self._fitted = self._moved(self._model, place or self._model.searcher.place)
         return self
 
+    def _moved(self, old: Fitted, place: Place) -> Fitted:
+        with Boundary(old.searcher.place):
+            values = old.searcher.values
+            targets = None if old.targets is None else Targets.restored(old.targets.stored())
+        with self._settings().boundary(place, old.searcher.place):
+            searcher = self._searcher(values, old.metric, place, copy=False)
+        return replace(old, searcher=searcher, targets=targets, device=place.name)
+
     def __getstate__(self) -> dict[str, Any]:
-        attributes = storage.on_host({k: v for k, v in vars(self).items() if k != "_fitted"})
-        state = {"format": storage.FORMAT, "attributes": attributes}
-        if self.__sklearn_is_fitted__():
-            model, values = self._fitted, self._fitted.searcher.values
-            state |= {
-                "references": storage.on_host(values.compute() if is_dask(values) else values),
+        attributes = dict(vars(self))
+        model = attributes.pop("_fitted", None)
+        state = {"format": storage.FORMAT, "attributes": storage.portable(attributes)}
+        if model is None:
+            return state
+        with Boundary(model.searcher.place):
+            values = model.searcher.values
+            return state | {
+                "references": on_host(values.compute() if is_dask(values) else values),
                 "targets": None if model.targets is None else model.targets.stored(),
                 "metric": model.metric,
                 "columns": model.columns,
                 "device": model.device,
             }
-        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         storage.check_format(state)
         self.__dict__.update(state["attributes"])
         if "references" in state:
-            place = nearest_place(state["device"])
-            searcher = self._searcher(state["references"], state["metric"], place, copy=False)
+            place, spec = nearest_place(state["device"]), state["metric"]
+            with self._settings().boundary(place, HOST):
+                searcher = self._searcher(state["references"], spec, place, copy=False)
             targets = None if state["targets"] is None else Targets.restored(state["targets"])
+            attributes = {k: v for k, v in state["attributes"].items() if k.endswith("_")}
             self._fitted = Fitted(
-                searcher, targets, state["metric"], state["columns"], state["device"]
+                searcher, targets, spec, state["columns"], state["device"], attributes=attributes
             )
 
     def __copy__(self) -> Self:

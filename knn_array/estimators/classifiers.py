@@ -9,12 +9,12 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 
 from ..core import votes
-from ..core.devices import HOST, Array
 from ..core.labels import as_labels
 from ..core.validation import as_weights, check_lengths, check_option
+from ..devices.places import HOST, Array
 from ..search.batches import Searcher
 from ..search.request import Want
-from .base import Fitted
+from .fitted import Call, Fitted
 from .searches import KSearch, RadiusSearch, to_host
 from .supervised import Supervised
 from .targets import Targets, checked_class_weight, label_targets
@@ -67,16 +67,15 @@ class Classifier(ClassifierMixin, Supervised):
         classes = targets.classes[0] if targets.flat else targets.classes
         return super()._attributes(fitted) | {"classes_": classes, "outputs_2d_": not targets.flat}
 
-    def _voting(self) -> Voting:
+    def _voting(self, model: Fitted) -> Voting:
         self._check_parameters()
-        outliers = getattr(self, "outlier_label_", None)
+        outliers = model.attributes.get("outlier_label_")
         return Voting(
             self.weights, self.temperature, isinstance(self, RadiusSearch), self.tie_break, outliers
         )
 
-    def _voters(self, X: Any) -> Want:
-        k, radius, _ = self._want(X is None)
-        targets = self._model.targets
+    def _voters(self, call: Call) -> Want:
+        (k, radius, _), targets = self._want(call), call.model.targets
         assert targets is not None
         counted = votes.ignores_order(self.weights, self.tie_break) and not targets.are_weighted
         return Want(k, radius, as_set=counted and k is not None)
@@ -92,14 +91,17 @@ class Classifier(ClassifierMixin, Supervised):
 
     def predict(self, X: Any) -> Array:
         """Each query's label. With X=None, each fitted row's, with that row left out."""
-        return self._answer(X, self._voters(X), self._voting().labels, 1024)[0]
+        call = self._call(X)
+        return call.answer(self._voters(call), self._voting(call.model).labels, 1024)[0]
 
     def predict_proba(self, X: Any) -> Any:
         """Each class's share of the votes, in the order of `classes_`; a list for many outputs."""
-        want = self._voters(X)
-        columns = sum(map(len, self.classes_)) if self.outputs_2d_ else len(self.classes_)
-        shares = self._answer(X, want, self._voting().probabilities, 32 * columns)
-        return shares if self.outputs_2d_ else shares[0]
+        call = self._call(X)
+        targets, voting = call.model.targets, self._voting(call.model)
+        assert targets is not None
+        columns = sum(map(len, targets.classes or []))
+        shares = call.answer(self._voters(call), voting.probabilities, 32 * columns)
+        return shares[0] if targets.flat else shares
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of queries whose label is right."""

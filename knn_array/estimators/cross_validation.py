@@ -22,11 +22,13 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from ..core import votes
-from ..core.devices import Array, is_array, unwrap
+from ..core.labels import encode
 from ..core.validation import check_k, check_option, column_names, is_sparse
+from ..devices.origins import unwrap
+from ..devices.places import HOST, Array, is_array
 from . import storage
-from .base import is_dask
 from .classifiers import KNeighborsClassifier
+from .fitted import is_dask
 from .regressors import KNeighborsRegressor
 from .scoring import Candidate, fold_scores, leave_one_out_scores, rows_of
 from .searches import to_host
@@ -109,7 +111,7 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
         strata = (
             y
             if y.dtype.kind != "O" or y.ndim > 1 or not is_classifier(self)
-            else model._fitted.targets.stored()["columns"][0]
+            else encode(y, HOST)[1]
         )
         splitter = check_cv(self.cv, strata, classifier=is_classifier(self))
         single = isinstance(splitter, LeaveOneOut)
@@ -214,7 +216,7 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"format": storage.FORMAT, "attributes": storage.on_host(vars(self))}
+        return {"format": storage.FORMAT, "attributes": storage.portable(vars(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         storage.check_format(state)

@@ -9,9 +9,11 @@ from typing import Any, Self
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
-from ..core.devices import Array, place_of, unwrap
+from ..devices.boundary import Boundary
+from ..devices.origins import unwrap
+from ..devices.places import Array, place_of
 from ..search.batches import Searcher
-from .base import is_dask
+from .fitted import is_dask
 from .searches import KSearch, RadiusSearch, to_host
 from .supervised import Supervised
 from .targets import Targets, number_targets
@@ -33,9 +35,10 @@ class Regressor(RegressorMixin, Supervised):
         """Each query's float64 estimate. With X=None, each fitted row's, with that row left out."""
         self._check_parameters()
         voting = Voting(self.weights, self.temperature, isinstance(self, RadiusSearch))
-        want, targets = self._want(X is None), self._model.targets
+        call = self._call(X)
+        want, targets = self._want(call), call.model.targets
         assert targets is not None
-        return self._answer(X, want, voting.averages, 32 * (want.k or 32) * targets.outputs)[0]
+        return call.answer(want, voting.averages, 32 * (want.k or 32) * targets.outputs)[0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, R squared."""
@@ -69,5 +72,5 @@ class RadiusNeighborsRegressor(RadiusSearch, Regressor):
 
 def _has_nan(values: Array) -> bool:
     place = place_of(values)
-    with place.active():
+    with Boundary(place):
         return bool(place.xp.any(place.xp.isnan(values)))

@@ -13,11 +13,14 @@ from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring
 from sklearn.utils import _safe_indexing
 
-from ..core.devices import Array, unwrap
 from ..core.selection import Neighbors
+from ..devices.boundary import Boundary
+from ..devices.origins import Origin, unwrap
+from ..devices.places import Array
 from ..search.batches import Schedule, Searcher, Sink
 from ..search.request import Settings, Want
 from .classifiers import correct
+from .fitted import Call
 from .searches import to_host
 
 Candidate = dict[str, Any]
@@ -27,7 +30,7 @@ def rows_of(data: Any, rows: Array) -> Any:
     array, origin = unwrap(data)
     if origin.place.is_host and origin.wrap is None:
         return None if data is None else _safe_indexing(data, rows)
-    with origin.place.active():
+    with Boundary(origin.place):
         return origin.place.gather(array, origin.place.put(rows))
 
 
@@ -55,8 +58,7 @@ class Replay(Searcher):
         count, k = self.found.indices.shape
         if queries is not self.queries or want.k is None or want.k > k:
             return self.searcher.run(queries, want, settings, sink, row_bytes)
-        with self.place.active():
-            return sink(slice(0, count), Neighbors(*(array[:, : want.k] for array in self.found)))
+        return sink(slice(0, count), Neighbors(*(array[:, : want.k] for array in self.found)))
 
 
 def _replaying(model: Any, queries: Any, found: Neighbors) -> Any:
@@ -70,8 +72,9 @@ def _replaying(model: Any, queries: Any, found: Neighbors) -> Any:
 
 
 def _search(model: Any, queries: Any) -> Neighbors:
-    searcher, want = model._fitted.searcher, model._want(queries is None)
-    return Neighbors(*searcher.collect(queries, want, model._settings(), tuple, searcher.place))
+    fitted = model._fitted
+    call = Call(fitted, queries, Origin(fitted.searcher.place), model._settings())
+    return Neighbors(*call.answer(model._want(call), lambda _, found: found))
 
 
 def _scorer(model: Any, scoring: Any, weights: Array | None) -> Callable[[Any, Any, Any], float]:
@@ -96,7 +99,7 @@ def fold_scores(
     weights: Array | None, found: Neighbors | None = None,
 ) -> Array:  # fmt: skip
     """Each candidate's score on held-out rows. `model` is fitted, with the largest k."""
-    queries = model._queries(X)[0]
+    queries = model._call(X).queries
     if scoring is not None and not model._fitted.searcher.place.is_host:
         queries = to_host(queries)[0]  # scorers take NumPy, and results follow the queries
     twin = _replaying(model, queries, found or _search(model, queries))

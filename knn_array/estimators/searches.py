@@ -10,13 +10,14 @@ import numpy as np
 import scipy.sparse
 import sklearn
 
-from ..core.devices import HOST, Array, Origin
 from ..core.selection import Neighbors
 from ..core.validation import check_k, check_number, check_option
+from ..devices.origins import FROM_HOST, on_host
+from ..devices.places import Array
 from ..search.batches import Ragged
 from ..search.request import Want
-from .base import NeighborsBase, is_dask
-from .storage import on_host
+from .base import NeighborsBase
+from .fitted import Call, is_dask
 
 MODES = ("connectivity", "distance")
 
@@ -46,8 +47,9 @@ class KSearch(NeighborsBase):
         super()._check_parameters()
         check_k(self.n_neighbors, name="n_neighbors")
 
-    def _want(self, own: bool, size: Any = None) -> Want:
-        k, available = self.n_neighbors if size is None else size, self._model.searcher.count - own
+    def _want(self, call: Call, size: Any = None) -> Want:
+        own = call.queries is None
+        k, available = self.n_neighbors if size is None else size, call.model.searcher.count - own
         if type(k) is int and 0 < k <= available:
             return Want(k)
         what = f"{'other ' * own}fitted rows (n_samples = {available + own})"
@@ -60,21 +62,21 @@ class KSearch(NeighborsBase):
 
         Without X, each fitted row is a query, and is left out of its own neighbours.
         """
-        want = KSearch._want(self, X is None, n_neighbors)
+        call = self._call(X)
+        want = KSearch._want(self, call, n_neighbors)
         if return_distance:
-            return Neighbors(*self._answer(X, want, _both))
-        return self._answer(X, want, _indices)[0]
+            return Neighbors(*call.answer(want, _both))
+        return call.answer(want, _indices)[0]
 
     def kneighbors_graph(
         self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
     ) -> Any:
         """The neighbours as a SciPy CSR matrix, (queries, fitted rows), of ones or of distances."""
         check_option(mode, "mode", MODES)
-        distances, indices = to_host(*self.kneighbors(X, n_neighbors))
-        counts = np.full(len(indices), indices.shape[1])
-        return _graph(
-            Ragged(counts, distances.ravel(), indices.ravel()), mode, self._model.searcher.count
-        )
+        call = self._call(X)
+        distances, indices = to_host(*call.answer(KSearch._want(self, call, n_neighbors), _both))
+        found = Ragged(np.full(len(indices), indices.shape[1]), distances.ravel(), indices.ravel())
+        return _graph(found, mode, call.model.searcher.count)
 
 
 def to_host(*arrays: Any) -> list[Any]:
@@ -100,22 +102,8 @@ class RadiusSearch(NeighborsBase):
             return float(radius)  # its distances are negated products
         return check_number(radius, "radius", may_be_zero=True)
 
-    def _want(self, own: bool, size: Any = None) -> Want:
-        return Want(
-            None, self._radius(self.radius if size is None else size, self._model.metric[0])
-        )
-
-    def _within(self, X: Any, radius: float | None, for_scipy: bool) -> tuple[Ragged, Origin]:
-        want, searcher = RadiusSearch._want(self, X is None, radius), self._model.searcher
-        queries, origin = self._queries(X)
-        target = HOST if for_scipy else origin.place
-        if is_dask(queries) or searcher.is_sharded:
-            from ..search.shards import gather_within
-
-            return Ragged(
-                *map(target.put, gather_within(searcher, queries, want, self._settings()))
-            ), origin
-        return searcher.collect_ragged(queries, want, self._settings(), target), origin
+    def _want(self, call: Call, size: Any = None) -> Want:
+        return Want(None, self._radius(self.radius if size is None else size, call.model.metric[0]))
 
     def radius_neighbors(
         self,
@@ -128,11 +116,11 @@ class RadiusSearch(NeighborsBase):
 
         They are always ordered by (distance, index), whatever `sort_results` is.
         """
-        found, origin = self._within(X, radius, for_scipy=False)
-        ends = np.cumulative_sum(HOST.put(found.counts), include_initial=True).tolist()
+        call = self._call(X)
+        found = call.within(RadiusSearch._want(self, call, radius), call.origin)
+        ends = np.cumulative_sum(found.counts, include_initial=True).tolist()
 
         def split(flat: Array) -> Array:
-            flat = origin.give(flat)
             return np.fromiter(
                 (flat[a:b] for a, b in itertools.pairwise(ends)), object, len(ends) - 1
             )
@@ -150,4 +138,6 @@ class RadiusSearch(NeighborsBase):
     ) -> Any:
         """The rows within the radius as a SciPy CSR matrix, each row ordered by distance."""
         check_option(mode, "mode", MODES)
-        return _graph(self._within(X, radius, for_scipy=True)[0], mode, self._model.searcher.count)
+        call = self._call(X)
+        found = call.within(RadiusSearch._want(self, call, radius), FROM_HOST)
+        return _graph(found, mode, call.model.searcher.count)

@@ -9,7 +9,8 @@ from sklearn.base import MultiOutputMixin
 
 from ..core import votes
 from ..search.batches import Searcher
-from .base import NeighborsBase, is_dask
+from .base import NeighborsBase
+from .fitted import is_dask
 from .targets import Targets
 
 

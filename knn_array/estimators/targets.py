@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
-from ..core.devices import HOST, Array, Place, place_of
 from ..core.growing import appended
 from ..core.labels import Classes, as_labels, encode
 from ..core.validation import as_numbers, as_weights, check_lengths, check_values
+from ..devices.boundary import Boundary
+from ..devices.places import HOST, Array, Place, place_of
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,13 @@ class Chunk:
 def _chunk_weights(sample_weight: Any, count: int, place: Place) -> Array | None:
     if sample_weight is None:
         return None
-    weights = as_weights(sample_weight, "sample_weight")
+    weights = as_weights(sample_weight, "sample_weight", place)
     if weights.ndim == 0:
         return place.full(count, float(weights))
     if weights.ndim != 1:
         raise ValueError(f"sample_weight has shape {weights.shape}; pass one weight for each row.")
     check_lengths(count, weights.shape[0], "sample_weight")
-    return place.xp.asarray(place.put(weights), copy=True)
+    return place.xp.asarray(weights, copy=True)
 
 
 def _as_columns(y: Array, count: int) -> Array:
@@ -52,7 +53,7 @@ def _as_columns(y: Array, count: int) -> Array:
 
 
 def label_targets(y: Any, sample_weight: Any, count: int, place: Place) -> Targets:
-    labels = as_labels(y, "y")
+    labels = as_labels(y, "y", place)
     columns, codes, classes = _as_columns(labels, count), [], []
     for output in range(columns.shape[0]):
         found, coded = encode(columns[output, :], place)
@@ -151,15 +152,18 @@ class Targets:
 
     def declaring(self, classes: Sequence[Any]) -> Targets:
         """With these labels among each output's classes, whether or not a row has them."""
-        chunk, labels = self.whole(), [HOST.put(as_labels(given, "classes")) for given in classes]
+        chunk, labels = self.whole(), [as_labels(given, "classes") for given in classes]
         return Targets([_joined(Chunk(chunk.columns[:, :0], labels, None), chunk)], self.flat)
 
     def whole(self) -> Chunk:
-        return functools.reduce(lambda later, earlier: _joined(earlier, later), self.chunks[::-1])
+        with Boundary(place_of(self.chunks[-1].columns)):
+            return functools.reduce(lambda later, first: _joined(first, later), self.chunks[::-1])
 
     def on(self, place: Place) -> Placed:
         if place not in self._placed:
-            self._placed = {place: Placed(self.whole(), self.class_weight, place)}
+            placed = Placed(self.whole(), self.class_weight, place)
+            place.wait()  # another thread may use it at once, on another stream
+            self._placed.setdefault(place, placed)
         return self._placed[place]
 
     def stored(self) -> dict[str, Any]:

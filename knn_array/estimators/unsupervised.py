@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from ..core.validation import check_k, check_option
+from ..devices.boundary import Boundary
 from ..search.request import Want
 from .base import NeighborsBase
+from .fitted import Call
 from .searches import MODES, KSearch, RadiusSearch
 
 
@@ -60,11 +63,11 @@ class KNeighborsTransformer(
     def _n_features_out(self) -> int:
         return self._model.searcher.count
 
-    def _want(self, own: bool, size: Any = None) -> Want:
-        return super()._want(own, self.n_neighbors + (self.mode == "distance"))
+    def _want(self, call: Call, size: Any = None) -> Want:
+        return super()._want(call, self.n_neighbors + (self.mode == "distance"))
 
     def transform(self, X: Any) -> Any:
-        return self.kneighbors_graph(X, self._want(X is None).k, self.mode)
+        return self.kneighbors_graph(X, self.n_neighbors + (self.mode == "distance"), self.mode)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -78,7 +81,11 @@ def _fitted_with_queries(
     check_option(include_self, "include_self", (True, False, "auto"))
     model = X if isinstance(X, NeighborsBase) else NearestNeighbors(copy=False, **options).fit(X)
     included = mode == "connectivity" if include_self == "auto" else include_self
-    return model, (model._model.searcher.values if X is model else X) if included else None
+    if X is not model or not included:
+        return model, X if included else None
+    model = copy.copy(model)  # so that the queries are this model's rows, whatever is refitted
+    with Boundary(model._model.searcher.place):
+        return model, model._model.searcher.values
 
 
 def kneighbors_graph(

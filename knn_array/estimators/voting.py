@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core import votes
-from ..core.devices import HOST, Array, Place, place_of
 from ..core.labels import Classes
 from ..core.selection import ABSENT, Neighbors
+from ..devices.places import HOST, Array, Place, place_of
 from .targets import Targets
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..core.devices import Array, Place, place_of
+from ..devices.places import Array, Place, place_of
 
 FLOAT32 = 2.0**-24
 FLOAT64 = 2.0**-53

@@ -9,10 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
-from ..core.devices import Array, Place
 from ..core.rows import Rows
 from ..core.selection import least, rectangle, renumbered
-from ..core.threads import checkpoint, parallel_map, spans
+from ..devices.places import Array, Place
+from ..devices.threads import checkpoint, parallel_map, spans
 from .protocol import Candidates, Request, united
 from .spaces import Space
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ..core.devices import Array
 from ..core.rows import Rows
-from ..core.threads import map_blocks, matmul, spans
+from ..devices.places import Array
+from ..devices.threads import spans
 from .bounds import BEYOND, FLOAT32, FLOAT64, TF32, ProductBound, product_error
 from .groups import Bound, Chunk, GroupScreen
 from .protocol import Request
@@ -59,7 +59,7 @@ class PortableScreen(GroupScreen):
             points *= -2.0
             table[block, :width] = points
 
-        map_blocks(fill, filled, 4 * self.references.width, place.is_host)
+        place.map_blocks(fill, filled, 4 * self.references.width)
         if filled < table.shape[0]:
             table[filled:, :] = 0.0
         return table
@@ -88,7 +88,7 @@ class PortableScreen(GroupScreen):
     def _chunk(self, left: Array, rows: slice, wanted: int) -> Chunk:
         place, xp = self.place, self.place.xp
         table = self._table(rows) if self.table is None else self.table[rows, :]
-        scores = matmul(left, table.T) if place.is_host else left @ table.T
+        scores = place.product(left, table.T)
         count, length = scores.shape
         if rows.stop > self.count:
             scores[:, self.count - rows.start :] = xp.inf

@@ -6,9 +6,10 @@ import math
 
 import numpy as np
 
-from ..core.devices import Array
 from ..core.rows import Rows
-from ..core.threads import matmul, spans
+from ..devices.blas import matmul
+from ..devices.places import Array
+from ..devices.threads import spans
 from .bounds import FLOAT32, FLOAT64, product_error
 from .spaces import SAMPLE, Space
 
@@ -46,7 +47,7 @@ class Sketch(Space):
         raise NotImplementedError
 
     def _products(self, points: Array) -> Array:
-        products = (matmul(points[:, piece], self.basis[piece, :]) for piece in self.pieces)
+        products = (self.place.product(points[:, p], self.basis[p, :]) for p in self.pieces)
         total = next(products)
         for product in products:
             total += product

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from ..core.devices import Array, place_of
 from ..core.rows import Rows
+from ..devices.places import Array, place_of
 from .spaces import Space
 
 

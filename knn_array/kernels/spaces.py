@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.devices import HOST, Array
 from ..core.metrics import Metric
 from ..core.rows import Rows
-from ..core.threads import map_blocks
+from ..devices.places import HOST, Array
 
 # Coordinates are clipped to this box, so that float32 holds their squares. Clipping never
 # lengthens a distance, so lower bounds stay true.
@@ -134,8 +133,6 @@ class Space:
                 points = (
                     points if dtype is None else self.place.xp.astype(points, dtype, copy=False)
                 )
-        if self.place.is_host:
-            return points.clip(-box, box, out=points)
         return self.place.clip(points, -box, box)
 
     def reach(self, distances: Array, queries: Rows) -> Array:
@@ -177,7 +174,7 @@ class InnerProductSpace(Space):
         def longest(block: slice) -> float:
             return float(place.xp.max(_lengths(references[block])))
 
-        self.longest = max(map_blocks(longest, len(references), references.width, place.is_host))
+        self.longest = max(place.map_blocks(longest, len(references), references.width))
         super().__init__(metric, references, members)
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
@@ -206,7 +203,7 @@ class BinarySpace(Space):
     lifts = True
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
-        return Rows(self.place, self.place.clip(rows.read(), 0.0, 1.0))
+        return Rows(self.place, self.place.clip(rows.read() + 0.0, 0.0, 1.0))
 
     def _radius(self, distances: Array, queries: Rows) -> Array:
         return self.place.xp.sqrt(distances * float(self.features)) * (1 + 1e-12)

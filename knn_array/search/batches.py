@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.devices import HOST, Array, Place, place_of
 from ..core.metrics import Metric
 from ..core.selection import ABSENT, Neighbors, without_self
-from ..core.threads import parallel_map, spans, using
+from ..devices.places import HOST, Array, Place, place_of
+from ..devices.threads import ahead, parallel_map, spans
 from .progress import Progress
 from .request import Settings, TooWideError, Want
-from .transfer import ahead, upload
 
 Reduce = Callable[[Neighbors], tuple[Array, ...]]
 Sink = Callable[[slice, Neighbors], None]
@@ -59,11 +58,22 @@ class Searcher(ABC):
         """Refuse queries whose values cannot be searched."""
 
     def load(self, queries: Any, rows: slice) -> Any:
+        """Check a block of queries, and bring it to the working device."""
         block = queries[rows, :]
+        block = block if isinstance(block, np.ndarray) else self.place.put(block)
         self.check(block)
-        return (
-            block if self.place is HOST and type(block) is np.ndarray else upload(self.place, block)
-        )
+        return self.place.put(block)
+
+    def _streamed(self, queries: Array, batches: list[slice]) -> Iterator[tuple[slice, Array]]:
+        """Batches from the host, of which the next is copied while the device works on this one."""
+
+        def load(rows: slice) -> Array:
+            self.check(queries[rows])
+            return self.place.upload(queries[rows])
+
+        for batch in ahead(load, batches):
+            yield batch
+            self.place.wait()
 
     def run(
         self, queries: Any, want: Want, settings: Settings, sink: Sink, row_bytes: int = 0
@@ -95,23 +105,22 @@ class Searcher(ABC):
             answer(rows, block)
             progress.advance(rows.stop - rows.start)
 
-        with using(settings.n_jobs), place.active():
-            schedule = self.schedule(queries, asked, settings, row_bytes)
-            if count <= schedule.size:
-                answer(slice(0, count), self.load(queries, slice(0, count)))
-                return
-            batches, progress = spans(count, schedule.size), Progress(count, settings.progress)
-            try:
-                if schedule.threaded:
-                    parallel_map(lambda rows: step(rows, self.load(queries, rows)), batches)
-                elif place.is_host or not isinstance(queries, np.ndarray):
-                    for rows in batches:
-                        step(rows, self.load(queries, rows))
-                else:
-                    for rows, block in ahead(lambda rows: self.load(queries, rows), batches):
-                        step(rows, block)
-            finally:
-                progress.close()
+        schedule = self.schedule(queries, asked, settings, row_bytes)
+        if count <= schedule.size:
+            answer(slice(0, count), self.load(queries, slice(0, count)))
+            return
+        batches, progress = spans(count, schedule.size), Progress(count, settings.progress)
+        try:
+            if schedule.threaded:
+                parallel_map(lambda rows: step(rows, self.load(queries, rows)), batches)
+            elif place.is_host or not isinstance(queries, np.ndarray):
+                for rows in batches:
+                    step(rows, self.load(queries, rows))
+            else:
+                for rows, block in self._streamed(queries, batches):
+                    step(rows, block)
+        finally:
+            progress.close()
 
     def collect(
         self,
@@ -119,10 +128,14 @@ class Searcher(ABC):
         want: Want,
         settings: Settings,
         reduce: Reduce,
-        target: Place,
+        source: Place,
         row_bytes: int = 0,
     ) -> list[Array]:
-        """Arrays on `target` with a row for each query, as `reduce` makes them for a batch."""
+        """Arrays with a row for each query, as `reduce` makes them for a batch.
+
+        They are on the host if the queries' `source` is, and otherwise on the working device.
+        """
+        target = HOST if source.is_host else self.place
         count = self.count if queries is None else queries.shape[0]
         outputs: list[Array] = []
         lock = threading.Lock()
@@ -141,7 +154,8 @@ class Searcher(ABC):
         self.run(queries, want, settings, sink, row_bytes)
         return outputs
 
-    def collect_ragged(self, queries: Any, want: Want, settings: Settings, target: Place) -> Ragged:
+    def collect_ragged(self, queries: Any, want: Want, settings: Settings, source: Place) -> Ragged:
+        target = HOST if source.is_host else self.place
         pieces: dict[int, Ragged] = {}
 
         def sink(rows: slice, found: Neighbors) -> None:
@@ -165,6 +179,4 @@ def _moved(result: Array, target: Place) -> Array:
 
 
 def _empty_like(result: Array, count: int) -> Array:
-    place = place_of(result)
-    with place.active():
-        return place.xp.empty((count, *result.shape[1:]), dtype=result.dtype, device=place.device)
+    return place_of(result).empty((count, *result.shape[1:]), result.dtype)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from ..core.devices import Array
 from ..core.rows import Rows
 from ..core.selection import (
     ABSENT,
@@ -17,7 +16,8 @@ from ..core.selection import (
     smallest,
     stacked,
 )
-from ..core.threads import spans
+from ..devices.places import Array
+from ..devices.threads import spans
 from ..kernels.portable import PortableScreen
 from ..kernels.protocol import Request, Screen
 from .direct import search_directly

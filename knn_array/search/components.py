@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.devices import HOST, Array
 from ..core.rows import Rows
-from ..core.threads import matmul, one_blas_thread, parallel_map, spans
+from ..devices.blas import matmul, one_thread
+from ..devices.places import HOST, Array
+from ..devices.threads import parallel_map, spans
 from ..kernels.spaces import Space
 
 # Enough to sort rows into blocks by, and the most that a screen works on.
@@ -65,7 +66,7 @@ class Components:
             return
         sample = references.sample(ROWS_PER_COMPONENT * max(most, 64), members)
         self.sample, self.queries = _on_host(space, sample, False), _on_host(space, queries, True)
-        with one_blas_thread():
+        with one_thread():
             self.basis = self._leading(max(most, 23))[:, :most] if concentrated else glance[:0].T
         self.crest, self.most = crest, self.basis.shape[1]
         fewer = {

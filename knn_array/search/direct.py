@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..core.devices import Array, Place
 from ..core.measure import Measure
 from ..core.rows import Rows
 from ..core.selection import Neighbors, marked, merged, ordered, renumbered, smallest, stacked
-from ..core.threads import checkpoint, parallel_map, spans
+from ..devices.places import Array, Place
+from ..devices.threads import checkpoint, parallel_map, spans
 from .request import ENTRY_BYTES, Want
 
 # Distances in a tile on the host: selection reads them again, so they should stay in the cache.

@@ -5,12 +5,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core.devices import Array, Place
 from ..core.distances import PortableArithmetic
 from ..core.folds import fold_named
 from ..core.measure import Backend
 from ..core.rows import Rows
-from ..core.threads import map_blocks
+from ..devices.places import Array, Place
 
 # An odd number, whose product carries every bit of a hash into the high ones.
 MIXER = 0x5851F42D4C957F2D
@@ -37,7 +36,7 @@ def _sorted_copies(rows: Rows, backend: Backend) -> tuple[Array, Array, Array]:
         return xp.all(place.compact((values[1:, :] == values[:-1, :]).T), axis=0)
 
     if suspects.shape[0]:
-        verdicts = map_blocks(equals_the_last, suspects.shape[0] - 1, rows.width, place.is_host)
+        verdicts = place.map_blocks(equals_the_last, suspects.shape[0] - 1, rows.width)
         repeats[involved] = xp.concat([no, *verdicts])
     runs = xp.cumulative_sum(xp.astype(~repeats, xp.int64))
     runs -= 1

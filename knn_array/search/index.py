@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
-from ..core.devices import Array, place_of
 from ..core.distances import PortableArithmetic
 from ..core.measure import Backend, Measure
 from ..core.metrics import Metric
 from ..core.rows import Rows
-from ..core.threads import build_lock
+from ..devices.places import Array, place_of
+from ..devices.threads import Lock
 from ..kernels.portable import PortableScreen
 from ..kernels.projection import ProjectedSpace, sketch_of
 from ..kernels.protocol import Screen
@@ -51,6 +51,7 @@ class Index:
         self.place = place_of(values)
         self.count, self.width = values.shape
         self.built: dict[Hashable, Any] = {}
+        self.lock = Lock()
         self.plans: dict[Hashable, Any] = {}
         self.served = 0  # queries so far, over which a screen's cost can be spread
         self.stubborn = 0  # queries that a screen could not settle
@@ -58,9 +59,11 @@ class Index:
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
         if key not in self.built:
-            with build_lock():
+            with self.lock:
                 if key not in self.built:
-                    self.built[key] = build()
+                    made = build()
+                    self.place.wait()  # another thread may use it at once, on another stream
+                    self.built[key] = made
         result: T = self.built[key]
         return result
 

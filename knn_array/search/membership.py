@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..core.devices import HOST, Array
 from ..core.measure import Measure
 from ..core.rows import Rows
 from ..core.selection import ABSENT, Neighbors, kept, least, ordered, padded
+from ..devices.places import HOST, Array
 from ..kernels.protocol import Candidates
 from ..kernels.spaces import Space
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from ..core.devices import Array, Place
 from ..core.metrics import Metric
-from ..core.threads import parallel_map, spans, thread_count, using
+from ..devices.places import Array, Place
+from ..devices.threads import parallel_map, spans, thread_count, using
 from ..kernels.cuda.trust import kernels_on, with_fallback
 from . import costs
 from .gate import GATE, exact_needs
 from .index import Index
 
 # Pairs times features in a tile: a few hundredths of a second on one core.
-HOST_TILE, DEVICE_TILE = 1 << 27, 1 << 34
+HOST_TILE = 1 << 27
 # Rows in a tile, where there are that many: they share each read of the other side.
 TILE_ROWS = 256
 
@@ -22,7 +22,7 @@ def all_distances(a: Array, b: Array, metric: Metric, place: Place) -> Array:
 
 def _fill(a: Array, b: Array, metric: Metric, place: Place) -> Array:
     count, (total, width) = a.shape[0], b.shape
-    out = place.xp.empty((count, total), dtype=place.xp.float64, device=place.device)
+    out = place.empty((count, total))
     if not count or not total:
         return out
     job = costs.Job(total, width, count, 0, costs.effort_of(metric))
@@ -39,7 +39,7 @@ def _fill(a: Array, b: Array, metric: Metric, place: Place) -> Array:
 
     shared = place.is_host and metric.function is None and fast > 4 * costs.WORTH_THREADS
     threads = thread_count() if shared else 1
-    pairs = (HOST_TILE if place.is_host else DEVICE_TILE) // max(width, 128)
+    pairs = place.block_elements(HOST_TILE // max(width, 128))
     pairs = max(1, min(pairs, -(-count * total // threads)))
     height = min(count, max(pairs // total, min(TILE_ROWS, pairs // 64), 1))
 

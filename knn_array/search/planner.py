@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..core.devices import Array
 from ..core.rows import Rows
-from ..core.threads import thread_count
+from ..devices.places import Array
+from ..devices.threads import thread_count
 from ..kernels.protocol import tree_room
 from . import costs, probes
 from .components import MOST_COMPONENTS

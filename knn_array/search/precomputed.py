@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core.devices import HOST, Place, place_of
 from ..core.metrics import Metric
 from ..core.selection import ABSENT, Neighbors, kept, ordered, rectangle
-from ..core.validation import check_values, is_sparse
+from ..core.validation import check_values, is_sparse, taken
+from ..devices.places import HOST, Place, place_of
+from ..devices.threads import CALL
 from .batches import Schedule, Searcher
 from .direct import HOST_TILE, select
 from .request import ENTRY_BYTES, Settings, Want
@@ -23,11 +24,11 @@ class Precomputed(Searcher):
                 "pass the distances between the training rows."
             )
         self.metric, self.place, (self.count, self.width) = metric, place, matrix.shape
-        self.check(matrix)
         if is_sparse(matrix):
+            self.check(matrix)
             self.matrix = matrix.copy() if copy else matrix
         else:
-            self.matrix = place_of(matrix).xp.asarray(matrix, copy=True if copy else None)
+            self.matrix = taken(place, matrix, self.check, copy=copy)
 
     @property
     def values(self) -> Any:
@@ -36,12 +37,9 @@ class Precomputed(Searcher):
     def check(self, block: Any) -> None:
         distances = block.data if is_sparse(block) else block
         place = place_of(distances)
-        with place.active():
-            check_values(distances, "The distance matrix", np.inf)
-            if place.xp.any(place.widen(distances) < 0):
-                raise ValueError(
-                    "Negative values in data passed as distances; they must be 0 or more."
-                )
+        check_values(distances, "The distance matrix", np.inf)
+        if place.xp.any(place.widen(distances) < 0):
+            raise ValueError("Negative values in data passed as distances; they must be 0 or more.")
 
     def load(self, queries: Any, rows: slice) -> Any:
         if not is_sparse(queries):
@@ -52,7 +50,7 @@ class Precomputed(Searcher):
     def schedule(self, queries: Any, want: Want, settings: Settings, row_bytes: int) -> Schedule:
         place, sparse = self.place, is_sparse(queries)
         length = max(1, int(np.diff(queries.indptr).max())) if sparse else self.width
-        size = settings.memory(place) // (row_bytes + ENTRY_BYTES * length)
+        size = CALL.memory // (row_bytes + ENTRY_BYTES * length)
         size = max(1, min(size, HOST_TILE // length) if place.is_host else size)
         if sparse:
             return Schedule(size, place.is_host, lambda graph: self._from_graph(graph, want))

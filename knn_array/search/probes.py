@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from ..core.devices import Array
 from ..core.rows import Rows
-from ..core.threads import matmul
+from ..devices.blas import matmul
+from ..devices.places import Array
 from ..kernels.protocol import Request
 from ..kernels.spaces import Space, sample_rows
 from .components import kth_distances

@@ -7,13 +7,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core.devices import HOST, Array, Place, nearest_place, place_of
+import numpy as np
+
 from ..core.growing import appended
 from ..core.metrics import Metric
 from ..core.rows import Rows
 from ..core.selection import Neighbors, merged, renumbered, stacked
-from ..core.threads import parallel_map, spans, thread_count, using
-from ..core.validation import check_values, checked, is_read_only_map
+from ..core.validation import is_read_only_map, taken
+from ..devices.boundary import Boundary
+from ..devices.places import HOST, Array, Place, nearest_place, place_of
+from ..devices.threads import CALL, parallel_map, spans, thread_count, using
 from ..kernels.cuda.trust import with_fallback
 from .batches import Schedule, Searcher
 from .cascade import Cascade
@@ -34,35 +37,38 @@ LONGEST_BATCH_SECONDS = 0.4
 # References this small stay in the cache, so it pays to keep a batch's queries there too.
 CACHED_ELEMENTS = 1 << 21
 DEVICE_BATCH = 1 << 14
-# Device bytes for each value of resident references, beyond the value itself: the screens.
-DEVICE_INDEX_BYTES = 6
+# Device bytes for each value of resident references, and for each row, that their screen may take.
+DEVICE_INDEX_BYTES, DEVICE_ROW_BYTES = 4, 96
+# The share of a device's free memory that references and their screen may take.
+RESIDENT_SHARE = 0.6
 
 
 class Part:
     """Successive references. Without an `index`, they are too large to keep one."""
 
-    def __init__(self, values: Array, metric: Metric, place: Place, settings: Settings) -> None:
+    def __init__(self, values: Array, metric: Metric, place: Place) -> None:
         self.values, self.count = values, values.shape[0]
         self.index: Index | None = None
-        memory, elements = settings.memory(place), math.prod(values.shape)
-        free, at_home = place.free_bytes(), place_of(values) == place
+        memory, elements, free = CALL.memory, math.prod(values.shape), place.free_bytes()
+        rewritten = metric.transform is not None or metric.lift == "sphere"
         if place.is_host and is_read_only_map(values):
-            rewritten = metric.transform is not None or metric.lift == "sphere"
             if elements * (12 if rewritten else 1) + 64 * self.count <= memory // 2:
                 self.index = Index(values, metric, allowance=memory // 2)
-        elif free is None:
-            self.index = Index(place.put(values), metric)
-        elif elements * (DEVICE_INDEX_BYTES + (0 if at_home else 8)) <= 0.6 * free:
-            self.index = Index(place.compact(place.put(values)), metric)
-        if self.index is not None:
-            self.values = self.index.values
+        elif free is None or self._bytes_on(place, rewritten) <= RESIDENT_SHARE * free:
+            self.values = place.put(values)
+            self.values = place.compact(self.values) if place.is_cuda else self.values
+            self.index = Index(self.values, metric)
+
+    def _bytes_on(self, place: Place, rewritten: bool) -> int:
+        moved = self.values.dtype.itemsize if place_of(self.values) is not place else 0
+        each = moved + DEVICE_INDEX_BYTES + 16 * rewritten
+        return int(self.count * (self.values.shape[1] * each + DEVICE_ROW_BYTES))
 
 
 class References(Searcher):
     def __init__(self, parts: Sequence[Part], metric: Metric, place: Place) -> None:
         self.parts, self.metric, self.place = tuple(parts), metric, place
         self.count, self.width = sum(part.count for part in parts), parts[0].values.shape[1]
-        self.limit = metric.limit(self.width)
 
     @classmethod
     def fit(
@@ -75,43 +81,36 @@ class References(Searcher):
         *,
         copy: bool,
     ) -> References:
-        source = place_of(values)
-        with using(settings.n_jobs), source.active():
-            copy = copy and not is_read_only_map(values)
-            limit = metric.limit(values.shape[1])
-            kept = checked(values, name, limit, metric.allows_nan, copy=copy and source == place)
-            part = Part(kept, metric, place, settings)
-            shares_memory = part.values is values or (
-                source != place and not place.is_cuda and not source.is_cuda
-            )
-            if copy and shares_memory:
-                own = place_of(part.values).xp.asarray(part.values, copy=True)
-                part = Part(own, metric, place, settings)
+        check = functools.partial(metric.check, name=name)
+        uploads = place.is_cuda and isinstance(values, np.ndarray)  # which makes a copy anyway
+        part = Part(taken(place, values, check, copy=copy and not uploads), metric, place)
+        if copy and uploads and part.index is None and not is_read_only_map(values):
+            part.values = values.copy()
         if settings.algorithm == "tuned":
             require_tuned(metric, place)
         return cls([part], metric, place)
 
-    def extended(self, more: References, settings: Settings) -> References:
+    def extended(self, more: References) -> References:
         """These references and then those."""
 
         def join(first: Part, second: Part) -> Part | None:
             if any(part.index is None or is_read_only_map(part.values) for part in (first, second)):
                 return None
-            return Part(_joined([first, second]), self.metric, self.place, settings)
+            return Part(_joined([first, second]), self.metric, self.place)
 
         return References(appended(self.parts, more.parts[0], join), self.metric, self.place)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only Dask pickles these. Screens are rebuilt, and a GPU means the worker's own."""
-        return _arrived, (HOST.put(self.values), self.metric, self.place.is_cuda)
+        with Boundary(self.place):
+            return _arrived, (HOST.put(self.values), self.metric, self.place.is_cuda)
 
     @property
     def values(self) -> Array:
         return self.parts[0].values if len(self.parts) == 1 else _joined(self.parts)
 
     def check(self, block: Array) -> None:
-        with place_of(block).active():
-            check_values(block, "The query array", self.limit, self.metric.allows_nan)
+        self.metric.check(block, "The query array")
 
     def _plan(
         self, index: Index, queries: Array, want: Want, settings: Settings
@@ -120,20 +119,18 @@ class References(Searcher):
             source = place_of(queries)
             with source.active():
                 block = Rows(source, queries).sample(count).values
-            self.check(block)
-            return self.place.put(block)
+            return self.load(block, slice(0, block.shape[0]))
 
         want = want if want.k is None or want.k <= index.count else Want(index.count)
         return plan_for(index, settings.algorithm, want, queries.shape[0], sample), want
 
     def explain(self, queries: Array, want: Want, settings: Settings) -> str:
-        with using(settings.n_jobs), self.place.active():
-            return "\n".join(
-                "in blocks, each planned as it is loaded"
-                if part.index is None
-                else self._plan(part.index, queries, want, settings)[0].describe()
-                for part in self.parts
-            )
+        return "\n".join(
+            "in blocks, each planned as it is loaded"
+            if part.index is None
+            else self._plan(part.index, queries, want, settings)[0].describe()
+            for part in self.parts
+        )
 
     def schedule(self, queries: Array, want: Want, settings: Settings, row_bytes: int) -> Schedule:
         if self.place.is_host:
@@ -148,7 +145,7 @@ class References(Searcher):
         return Schedule(size, False, search)
 
     def _schedule(self, queries: Array, want: Want, settings: Settings, row_bytes: int) -> Schedule:
-        memory, count = settings.memory(self.place), queries.shape[0]
+        memory, count = CALL.memory, queries.shape[0]
         indexes = [part.index for part in self.parts if part.index is not None]
         if len(self.parts) > 1 or not indexes:  # merging takes distances
             want = want._replace(as_set=False)
@@ -241,14 +238,16 @@ class References(Searcher):
 
 
 def _joined(parts: Sequence[Part]) -> Array:
-    place = place_of(parts[0].values)
-    with place.active():
-        arrays = [place.put(part.values) for part in parts]
-        if any(array.dtype != arrays[0].dtype for array in arrays):
-            arrays = [place.widen(array) for array in arrays]
-        return place.xp.concat(arrays)
+    """On the host, if any of them is there."""
+    places = {place_of(part.values) for part in parts}
+    place = HOST if HOST in places else places.pop()
+    arrays = [place.put(part.values) for part in parts]
+    if any(array.dtype != arrays[0].dtype for array in arrays):
+        arrays = [place.widen(array) for array in arrays]
+    return place.xp.concat(arrays)
 
 
 def _arrived(values: Array, metric: Metric, on_gpu: bool) -> References:
     place = nearest_place("cuda" if on_gpu else "cpu")
-    return References([Part(values, metric, place, Settings())], metric, place)
+    with Boundary(place):
+        return References([Part(values, metric, place)], metric, place)

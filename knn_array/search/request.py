@@ -6,16 +6,13 @@ import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..core.devices import Place
 from ..core.validation import check_number, check_option
+from ..devices.boundary import Boundary
+from ..devices.places import Place
 
 ALGORITHMS = ("auto", "portable", "tuned", "brute", "kd_tree", "ball_tree")
-MIB = 1 << 20
 # Working bytes for each distance that is selected from, or kept.
 ENTRY_BYTES = 64
-HOST_MEMORY = 256 * MIB
-# Larger batches than this allows gain nothing on a GPU.
-DEVICE_MEMORY = 8192 * MIB
 
 
 class Want(NamedTuple):
@@ -58,9 +55,5 @@ class Settings:
                 f"n_jobs={n_jobs!r} is not valid; pass a count, or None for all cores."
             )
 
-    def memory(self, place: Place) -> int:
-        """Bytes of working memory for one call, across all its threads."""
-        if self.working_memory is not None:
-            return int(min(self.working_memory * MIB, 2**60))
-        free = place.free_bytes()
-        return HOST_MEMORY if free is None else min(free // 3, DEVICE_MEMORY)
+    def boundary(self, place: Place, source: Place) -> Boundary:
+        return Boundary(place, source, self.n_jobs, self.working_memory)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..core.devices import Place
 from ..core.metrics import Metric
+from ..devices.places import Place
 from ..kernels.cuda.trust import kernels_on
 from ..kernels.protocol import leaf_rows, tree_variant
 from ..kernels.spaces import Space, is_faithful, screen_norm

@@ -9,17 +9,19 @@ import functools
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import dask
 import dask.array
 import numpy as np
 
-from ..core.devices import HOST, Array, Origin, place_of, work_place
 from ..core.metrics import Metric
 from ..core.selection import Neighbors, merged, renumbered, stacked, without_self
 from ..core.validation import as_matrix, check_shape
+from ..devices.boundary import Boundary
+from ..devices.origins import Origin
+from ..devices.places import HOST, Array, place_of, work_place
 from .batches import Ragged, Schedule, Searcher, flattened
 from .references import References
 from .request import Settings, Want
@@ -45,7 +47,9 @@ class _Shard(References):
 
 def _fit_shard(block: Array, metric: Metric, device: Any, settings: Settings) -> References:
     values, home = as_matrix(block, "X")
-    return _Shard.fit(values, metric, work_place(device, home.place), settings, "X", copy=True)
+    place = work_place(device, home.place)
+    with settings.boundary(place, home.place):
+        return _Shard.fit(values, metric, place, settings, "X", copy=True)
 
 
 class Shards(Searcher):
@@ -86,7 +90,8 @@ class Shards(Searcher):
 
 
 def _values_like(shard: References, meta: Array) -> Array:
-    return place_of(meta).put(shard.values)
+    with Boundary(shard.place, place_of(meta)):
+        return place_of(meta).put(shard.values)
 
 
 def _on_workers(value: Any) -> Any:
@@ -114,20 +119,20 @@ def _search_shard(
     queries, origin = as_matrix(block, "X", may_be_empty=True)
     asked = want if want.k is None else Want(min(want.k, shard.count))
     batches: dict[int, Neighbors] = {}
-    shard.run(queries, asked, settings, lambda rows, found: batches.update({rows.start: found}))
-    with shard.place.active():
+    with settings.boundary(shard.place, origin.place):
+        shard.run(queries, asked, settings, lambda rows, found: batches.update({rows.start: found}))
         distances, ids = stacked(shard.place, [batches[start] for start in sorted(batches)])
         return Neighbors(
             origin.place.put(distances), origin.place.put(renumbered(shard.place, ids, offset))
         )
 
 
-def _merge(parts: Sequence[Neighbors], want: Want, own: int | None) -> Neighbors:
+def _merge(*parts: Neighbors, want: Want, own: int | None) -> Neighbors:
     """`own` is the row number of the first query, where the queries are the references."""
     place = place_of(parts[0][0])
-    with place.active():
+    with Boundary(place):
         k = want.k if want.k is None or own is None else want.k + 1
-        found = merged(place, [Neighbors(*part) for part in parts], k)
+        found = merged(place, [Neighbors(*map(place.put, part)) for part in parts], k)
         if own is None:
             return found
         return without_self(place, found, place.arange(own, own + found.indices.shape[0]), want.k)
@@ -142,9 +147,16 @@ def _answer_whole(
     reduce: Callable[..., Any],
 ) -> list[Array]:
     queries, origin = as_matrix(block, "X", may_be_empty=True)
-    return searcher.collect(
-        queries, want, settings, functools.partial(reduce, targets), origin.place
-    )
+    with settings.boundary(searcher.place, origin.place):
+        reducer = functools.partial(reduce, targets)
+        return list(
+            map(origin.give, searcher.collect(queries, want, settings, reducer, origin.place))
+        )
+
+
+def _reduced(reduce: Callable[..., Any], targets: Any, found: Neighbors) -> Any:
+    with Boundary(place_of(found[0])):
+        return reduce(targets, found)
 
 
 def _blocks(searcher: Searcher, queries: Any) -> tuple[list[Any], list[int], Array]:
@@ -172,7 +184,8 @@ def _neighbours(
     merge = dask.delayed(functools.partial(_merge, want=want))
     return [
         merge(
-            [search(shard, block, offset) for shard, offset in zip(shards, offsets, strict=True)],
+            # Not as a list: Dask would drop the futures in it, which keep the shards alive.
+            *(search(shard, block, offset) for shard, offset in zip(shards, offsets, strict=True)),
             own=start if own else None,
         )
         for block, start in zip(blocks, np.cumsum([0, *sizes[:-1]]).tolist(), strict=True)
@@ -185,9 +198,10 @@ def answer_lazily(
 ) -> list[Any]:  # fmt: skip
     """Like Searcher.collect. The results are Dask arrays, unless the queries are ordinary ones."""
     blocks, sizes, meta = _blocks(searcher, queries)
+    origin.place.wait()  # Dask's threads have streams of their own
     if searcher.is_sharded:
         found = _neighbours(searcher, blocks, sizes, queries is None, want, settings)
-        handle, task = _on_workers(targets), dask.delayed(functools.partial(reduce))
+        handle, task = _on_workers(targets), dask.delayed(functools.partial(_reduced, reduce))
         answers = [task(handle, neighbours) for neighbours in found]
     else:
         task = dask.delayed(
@@ -197,9 +211,8 @@ def answer_lazily(
         answers = [task(*handles, block) for block in blocks]
 
     place, shape = place_of(meta), (0, want.k or 1)
-    empties = reduce(
-        targets, Neighbors(place.full(shape, 1.0), place.full(shape, 0, place.xp.int64))
-    )
+    with Boundary(place):
+        empties = reduce(targets, Neighbors(place.empty(shape), place.empty(shape, place.xp.int64)))
     results = [
         dask.array.concatenate(
             [
@@ -211,11 +224,12 @@ def answer_lazily(
     ]
     if queries is None or isinstance(queries, dask.array.Array):
         return results
-    return [origin.give(result) for result in dask.compute(*results)]
+    with Boundary(origin.place):
+        return [origin.give(result) for result in dask.compute(*results)]
 
 
 def _flat_on_host(found: Neighbors) -> Ragged:
-    return flattened(place_of(found.indices), found, HOST)
+    return flattened(HOST, Neighbors(*map(HOST.put, found)), HOST)
 
 
 def gather_within(searcher: Searcher, queries: Any, want: Want, settings: Settings) -> Ragged:

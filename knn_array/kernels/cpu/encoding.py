@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ...core.devices import Array
+from ...devices.places import Array
 from .compiling import kernel, reads, writes
 from .sources import FRAME, LANES, SOURCE, each_coordinate, rows_ahead
 from .tiles import TILES, Tile, segment_length

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ...core.devices import Array, Place
 from ...core.distances import Arithmetic, PortableArithmetic
 from ...core.folds import Fold, fold_named
 from ...core.rows import Rows
 from ...core.selection import ABSENT
-from ...core.threads import BLOCK_ELEMENTS, checkpoint, spans
+from ...devices.places import BLOCK_ELEMENTS, Array, Place
+from ...devices.threads import checkpoint, spans
 from .compiling import Kernel, kernel, reads, writes
 from .sources import (
     LANES,

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ...core.devices import Array
 from ...core.rows import Rows
-from ...core.threads import matmul
+from ...devices.blas import matmul
+from ...devices.places import Array
 from ..spaces import Space
 from .compiling import reads
 from .tree_building import BLOCK

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...core.devices import Array
 from ...core.rows import Rows
-from ...core.threads import map_blocks, parallel_map, spans
+from ...devices.places import HOST, Array
+from ...devices.threads import parallel_map, spans
 from ..protocol import Candidates, Request, united
 from ..spaces import BOX, Space
 from .compiling import Kernel, aligned
@@ -85,7 +85,7 @@ class IntegerScreen:
                 chosen = np.where(chosen < 0, -1, _numbered(chosen.shape))
             self._encode(rows, chosen, blocks[part], False, self.codes, self.stats)
 
-        map_blocks(encode, panels, lanes * references.width // (1 if converted else 2), True)
+        HOST.map_blocks(encode, panels, lanes * references.width // (1 if converted else 2))
 
     def _fit_range(self, sample: Rows) -> None:
         """One step size for every column, and a window of 255 steps in each."""

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ...core.devices import Array
 from ...core.selection import ABSENT
+from ...devices.places import Array
 from .compiling import kernel, writes
 
 # Each query's (start, count); the ids; and their floors and ceilings, where those have room.

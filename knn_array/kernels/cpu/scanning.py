@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ...core.devices import Array
+from ...devices.places import Array
 from .compiling import helper, kernel, reads, writes
 from .encoding import RESIDUAL, ROUNDING, SCALE, SQUARE
 from .guide import GUIDE, choose_queries

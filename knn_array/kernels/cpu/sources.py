@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ...core.devices import Array
 from ...core.rows import Rows
+from ...devices.places import Array
 from .compiling import reads
 from .vectors import F32, F64, I8, I64, Memory, Value, Vectors
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ...core.devices import Array
+from ...devices.places import Array
 from .compiling import helper, kernel, reads, writes
 from .sources import FRAME, LANES, SOURCE, each_coordinate, rows_ahead, run_of
 from .vectors import I32, I64, Memory, Value, Vectors, traced

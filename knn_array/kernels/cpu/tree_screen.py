@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from ...core.devices import HOST, Array
 from ...core.rows import Rows, scattered
 from ...core.selection import renumbered
-from ...core.threads import map_blocks, parallel_map, spans, thread_count
+from ...devices.places import HOST, Array
+from ...devices.threads import parallel_map, spans, thread_count
 from ..protocol import Candidates, Request, leaf_rows, tree_room, tree_variant
 from ..spaces import BOX, Space
 from .compiling import Kernel, aligned
@@ -46,9 +46,9 @@ class TreeScreen:
         self.space, self.members = space, members
         count, width = len(references) if members is None else len(members), space.width
         points = np.empty((count, width), np.float32)
-        map_blocks(
+        HOST.map_blocks(
             lambda part: self._read(references.among(members, part), False, points[part]),
-            count, references.width, True,
+            count, references.width,
         )  # fmt: skip
         depth = max(0, round(math.log2(count / (leaf or leaf_rows(width)))))
         self._split(points, depth)

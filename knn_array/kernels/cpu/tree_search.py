@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ...core.devices import Array
+from ...devices.places import Array
 from .compiling import kernel, reads, writes
 from .ranking import LANES, append_marked, keep_up_to, rank_all, rank_value
 from .results import RESULTS

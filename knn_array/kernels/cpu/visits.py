@@ -11,8 +11,8 @@ import math
 
 import numpy as np
 
-from ...core.devices import HOST, Array
 from ...core.rows import scattered
+from ...devices.places import HOST, Array
 from .scoring import GROUP
 
 # What all the queries scan before moving on: its codes and totals stay in the L2 cache.

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
-from ...core.devices import HOST, Array, Place
 from ...core.distances import Arithmetic, PortableArithmetic
 from ...core.folds import Fold
 from ...core.rows import Rows
 from ...core.selection import ABSENT
+from ...devices.places import HOST, Array, Place
 from . import programs
 from .launches import Buffer, Launch, element_of
 from .trust import kernels_on
@@ -78,12 +80,12 @@ class DeviceArithmetic:
         distances = self.fold.finish(xp, float(references.width), out)
         return distances if ids is None else xp.where(ids == ABSENT, xp.inf, distances)
 
-    def _matches(self, dtype: object, scaled: bool, tile: tuple[int, int]) -> bool:
+    def _matches(self, dtype: Any, scaled: bool, tile: tuple[int, int]) -> bool:
         """Ragged edges, a subnormal, and sums whose last bits depend on order and on fusion."""
         place, rng, width = self.place, np.random.default_rng(0), 7
         values = rng.uniform(0, 120, (tile[1] + 3, width))
         values[0] = 1e-40
-        values = place.put(values.astype(str(dtype).rpartition(".")[2]))
+        values = place.put(values.astype(dtype))
         references = Rows(
             place, values, place.put(rng.uniform(1, 3, (values.shape[0], 2))) if scaled else None
         )

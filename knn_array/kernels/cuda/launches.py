@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from ...core.devices import Array
+from ...devices.places import Array
+from ...devices.threads import Lock
 
-# Triton appends these pointers, to scratch memory that none of these kernels uses.
-SCRATCH_POINTERS = 2
+_LOCK = Lock()
 
 
 class Buffer(NamedTuple):
-    """An array, and the Triton type of its elements. float16 is held in int16 arrays."""
+    """An array, and the Triton type of its elements."""
 
     array: Array
     element: str
@@ -44,12 +45,17 @@ class Runtime(Protocol):
 
 
 def element_of(dtype: Any) -> str:
-    """The Triton name of a NumPy, CuPy or Array API dtype."""
-    known = np.dtype(str(dtype).rpartition(".")[2])
-    return {"f": "fp", "i": "i", "u": "u", "b": "u"}[known.kind] + str(8 * known.itemsize)
+    """The Triton name of a dtype."""
+    return {"f": "fp", "i": "i", "u": "u", "b": "u"}[dtype.kind] + str(8 * dtype.itemsize)
 
 
-def compiled(launch: Launch, capability: int) -> Any:
+class Binary(NamedTuple):
+    kernel: Any
+    spare: int  # pointers that Triton appends, to scratch memory that none of these kernels uses
+
+
+def compiled(launch: Launch, capability: int, driver: int) -> Binary:
+    """`driver` is the newest major version of CUDA that the driver can load."""
     signature, attributes = {}, {}
     for position, argument in enumerate(launch.arguments):
         name = launch.program.arg_names[position]
@@ -57,20 +63,35 @@ def compiled(launch: Launch, capability: int) -> Any:
         if isinstance(argument, Buffer) and argument.aligned:
             attributes[(position,)] = [["tt.divisibility", 16]]
     signature |= dict.fromkeys(launch.constants, "constexpr")
-    kernel = triton.compile(
-        ASTSource(launch.program, signature, launch.constants, attributes),
-        target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": launch.warps, "enable_fp_fusion": launch.fused},
-    )
-    _check_parameters(kernel, len(launch.arguments) + SCRATCH_POINTERS)
-    return kernel
+    with _LOCK, _assembler_for(driver):
+        kernel = triton.compile(
+            ASTSource(launch.program, signature, launch.constants, attributes),
+            target=GPUTarget("cuda", capability, 32),
+            options={"num_warps": launch.warps, "enable_fp_fusion": launch.fused},
+        )
+    return Binary(kernel, _spare_parameters(kernel, len(launch.arguments)))
 
 
-def _check_parameters(kernel: Any, expected: int) -> None:
+@contextlib.contextmanager
+def _assembler_for(driver: int) -> Iterator[None]:
+    """Triton may choose its CUDA 13 assembler, whose code a CUDA 12 driver refuses."""
+    knobs: Any = getattr(getattr(triton, "knobs", None), "nvidia", None)
+    newest = getattr(knobs, "ptxas_blackwell", None)
+    if newest is None or int(newest.version.partition(".")[0]) <= driver:
+        yield
+        return
+    with knobs.scope():
+        knobs.ptxas_blackwell = knobs.ptxas.path
+        yield
+
+
+def _spare_parameters(kernel: Any, passed: int) -> int:
     """A launch with the wrong parameters would corrupt memory, not fail."""
+    scratch = [size for name, size in kernel.metadata._asdict().items() if "scratch_size" in name]
+    if any(scratch):
+        raise RuntimeError(f"{kernel.name} wants scratch memory")
     entry = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
     sizes = re.findall(r"\.param\s+\.[a-z](\d+)", entry)
-    if sizes != ["64"] * expected:
-        raise RuntimeError(f"{kernel.name} takes parameters of {sizes} bits, not {expected} of 64")
-    if any(getattr(kernel.metadata, f"{kind}_scratch_size") for kind in ("global", "profile")):
-        raise RuntimeError(f"{kernel.name} wants scratch memory")
+    if sizes != ["64"] * (passed + len(scratch)):
+        raise RuntimeError(f"{kernel.name} takes parameters of {sizes} bits, not {passed} of 64")
+    return len(scratch)

@@ -7,7 +7,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .launches import SCRATCH_POINTERS, Buffer, Launch, compiled
+from .launches import Buffer, Launch, compiled
 
 # A kernel must ask for more shared memory than this.
 DEFAULT_SHARED_BYTES = 47 << 10
@@ -18,20 +18,21 @@ class CupyRuntime:
 
     def __init__(self, capability: int) -> None:
         self.capability = capability
-        self.loaded: dict[Any, tuple[Any, Any]] = {}
+        self.loaded: dict[Any, tuple[Any, Any, int]] = {}
 
-    def _load(self, launch: Launch) -> tuple[Any, Any]:
-        kernel = compiled(launch, self.capability)
+    def _load(self, launch: Launch) -> tuple[Any, Any, int]:
+        driver = cupy.cuda.runtime.driverGetVersion() // 1000
+        kernel, spare = compiled(launch, self.capability, driver)
         module = cupy.RawModule(path=kernel.metadata_group[f"{launch.program.__name__}.cubin"])
         function = module.get_function(kernel.name)
         if kernel.metadata.shared > DEFAULT_SHARED_BYTES:
             function.max_dynamic_shared_size_bytes = kernel.metadata.shared
-        return function, kernel.metadata
+        return function, kernel.metadata, spare
 
     def launch(self, launch: Launch) -> None:
         if launch.variant not in self.loaded:
             self.loaded[launch.variant] = self._load(launch)
-        function, metadata = self.loaded[launch.variant]
+        function, metadata, spare = self.loaded[launch.variant]
         arguments = [
             cupy.ascontiguousarray(x.array) if isinstance(x, Buffer) else np.int64(x)
             for x in launch.arguments
@@ -39,6 +40,6 @@ class CupyRuntime:
         function(
             (launch.programs,),
             (32 * metadata.num_warps,),
-            (*arguments, *[np.uint64(0)] * SCRATCH_POINTERS),
+            (*arguments, *[np.uint64(0)] * spare),
             shared_mem=metadata.shared,
         )

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.devices import HOST, Array
 from ...core.measure import Measure
 from ...core.metrics import resolve_metric
 from ...core.rows import Rows, scattered
-from ...core.threads import map_blocks, spans
+from ...devices.places import HOST, Array
+from ...devices.threads import spans
 from ..bounds import HalfBound, SumBound
 from ..groups import Bound, Chunk, GroupScreen
 from ..protocol import Request
@@ -87,13 +87,13 @@ class DeviceScreen(GroupScreen):
                 HalfBound.relative_loss(place, squares, losses, self.width) if self.halves else 0.0
             )
 
-        self.loss = max(map_blocks(fill, self.count, references.width, False))
+        self.loss = max(place.map_blocks(fill, self.count, references.width))
         self.bases = Buffer(bases, "fp32", True)
 
     def _empty_table(self, tiles: int) -> Buffer:
         xp = self.place.xp
         if self.halves:
-            return Buffer(self.place.full((tiles * TILE, self.width), 0, xp.int16), "fp16", True)
+            return Buffer(self.place.full((tiles * TILE, self.width), 0, xp.float16), "fp16", True)
         return Buffer(self.place.full((self.width, tiles * TILE), 0.0, xp.float32), "fp32", True)
 
     def _write(self, rows: Rows, table: Buffer, block: slice) -> tuple[Array, Array]:

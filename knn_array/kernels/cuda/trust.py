@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
-from ...core.devices import Place
-from ...core.threads import build_lock
+from ...devices.places import Place
+from ...devices.threads import Lock
 
 if TYPE_CHECKING:
     from .launches import Launch, Runtime
 
 T = TypeVar("T")
 OLDEST_CAPABILITY = 80
+OLDEST_TRITON = 3, 3
 
 
 class KernelError(RuntimeError):
@@ -53,6 +55,7 @@ class Kernels:
 
 
 DEVICES: dict[Place, Kernels] = {}
+_LOCK = Lock()
 
 
 def _open(place: Place) -> Kernels:
@@ -62,10 +65,19 @@ def _open(place: Place) -> Kernels:
     if capability < OLDEST_CAPABILITY:
         return Kernels(None, f"the GPU's compute capability is {capability / 10}, below 8.0")
     try:
-        from .runtime import CupyRuntime
+        import triton
     except ImportError as error:
-        return Kernels(None, f"Triton cannot be imported ({error}); pip install triton")
-    return Kernels(CupyRuntime(capability))
+        problem = f"Triton cannot be imported ({error})"
+    else:
+        if tuple(map(int, triton.__version__.split(".")[:2])) >= OLDEST_TRITON:
+            from .runtime import CupyRuntime
+
+            return Kernels(CupyRuntime(capability))
+        problem = f"Triton {triton.__version__} is too old"
+    problem += '; pip install "triton>=3.3", or PyTorch 2.7 or later, which brings it'
+    if sys.platform == "linux":  # elsewhere there is no Triton to install
+        warnings.warn(f"Using the portable core on {place.name}: {problem}.", stacklevel=2)
+    return Kernels(None, problem)
 
 
 def kernels_on(place: Place) -> Kernels:
@@ -79,11 +91,12 @@ def with_fallback(place: Place, must_be_tuned: bool, run: Callable[[], T]) -> T:
     try:
         return run()
     except KernelError as error:
-        with build_lock():
+        place.wait()  # after a fault nothing can run, and this raises
+        with _LOCK:
             kernels = kernels_on(place)
             first, kernels.unusable = kernels.unusable is None, str(error)
         if must_be_tuned:
             raise
         if first:
-            warnings.warn(f"Using the portable core on {place.device}: {error}", stacklevel=2)
+            warnings.warn(f"Using the portable core on {place.name}: {error}", stacklevel=2)
     return run()

@@ -1,0 +1,84 @@
+"""Keep BLAS on the thread that calls it, since our own threads already fill the cores."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from .threads import CALL, Lock
+
+# OpenBLAS keeps products with fewer multiplications than this on the calling thread.
+SERIAL_PRODUCT = 1 << 18
+
+
+@functools.cache
+def _libraries() -> tuple[Any, Any]:
+    """Those with a limit for each thread, and those with one for the process."""
+    import threadpoolctl
+
+    loaded = threadpoolctl.ThreadpoolController().select(user_api="blas")
+    paths: dict[bool, list[str]] = {True: [], False: []}
+    for info in loaded.info():
+        by_thread = info["internal_api"] == "mkl" or info.get("threading_layer") == "openmp"
+        paths[by_thread].append(info["filepath"])
+    return loaded.select(filepath=paths[True]), loaded.select(filepath=paths[False])
+
+
+def _set_for_the_process(limits: dict[str, int] | int) -> None:
+    """threadpoolctl ignores other threads until the one that set a limit leaves a `with`."""
+    shared = _libraries()[1]
+    shared.limit(limits=limits)
+    with shared.limit(limits=None):
+        pass
+
+
+class Hold:
+    """One call's claim on the limit for the process. The last call to end restores it."""
+
+    lock = Lock()
+    holders: set[Hold] = set()  # noqa: RUF012
+    before: dict[str, int]
+
+    def take(self) -> None:
+        with Hold.lock:
+            if not Hold.holders:
+                Hold.before = {i["filepath"]: i["num_threads"] for i in _libraries()[1].info()}
+            Hold.holders.add(self)
+            _set_for_the_process(1)
+
+    def release(self) -> None:
+        if self in Hold.holders:
+            with Hold.lock:
+                Hold.holders.remove(self)
+                if not Hold.holders:
+                    _set_for_the_process(Hold.before)
+
+
+def _after_fork() -> None:
+    for hold in list(Hold.holders):  # of threads that do not exist in the child
+        hold.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Outside a public call there is no boundary to lift a limit, so none is set."""
+    if CALL.blas is not None and CALL.blas not in Hold.holders:
+        CALL.blas.take()
+    own = _libraries()[0]
+    with own.limit(limits=1) if own.lib_controllers else contextlib.nullcontext():
+        yield
+
+
+def matmul(left: Any, right: Any) -> Any:
+    """left @ right on the calling thread alone."""
+    if left.size * right.shape[-1] < SERIAL_PRODUCT:
+        return left @ right
+    with one_thread():
+        return left @ right

@@ -1,0 +1,144 @@
+"""A GPU as a place. Work there is queued on the calling thread's current stream."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from .places import Array, Place
+
+REMEDY = (
+    'Install it with pip install "knn_array[cuda12]" (or [cuda13], to match your driver) '
+    'on a machine with an NVIDIA GPU, or use device="cpu".'
+)
+# How CuPy and its library finder say that a part of the CUDA toolkit is absent.
+ABSENT_PARTS = ("DynamicLibNotFoundError", "CUDA headers", "cannot open source file")
+
+
+@functools.cache
+def _cupy() -> ModuleType:
+    try:
+        import cupy
+    except ImportError as error:
+        raise RuntimeError(f"CUDA needs CuPy, which cannot be imported. {REMEDY}") from error
+    if not cupy.is_available():
+        raise RuntimeError(f"CuPy finds no CUDA GPU or driver here. {REMEDY}")
+    return cupy
+
+
+def current_number() -> int:
+    return int(_cupy().cuda.runtime.getDevice())
+
+
+def device_count() -> int:
+    return int(_cupy().cuda.runtime.getDeviceCount())
+
+
+_PLACES: dict[int, Cuda] = {}
+
+
+def numbered(number: int) -> Cuda:
+    if number not in _PLACES:
+        if number >= (count := device_count()):
+            raise RuntimeError(
+                f"There is no cuda:{number}; choose from cuda:0 to cuda:{count - 1}."
+            )
+        _PLACES.setdefault(number, Cuda(number))
+    return _PLACES[number]
+
+
+class Cuda(Place):
+    is_cuda = True
+    float_sizes = (2, 4, 8)
+
+    def __init__(self, number: int) -> None:
+        import array_api_compat.cupy
+
+        self.cupy = _cupy()
+        super().__init__(array_api_compat.cupy, self.cupy.cuda.Device(number))
+        self.name = f"cuda:{number}"
+
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        """CuPy computes on the current device, not on the array's."""
+        return self.cupy.cuda.Device(self.device.id)
+
+    def wait(self) -> None:
+        with self.active():
+            self.cupy.cuda.get_current_stream().synchronize()
+
+    def free_bytes(self) -> int:
+        with self.active():
+            return int(self.device.mem_info[0] + self.cupy.get_default_memory_pool().free_bytes())
+
+    def explained(self, error: Exception) -> Exception | None:
+        if any(part in repr(error) for part in ABSENT_PARTS):
+            major = self.cupy.cuda.runtime.runtimeGetVersion() // 1000
+            return RuntimeError(
+                f"A part of the CUDA toolkit is missing ({str(error).splitlines()[0]}). "
+                f'Install it with pip install "knn_array[cuda{major}]".'
+            )
+        try:
+            self.wait()
+        except self.cupy.cuda.runtime.CUDARuntimeError as fault:
+            return RuntimeError(
+                f"{self.name} has faulted ({fault}), and CUDA cannot recover within this process. "
+                'Restart it. If the fault returns, pass algorithm="portable" and report it.'
+            )
+        return None
+
+    def _receive(self, array: Array, source: Place) -> Array:
+        if not source.is_cuda:
+            return super()._receive(array, source)
+        with source.active():
+            array = source.compact(array)
+        source.wait()
+        with self.active():
+            copy = self.empty(array.shape, array.dtype)
+            copy.data.copy_from_device_async(
+                array.data, array.nbytes, self.cupy.cuda.get_current_stream()
+            )
+        self.wait()  # the source's memory may be used again as soon as this returns
+        return copy
+
+    def download(self, array: Array) -> Array:
+        with self.active():
+            return array.get()
+
+    @functools.cached_property
+    def _copy_stream(self) -> Any:
+        """One for the device, since CuPy pools memory by stream."""
+        return self.cupy.cuda.Stream(non_blocking=True)
+
+    def upload(self, array: Array) -> Array:
+        """Through pinned memory and on a stream of its own, so that it overlaps other work."""
+        if not isinstance(array, np.ndarray):
+            return self.put(array)
+        import cupyx
+
+        with self.active(), self._copy_stream as stream:
+            pinned = cupyx.empty_pinned(array.shape, self.storable(array.dtype))
+            pinned[...] = array
+            uploaded = self.empty(array.shape, pinned.dtype)
+            uploaded.set(pinned, stream=stream)
+            stream.synchronize()
+        return uploaded
+
+    def widen(self, values: Array) -> Array:
+        if values.dtype == np.float32:
+            return widen_by_bits(self.xp, values)
+        return super().widen(values)
+
+    def compact(self, array: Array) -> Array:
+        return array if array.flags.c_contiguous else array.copy(order="C")
+
+
+def widen_by_bits(xp: Any, values: Array) -> Array:
+    """float32 to float64 with subnormals kept: CuPy compiles its kernels to flush them."""
+    bits = values.view(xp.int32)
+    magnitude = bits & 0x7FFFFFFF
+    subnormal = xp.where(bits < 0, -magnitude, magnitude).astype(xp.float64) * 2.0**-149
+    return xp.where(magnitude < 0x800000, subnormal, values.astype(xp.float64))

@@ -1,0 +1,1 @@
+"""NumPy, and kernels compiled by Numba."""

@@ -1,0 +1,80 @@
+"""A fitted model, and one call's questions to it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from ..core.selection import Neighbors
+from ..devices.boundary import Boundary
+from ..devices.origins import FROM_HOST, Origin
+from ..devices.places import HOST, Array, is_from
+from ..search.batches import Ragged, Searcher
+from ..search.request import Settings, Want
+from .targets import Targets
+
+Reducer: TypeAlias = Callable[[Any, Neighbors], tuple[Array, ...]]
+
+
+def is_dask(value: object) -> bool:
+    return is_from(value, "dask.array", "Array")
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Replaced whole, so that a failed call, or another thread, never sees half a model."""
+
+    searcher: Searcher
+    targets: Targets | None
+    metric: tuple[Any, Any, Any]  # metric, p and metric_params, as they were at fit
+    columns: list[Any] | None
+    device: str  # where the model belongs, though it may be loaded where that is missing
+    origin: Origin = FROM_HOST  # of the fitted rows, whose kind results have when X is None
+    attributes: dict[str, Any] = field(default_factory=dict)  # the estimator's public ones
+
+
+class Call(NamedTuple):
+    """A method reads the model once, into this. With no `queries`, the fitted rows ask."""
+
+    model: Fitted
+    queries: Any
+    origin: Origin
+    settings: Settings
+
+    @property
+    def is_lazy(self) -> bool:
+        return is_dask(self.queries) or self.model.searcher.is_sharded
+
+    def boundary(self) -> Boundary:
+        return self.settings.boundary(self.model.searcher.place, self.origin.place)
+
+    def answer(self, want: Want, reduce: Reducer, row_bytes: int = 0) -> list[Array]:
+        """Search, reduce each batch of neighbours, and return arrays of the queries' kind."""
+        model, queries, origin, settings = self
+        if self.is_lazy:
+            from ..search.shards import answer_lazily
+
+            want = want._replace(as_set=False)  # shards are merged by distance
+            return answer_lazily(
+                model.searcher, model.targets, queries, origin, want, settings, reduce
+            )
+        reducer = functools.partial(reduce, model.targets)
+        with self.boundary():
+            found = model.searcher.collect(
+                queries, want, settings, reducer, origin.place, row_bytes
+            )
+            return [origin.give(result) for result in found]
+
+    def within(self, want: Want, origin: Origin) -> Ragged:
+        """Flat neighbours, of that kind. Their counts are in NumPy."""
+        searcher = self.model.searcher
+        with self.boundary():
+            if self.is_lazy:
+                from ..search.shards import gather_within
+
+                found = gather_within(searcher, self.queries, want, self.settings)
+            else:
+                found = searcher.collect_ragged(self.queries, want, self.settings, origin.place)
+            return Ragged(HOST.put(found.counts), *map(origin.give, found[1:]))
