@@ -235,6 +235,7 @@ def pykdtree(job):
 
 CONTENDERS = {
     "knn_array": knn_array,
+    "earlier": knn_array,
     "scikit-learn": scikit_learn,
     "intelex": intelex,
     "FAISS": faiss_flat,

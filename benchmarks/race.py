@@ -22,12 +22,14 @@ PAUSE = 0.12
 class Processes:
     """One process for each contender, kept between jobs."""
 
-    def __init__(self):
-        self.pools = {}
+    def __init__(self, earlier=None):
+        self.pools, self.earlier = {}, earlier
 
     def call(self, contender, function, *arguments, timeout=None):
         if contender not in self.pools:
-            self.pools[contender] = multiprocessing.get_context("spawn").Pool(1)
+            checkout = self.earlier if contender == "earlier" else None
+            context = multiprocessing.get_context("spawn")
+            self.pools[contender] = context.Pool(1, worker.import_from, [checkout])
         try:
             return self.pools[contender].apply_async(function, arguments).get(timeout)
         except multiprocessing.TimeoutError:
@@ -40,11 +42,15 @@ def race(job, processes, repeats, limit, peers):
     with tempfile.TemporaryDirectory() as folder:
         for field, array in data._asdict().items():
             np.save(Path(folder) / f"{field}.npy", array)
-        for name in ("knn_array", *(peer for peer in job.peers if peers is None or peer in peers)):
+        for name in (
+            "knn_array",
+            *[peer for peer in job.peers if peers is None or peer in peers],
+            *["earlier"] * bool(processes.earlier),
+        ):
             try:
                 if processes.call(name, worker.load, name, job._replace(data=None), Path(folder)):
                     best = min([t[0] for n, t in times.items() if n != "knn_array"], default=limit)
-                    allowed = None if name == "knn_array" else min(limit, 4 * best + 2)
+                    allowed = None if name in ("knn_array", "earlier") else min(limit, 4 * best + 2)
                     seconds, answers[name] = processes.call(name, worker.run, True, timeout=allowed)
                     times[name] = [seconds]
             except multiprocessing.TimeoutError:
@@ -73,6 +79,11 @@ def race(job, processes, repeats, limit, peers):
         "agreement": {
             name: checking.agreement(job, ours, answer) for name, answer in answers.items()
         },
+        "routes": {
+            name: processes.call(name, worker.route)
+            for name in times
+            if name in ("knn_array", "earlier")
+        },
         "megabytes": processes.call("knn_array", worker.peak_megabytes),
     }
 
@@ -91,6 +102,7 @@ def main():
     parser.add_argument("--count", type=int, default=60, help="jobs in the sweep")
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
     parser.add_argument("--borrow", action="store_true", help="fit knn_array with copy=False")
+    parser.add_argument("--earlier", help="a checkout of knn_array to race as one more peer")
     parser.add_argument("--json", type=Path, help="also save the results here")
     options = parser.parse_args()
     suites = {**jobs.SUITES, "sweep": jobs.sweep(options.count, options.seed)}
@@ -101,7 +113,7 @@ def main():
         if any(part in job.name for part in options.only)
     ]
 
-    processes, results = Processes(), []
+    processes, results = Processes(options.earlier), []
     print(f"{platform.machine()}, {multiprocessing.cpu_count()} cores\n\n{report.HEADER}")
     for suite, planned in chosen:
         job = planned._replace(copy=not options.borrow)

@@ -1,5 +1,6 @@
 """Runs inside each contender's own process: some libraries change the threading of others."""
 
+import sys
 import time
 import tracemalloc
 import warnings
@@ -12,16 +13,36 @@ from .synthetic import Data
 _state = {}
 
 
+def import_from(checkout):
+    if checkout is not None:
+        sys.path.insert(0, checkout)
+
+
+def route():
+    """Of an ordered search of the job's data."""
+    import knn_array as ka
+
+    job, data = _state["job"], _state["data"]
+    model = ka.NearestNeighbors(job.k, metric=job.metric, algorithm=job.algorithm, **job.options)
+    return (
+        model.fit(data.references)
+        .explain(data.queries)
+        .partition(":")[0]
+        .removesuffix(", compiled")
+    )
+
+
 def load(contender, job, folder):
     """Read the data and get ready. False if this contender cannot do the job."""
     warnings.simplefilter("ignore")
     _state.clear()
+    _state["job"] = job
     _state["run"] = CONTENDERS[contender](job)
     if not _state["run"]:
         return False
     _state["data"] = Data(*(np.load(folder / f"{field}.npy") for field in Data._fields))
     has_kernels = job.metric != "precomputed" and not callable(job.metric)
-    if contender == "knn_array" and job.algorithm == "auto" and has_kernels:
+    if contender in ("knn_array", "earlier") and job.algorithm == "auto" and has_kernels:
         knn_array(job, "tuned")(_state["data"])  # warm means that the kernels are loaded
     return True
 

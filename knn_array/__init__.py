@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .engines.host import arrays  # noqa: F401
 from .functions import kneighbors, knn_classify, pairwise_distances, top_k, vote, vote_proba
 
 if TYPE_CHECKING:

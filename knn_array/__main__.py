@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from .comparison import Job, available_devices, compare, made_up_job
-from .core.validation import as_matrix, check_k
+from .core.inputs import as_matrix
+from .core.validation import check_k
 from .devices.places import Array
 
 BUILT_IN = (100_000, 64, 5_000)
@@ -36,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         "--shape", nargs=3, type=int, default=BUILT_IN, metavar=sizes, help="of made-up data"
     )
     source.add_argument("--references", type=Path, metavar="NPY", help="your own rows")
-    add("--queries", type=Path, metavar="NPY", help="default: the references")
+    add("--queries", type=Path, metavar="NPY", help="default: the references, each left out")
     add("--labels", type=Path, metavar="NPY", help="of the references; default: all the same")
     add("--truth", type=Path, metavar="NPY", help="labels of the queries, for the accuracy")
     add("-k", type=int, default=10)
@@ -52,10 +53,28 @@ def _read(path: Path | None) -> Array | None:
         return None
     try:
         return np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
+    except OSError:
+        raise
+    except Exception as error:  # a damaged header fails wherever Python's parser gives up
         raise ValueError(
             f"{path} is not a .npy file of numbers or text; write it with numpy.save ({error})."
         ) from error
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    taken = {flag: getattr(options, flag) for flag in ("references", "queries", "labels", "truth")}
+    for flag in ("json", "plot"):
+        if (path := getattr(options, flag)) is None:
+            continue
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(
+                f"--{flag} {path} cannot be written; name a file in an existing folder."
+            )
+        for other, used in taken.items():
+            both = used and path.exists() and used.exists()
+            if used and (path.samefile(used) if both else path.resolve() == used.resolve()):
+                raise ValueError(f"--{flag} would overwrite --{other} {used}; name another file.")
+        taken[flag] = path
 
 
 def _job(options: argparse.Namespace) -> Job:
@@ -71,7 +90,8 @@ def _job(options: argparse.Namespace) -> Job:
             f"--truth has {truth.size} labels; give one for each of {len(queries)} queries."
         )
     labels = np.zeros(len(references), int) if labels is None else labels
-    return Job(references, labels, queries, None if truth is None else truth.ravel())
+    truth = None if truth is None else truth.ravel()
+    return Job(references, labels, queries, truth, left_out=options.queries is None)
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
@@ -106,6 +126,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
     try:
+        _check_outputs(options)
         if options.plot:
             from .plotting import save_sweep
         job, (devices, no_gpu) = _job(options), available_devices()

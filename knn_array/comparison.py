@@ -11,7 +11,7 @@ import numpy as np
 
 from .devices.cuda import device_count
 from .devices.places import HOST, Array, named_place
-from .estimators.classifiers import KNeighborsClassifier
+from .estimators.classifiers import KNeighborsClassifier, correct
 
 REPEATS = 3
 # A call this long is timed well enough by one repeat.
@@ -23,6 +23,7 @@ class Job(NamedTuple):
     labels: Array
     queries: Array
     truth: Array | None  # the queries' own labels, where they are known
+    left_out: bool = False  # whether the queries are the references, which may not find themselves
 
 
 def made_up_job(references: int, features: int, queries: int) -> Job:
@@ -63,7 +64,8 @@ def time_device(
 ) -> tuple[dict[str, Any], list[Array]]:
     """The timings in seconds, and the answers: labels, distances and indices."""
     place, model = named_place(device), KNeighborsClassifier(device=device, **options)
-    first, labels = _timed(lambda: model.fit(job.references, job.labels).predict(job.queries))
+    asked = None if job.left_out else job.queries
+    first, labels = _timed(lambda: model.fit(job.references, job.labels).predict(asked))
     with_transfers = without = _warm(lambda: model.predict(job.queries))
     if place is not HOST:
         there = place.put(job.queries)
@@ -79,11 +81,13 @@ def time_device(
         "warm_with_transfers": with_transfers,
         "warm_on_device": without,
         "queries_per_second": len(job.queries) / without,
-        "accuracy": None if job.truth is None else float(np.mean(labels == job.truth)),
+        "accuracy": None
+        if job.truth is None
+        else float(np.mean(correct(labels, job.truth, model.classes_))),
         "route": model.explain(job.queries).partition(":")[0],
         "sweep": [{"batch": size, "seconds": batch_seconds(size)} for size in batch_sizes],
     }
-    return timings, [labels, *model.kneighbors(job.queries)]
+    return timings, [labels, *model.kneighbors(asked)]
 
 
 def compare(job: Job, devices: Sequence[Any], sweep: bool, **options: Any) -> list[dict[str, Any]]:

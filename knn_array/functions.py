@@ -9,23 +9,22 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .core import votes
-from .core.labels import Classes, as_labels, encode
-from .core.metrics import resolve_metric
-from .core.selection import Neighbors, smallest
-from .core.validation import (
+from .core.inputs import (
     as_matrix,
     as_numbers,
-    check_k,
-    check_lengths,
-    check_option,
+    as_rows,
     check_same_columns,
     check_shape,
     column_names,
-    taken,
 )
+from .core.labels import Classes, as_labels, encode
+from .core.metrics import resolve_metric, unused_p
+from .core.selection import Neighbors, Voters, smallest
+from .core.validation import check_k, check_lengths, check_option
 from .devices.boundary import Boundary
 from .devices.origins import Origin, unwrap
 from .devices.places import Array, work_place
+from .search.intake import taken
 from .search.pairwise import all_distances
 from .search.references import References
 from .search.request import Settings, Want
@@ -54,9 +53,9 @@ class _Queries(NamedTuple):
         return self.origin.give(result[0, ...] if self.single else result)
 
 
-def _as_queries(given: Any, name: str, references: Any, width: int) -> _Queries:
+def _as_queries(given: Any, name: str, references: Any, width: int, metric: Any) -> _Queries:
     check_same_columns(column_names(references), given)
-    values, origin = as_numbers(given, name)
+    values, origin = as_rows(given, name, metric)
     single = values.ndim == 1 and values.shape[0] > 0
     if values.ndim == 1:
         values = origin.place.xp.reshape(values, (1, -1) if single else (0, width))
@@ -72,6 +71,8 @@ def _as_queries(given: Any, name: str, references: Any, width: int) -> _Queries:
 def _metric(metric: Any, p: float, params: Mapping[str, Any] | None, width: int) -> Any:
     if isinstance(metric, str) and metric == "precomputed":
         raise ValueError('metric="precomputed" is for estimators; use top_k on your distances.')
+    if reason := unused_p(metric, p, params):
+        raise ValueError(reason)
     return resolve_metric(metric, p, params, width)
 
 
@@ -79,7 +80,7 @@ def pairwise_distances(
     A: Any,
     B: Any = None,
     *,
-    metric: Any = "euclidean",
+    metric: Any = "minkowski",
     p: float = 2,
     metric_params: Mapping[str, Any] | None = None,
     device: Any = None,
@@ -88,8 +89,8 @@ def pairwise_distances(
 
     The work happens on `device`, or else where B is. The result has A's array type and device.
     """
-    b, home = as_matrix(A if B is None else B, "A" if B is None else "B", may_be_empty=True)
-    a = _Queries(b, home, False) if B is None else _as_queries(A, "A", B, b.shape[1])
+    b, home = as_matrix(A if B is None else B, "A" if B is None else "B", metric, may_be_empty=True)
+    a = _Queries(b, home, False) if B is None else _as_queries(A, "A", B, b.shape[1], metric)
     bound, place = _metric(metric, p, metric_params, b.shape[1]), work_place(device, home.place)
 
     def ready(values: Array, name: str) -> Array:
@@ -198,13 +199,13 @@ def _searching(
     references: Any, queries: Any, k: int, metric: Any, p: float,
     params: Mapping[str, Any] | None, device: Any, settings: Settings,
 ) -> Iterator[tuple[References, _Queries, Want]]:  # fmt: skip
-    values, home = as_matrix(references, "references")
+    values, home = as_matrix(references, "references", metric)
     count, width = values.shape
     if queries is None:
         asked = _Queries(None, home, False)
         want = Want(check_k(k, count - 1, what="other reference rows"))
     else:
-        asked = _as_queries(queries, "queries", references, width)
+        asked = _as_queries(queries, "queries", references, width, metric)
         want = Want(check_k(k, count, what="reference rows"))
     bound, place = _metric(metric, p, params, width), work_place(device, home.place)
     with settings.boundary(place, asked.origin.place):
@@ -216,7 +217,7 @@ def kneighbors(
     queries: Any,
     k: int,
     *,
-    metric: Any = "euclidean",
+    metric: Any = "minkowski",
     p: float = 2,
     metric_params: Mapping[str, Any] | None = None,
     algorithm: str = "auto",
@@ -246,7 +247,7 @@ def knn_classify(
     weights: Any = "uniform",
     temperature: float = 1.0,
     tie_break: str = "smallest",
-    metric: Any = "euclidean",
+    metric: Any = "minkowski",
     p: float = 2,
     metric_params: Mapping[str, Any] | None = None,
     algorithm: str = "auto",
@@ -270,7 +271,7 @@ def knn_classify(
         classes, codes = encode(labels, place)
         want = want._replace(as_set=votes.ignores_order(weights, tie_break))
 
-        def classify(found: Neighbors) -> tuple[Array]:
+        def classify(found: Neighbors | Voters) -> tuple[Array]:
             weighed = votes.neighbour_weights(place, found.distances, weights, temperature)
             ballots = place.gather(codes, found.indices)
             return (

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from .core.inputs import as_matrix, column_names
 from .core.labels import as_labels, encode
-from .core.validation import as_matrix, check_k, check_lengths, column_names
+from .core.validation import check_k, check_lengths
 from .devices.origins import on_host
 from .devices.places import HOST, Array, is_from
 

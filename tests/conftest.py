@@ -9,6 +9,7 @@ import pytest
 
 from knn_array.comparison import available_devices
 from knn_array.devices.places import HOST, named_place, place_of
+from knn_array.engines import engine_of
 
 ASKED = os.environ.get("KNN_ARRAY_BACKENDS", "")
 BACKENDS = ASKED.split(",") if ASKED else ["numpy", "strict", "cupy"]
@@ -61,22 +62,53 @@ class Backend:
 
 
 ALGORITHMS = {
-    "numpy": ["auto", "portable", "tuned"],
+    "numpy": ["auto", "warm", "portable", "bare", "tuned"],
     "strict": ["auto", "portable"],
-    "cupy": ["auto", "portable", "tuned"],
+    "cupy": ["auto", "bare", "tuned"],
 }
 
 
-@pytest.fixture(params=BACKENDS)
+def _backend(request, name, algorithm="auto"):
+    """With "bare", no primitive is overridden."""
+    backend = Backend(name, algorithm if algorithm in ("portable", "tuned") else "auto")
+    if algorithm == "warm":
+        request.getfixturevalue("warm")
+    if algorithm == "bare":
+        engine_of(backend.place)  # which registers them
+        request.getfixturevalue("monkeypatch").setattr(backend.place, "overrides", {})
+        backend.algorithm = "portable"
+    return backend
+
+
+@pytest.fixture(
+    params=[*((b, "auto") for b in BACKENDS), *((b, "bare") for b in BACKENDS if b != "strict")],
+    ids="-".join,
+)
 def on(request):
     """Each back end."""
-    return Backend(request.param)
+    return _backend(request, *request.param)
 
 
 @pytest.fixture(params=[(b, a) for b in BACKENDS for a in ALGORITHMS[b]], ids="-".join)
 def way(request):
-    """Each back end with each of its algorithms."""
-    return Backend(*request.param)
+    """Each back end with each of its algorithms. "warm" is "auto" with every kernel at hand."""
+    return _backend(request, *request.param)
+
+
+@pytest.fixture(autouse=True)
+def _cold(monkeypatch):
+    """No route depends on earlier tests, or on the cache: only "tuned" gets CPU kernels."""
+    engine = engine_of(HOST)
+    monkeypatch.setattr(
+        engine, "_would_obtain", lambda needs, saving: not needs or saving == np.inf
+    )
+    monkeypatch.setattr(engine, "wish_for", lambda needs, saving: None)
+    monkeypatch.setattr(engine.trust, "withdrawn", {})
+
+
+@pytest.fixture
+def warm(monkeypatch, _cold):
+    monkeypatch.setattr(engine_of(HOST), "_would_obtain", lambda needs, saving: True)
 
 
 @pytest.fixture(params=[name for name in BACKENDS if name != "numpy"])

@@ -3,7 +3,7 @@
 import functools
 import operator
 
-from knn_array.kernels.cpu.vectors import I8, I16, I32, I64
+from knn_array.engines.host.kernels.vectors import I8, I16, I32, I64
 
 
 def _bytes(value, signed):

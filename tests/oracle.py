@@ -34,7 +34,13 @@ def distances(queries, references, metric="euclidean", p=2):
             total = total + (gap if metric == "manhattan" else gap * gap)
     if metric == "minkowski":
         return total ** (1 / p)
-    return np.sqrt(total) if metric == "euclidean" else total
+    if metric != "euclidean":
+        return total
+    lengths = np.sqrt(total)
+    for i, j in np.argwhere(total < 2.0**-1022):  # the squares have underflowed
+        if largest := np.abs(a[i] - b[j]).max():
+            lengths[i, j] = largest * np.sqrt(_total(((a[i] - b[j]) / largest) ** 2))
+    return lengths
 
 
 def ranked(matrix, k):

@@ -14,6 +14,12 @@ KINDS = (
     "tiny",
     "huge",
     "bytes",
+    "faint columns",
+    "lattice",
+    "near ties",
+    "heavy tails",
+    "low rank",
+    "far queries",
 )
 EXACT_METRICS = ("euclidean", "sqeuclidean", "cosine", "manhattan", "chebyshev", "inner_product")
 
@@ -41,6 +47,22 @@ def rows_of_kind(kind, rng, count, width):
             return rows * 1e140
         case "bytes":
             return rng.integers(0, 256, (count, width), np.uint8)
+        case "faint columns":  # as PCA leaves data that lacks full rank
+            faint = np.arange(width) >= rng.integers(1, width // 3 + 2)
+            return rng.random((count, width)) * np.where(faint, 10.0 ** -rng.integers(3, 41), 1)
+        case "lattice":
+            return rng.integers(0, 5, (count, width)) * 0.1 + rng.choice([0, 1e6])
+        case "near ties":
+            return rng.integers(0, 2, (count, width)) + rows * 10.0 ** -rng.integers(4, 17)
+        case "heavy tails":
+            return rng.standard_cauchy((count, width)) ** rng.choice([1, 3])
+        case "low rank":
+            rank = rng.integers(1, width // 4 + 2)
+            return rows[:, :rank] @ rng.standard_normal(
+                (min(rank, width), width)
+            ) + rows * rng.choice([0, 1e-3])
+        case "far queries":  # the last rows are the queries
+            rows[-8:] += 10.0 ** rng.integers(1, 16, (len(rows[-8:]), 1))
     return rows
 
 

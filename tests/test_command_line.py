@@ -32,10 +32,32 @@ def test_the_users_own_files(tmp_path, capsys, monkeypatch):
     np.save("X.npy", np.eye(4))
     np.save("y.npy", list("abcd"))
     np.save("truth.npy", list("abcz"))
-    assert (
-        main(["--references", "X.npy", "--labels", "y.npy", "--truth", "truth.npy", "-k", "1"]) == 0
-    )
+    files = ["--references", "X.npy", "--labels", "y.npy", "--truth", "truth.npy", "-k", "1"]
+    assert main([*files, "--queries", "X.npy"]) == 0
     assert "0.7500" in capsys.readouterr().out
+    assert main(files) == 0  # no row may find itself
+    assert " 0.0000 " in capsys.readouterr().out.partition("cpu ")[2].rpartition("direct")[0][-30:]
+
+
+@pytest.mark.parametrize("flag", ["--json", "--plot"])
+def test_an_input_is_never_overwritten(tmp_path, capsys, flag):
+    np.save(path := tmp_path / "X.npy", np.eye(20))
+    (link := tmp_path / "link.png").symlink_to(path)
+    with pytest.raises(SystemExit, match="2"):
+        main(["--references", str(path), flag, str(link)])
+    assert "would overwrite --references" in capsys.readouterr().err
+    np.testing.assert_array_equal(np.load(path), np.eye(20))
+
+
+@pytest.mark.parametrize(
+    "damage", [(b"(20, 20)", b"(20, 20("), (b"descr", b"d\0scr"), (b"(20", b"(99")]
+)
+def test_a_damaged_file_gives_one_line(tmp_path, capsys, damage):
+    np.save(path := tmp_path / "X.npy", np.eye(20))
+    path.write_bytes(path.read_bytes().replace(*damage))
+    with pytest.raises(SystemExit, match="2"):
+        main(["--references", str(path)])
+    assert "numpy.save" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -68,7 +90,7 @@ def test_examples(name, tmp_path, monkeypatch, capsys):
 @pytest.mark.skipif(
     not Path("/usr/share/datasets/fashion-mnist").exists(), reason="needs dataset-fashion-mnist"
 )
-def test_the_fashion_mnist_figures(capsys):
+def test_the_fashion_mnist_figures(warm, capsys):
     runpy.run_path(str(ROOT / "examples" / "fashion_mnist.py"), run_name="__main__")
     euclidean, manhattan = map(float, re.findall(r"accuracy (\S+)", capsys.readouterr().out))
     assert euclidean == 0.8535

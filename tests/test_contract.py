@@ -1,5 +1,7 @@
 """The contract's rules, on every back end and algorithm, against the oracle."""
 
+import platform
+
 import numpy as np
 import oracle
 import pytest
@@ -29,11 +31,11 @@ def test_pairwise_distances_are_the_oracles(on, metric, problem):
     )
 
 
-def test_euclidean_is_scipys_to_rounding(on, rng):
-    rows = rng.standard_normal((70, 33))
-    np.testing.assert_allclose(
-        on.host(ka.pairwise_distances(on(rows))), cdist(rows, rows), rtol=1e-15
-    )
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="SciPy may fuse its sums here")
+@pytest.mark.parametrize("width", [1, 3, 33, 200])
+def test_euclidean_is_scipys_bit_for_bit(on, rng, width):
+    rows = rng.standard_normal((70, width))
+    np.testing.assert_array_equal(on.host(ka.pairwise_distances(on(rows))), cdist(rows, rows))
 
 
 @pytest.mark.parametrize("p", [0.5, 1, 1.5, 2, 3, np.inf])

@@ -6,8 +6,11 @@ import pytest
 from conftest import NO_GPU, Backend
 
 import knn_array as ka
+from knn_array import engines
 from knn_array.devices.cuda import widen_by_bits
-from knn_array.kernels.cuda import trust
+from knn_array.devices.places import HOST
+from knn_array.engines import engine_of
+from knn_array.engines.cuda.engine import CudaEngine
 
 RNG = np.random.default_rng(0)
 X, Q = RNG.integers(0, 5, (3000, 9)).astype("f4"), RNG.integers(0, 5, (150, 9)).astype("f4")
@@ -25,7 +28,7 @@ def test_each_grouping_with_ragged_edges(gpu, rng, count, width, k):
     oracle.assert_same(
         gpu.found(model.kneighbors(gpu(queries))), oracle.kneighbors(references, queries, k)
     )
-    assert model._fitted.searcher.parts[0].index.stubborn == 0
+    assert model._fitted.searcher.parts[0].index.wasted < 4 * count
 
 
 def test_host_queries_stream_through_the_device(away, monkeypatch, tmp_path):
@@ -69,15 +72,19 @@ class Faulty:
 @pytest.mark.parametrize("fault", ["crash", "nonsense"])
 @pytest.mark.parametrize("program", ["exact", "group_minima", "rescore"])
 def test_a_faulty_kernel_gives_one_warning_and_the_right_answer(gpu, monkeypatch, program, fault):
-    runtime = Faulty(trust.kernels_on(gpu.place).runtime, program, fault)
+    def install():
+        monkeypatch.setitem(engines.ENGINES, gpu.place, engine := CudaEngine(gpu.place))
+        engine.runtime = runtime
+
+    runtime = Faulty(engine_of(gpu.place).runtime, program, fault)
     reason = "no kernel image" if fault == "crash" else "did not reproduce"
-    monkeypatch.setitem(trust.DEVICES, gpu.place, trust.Kernels(runtime))
+    install()
     with pytest.warns(UserWarning, match=reason) as warned:
         answers = [ka.kneighbors(X, Q, 5, device=gpu.device) for _ in range(2)]
     assert len(warned) == 1
     for found in answers:
         oracle.assert_same(found, EXPECTED)
-    monkeypatch.setitem(trust.DEVICES, gpu.place, trust.Kernels(runtime))
+    install()
     for _ in range(2):
         with pytest.raises(RuntimeError, match=reason):
             ka.kneighbors(X, Q, 5, device=gpu.device, algorithm="tuned")
@@ -107,9 +114,8 @@ def test_widening_by_bits_keeps_every_float32(rng):
 
 def test_an_old_triton_gives_one_warning_with_the_remedy(gpu, monkeypatch):
     monkeypatch.setattr("triton.__version__", "3.2.0")
-    monkeypatch.delitem(trust.DEVICES, gpu.place, raising=False)
+    monkeypatch.setattr(engines, "ENGINES", {HOST: engine_of(HOST)})
     with pytest.warns(UserWarning, match=r"3.2.0 is too old; pip install") as warned:
         answers = [ka.kneighbors(X, Q, 5, device="cuda") for _ in range(2)]
-    del trust.DEVICES[gpu.place]
     assert len(warned) == 1
     oracle.assert_same(answers[1], EXPECTED)

@@ -150,7 +150,7 @@ def test_sample_and_class_weights_scale_votes(on):
     assert shares(class_weight={"b": 6}) == [0.25, 0.75]
     assert shares([1, 1, 2, 1], class_weight={"b": 3}) == [0.25, 0.75]
     assert shares(class_weight="balanced") == pytest.approx([0.4, 0.6])
-    assert shares([0, 1, 2, 1], weights="distance") == [0.5, 0.5]  # the exact match has no say
+    assert shares([0, 1, 4, 9], weights="distance") == [0.5, 0.5]  # the exact match has no place
     assert ka.KNeighborsRegressor(2).fit(rows, [0, 4, 9, 9], [1, 3, 1, 1]).predict(query) == 3
 
 

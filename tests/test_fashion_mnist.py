@@ -21,7 +21,7 @@ def test_a_gpu_gives_the_cpus_bits(gpu, monkeypatch, given):
     assert np.mean(expected[0] == truth[: len(test)]) > 0.8
 
     monkeypatch.delattr(Cascade, "_directly")
-    monkeypatch.delattr("knn_array.kernels.portable.PortableScreen.scan")
+    monkeypatch.delattr("knn_array.screens.portable.screen.PortableScreen.scan")
     moved, read, device = (
         (np.asarray, np.asarray, "cuda") if given == "device" else (gpu, gpu.host, None)
     )

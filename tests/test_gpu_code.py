@@ -21,7 +21,7 @@ SEARCHES = [
 
 @pytest.fixture
 def launches(gpu, monkeypatch, rng):
-    from knn_array.kernels.cuda.runtime import CupyRuntime
+    from knn_array.engines.cuda.runtime import CupyRuntime
 
     seen, launch = {}, CupyRuntime.launch
     monkeypatch.setattr(
@@ -44,7 +44,7 @@ def dump(kernel, flag):
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile_to_the_right_instructions(launches, capability):
-    from knn_array.kernels.cuda.launches import compiled
+    from knn_array.engines.cuda.launches import compiled
 
     pytest.importorskip("triton", "3.4")
     assert {it.program.__name__ for it in launches} == {

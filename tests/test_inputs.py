@@ -216,7 +216,7 @@ def test_bad_labels_are_refused(message, y):
         ("one weight for each", {"weights": lambda d: d[:, 0]}),
         ("does not hold", {"class_weight": {"0": 2}}),
         ("softmax", {"metric": "inner_product", "weights": "distance"}),
-        ("variances", {"metric": "seuclidean"}),
+        ("variance of 0", {"metric": "seuclidean", "metric_params": {"V": [1, 0, 1]}}),
         ("positive definite", {"metric": "mahalanobis", "metric_params": {"V": np.ones((3, 3))}}),
         ("latitude", {"metric": "haversine"}),
         ("square", {"metric": "precomputed"}),

@@ -4,8 +4,9 @@ import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
 
-from knn_array.kernels.cpu import tiles
-from knn_array.kernels.cpu.vectors import I8, I32, I64, Memory, Value, Vectors
+from knn_array.engines.host.kernels.vectors import I8, I32, I64, Memory, Value, Vectors
+from knn_array.screens.integer.kernels import tiles
+from knn_array.screens.integer.kernels.layout import TILES
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 TARGETS = {
@@ -21,7 +22,7 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize("name", tiles.TILES)
+@pytest.mark.parametrize("name", TILES)
 def test_the_tile_compiles(name):
     triple, cpu, instruction = TARGETS[name]
     llvm.initialize_all_targets()
@@ -41,9 +42,7 @@ def test_the_tile_compiles(name):
     v.builder.ret_void()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu)
     assembly = machine.emit_assembly(llvm.parse_assembly(str(module)))
-    assert (
-        assembly.count(f"\t{instruction}\t") >= tiles.TILES[name].rows * tiles.TILES[name].vectors
-    )
+    assert assembly.count(f"\t{instruction}\t") >= TILES[name].rows * TILES[name].vectors
 
 
 def test_a_cpu_without_byte_instructions_uses_the_portable_screen():

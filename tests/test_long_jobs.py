@@ -18,7 +18,9 @@ from test_hard_cases import peak_bytes
 
 import knn_array as ka
 from knn_array.devices import threads
+from knn_array.screens.portable.screen import PortableScreen
 from knn_array.search import progress
+from knn_array.search.searcher import Searcher
 
 RNG = np.random.default_rng(0)
 X, Q = RNG.standard_normal((6000, 20), np.float32), RNG.standard_normal((600, 20), np.float32)
@@ -172,41 +174,6 @@ print(*{"sklearn", "scipy", "numba", "cupy", "triton", "dask", "matplotlib"} & s
     assert python(code).communicate()[0].split() == ["1"]
 
 
-COMPILE = """
-from knn_array.kernels.cpu.tree_building import order_kernel
-import numpy as np
-kernel, rows = order_kernel(""), np.zeros(2, "i4")
-stored = kernel.is_on_disk()
-kernel.run(np.array([1, 0], "u4"), 0, np.arange(2), rows)
-print(*rows, stored, len(kernel.dispatcher.stats.cache_hits))
-"""
-
-
-def test_processes_compile_at_once_and_the_next_loads_from_disk(tmp_path):
-    for process in [python(COMPILE, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(3)]:
-        assert process.communicate()[0].split()[:2] == ["1", "0"]
-    assert python(COMPILE, NUMBA_CACHE_DIR=str(tmp_path)).communicate()[0].split() == [
-        "1",
-        "0",
-        "True",
-        "1",
-    ]
-
-
-@pytest.mark.parametrize(
-    "broken", ["tempfile.TemporaryFile", "os.replace"], ids=["read-only", "disk full"]
-)
-def test_a_cache_that_cannot_be_written(tmp_path, broken):
-    """Permissions do not bind root, so the failure is injected where Numba writes."""
-    refuse = f"import os, tempfile, numba\ndef no(*a, **k): raise PermissionError\n{broken} = no\n"
-    assert python(refuse + COMPILE, NUMBA_CACHE_DIR=str(tmp_path)).communicate()[0].split() == [
-        "1",
-        "0",
-        "False",
-        "0",
-    ]
-
-
 def test_a_thread_that_outlives_the_main_one():
     code = """import threading, numpy as np, knn_array as ka
 X = np.arange(4000.0).reshape(-1, 2)
@@ -215,3 +182,78 @@ def search():
 search()
 threading.Thread(target=lambda: (threading.main_thread().join(), print(search()))).start()"""
     assert python(code).communicate()[0].split() == ["1999"]
+
+
+def test_concurrent_partial_fit_keeps_every_row():
+    model = ka.KNeighborsRegressor(1).fit([[-1]], [-1])
+    with ThreadPoolExecutor(4) as pool:
+        list(
+            pool.map(
+                lambda rows: model.partial_fit(rows[:, None], rows),
+                np.arange(40_000).reshape(400, 100),
+            )
+        )
+    assert model.n_samples_fit_ == 40_001
+    np.testing.assert_array_equal(
+        model.predict(np.arange(0, 40_000, 50)[:, None]), np.arange(0, 40_000, 50)
+    )
+
+
+@pytest.mark.parametrize(
+    "method", ["kneighbors_graph", "radius_neighbors_graph", "predict_proba", "predict"]
+)
+def test_a_call_sees_one_model_whatever_is_refitted(monkeypatch, method):
+    kind = ka.RadiusNeighborsClassifier if "radius" in method else ka.KNeighborsClassifier
+    model, run = kind(9).fit(X, np.arange(len(X)) % 3), Searcher.run
+    expected = getattr(model, method)(Q[:9])
+
+    def refitting(*arguments):
+        model.fit(X[:20], np.arange(40).reshape(20, 2))
+        run(*arguments)
+
+    monkeypatch.setattr(Searcher, "run", refitting)
+    assert not (getattr(model, method)(Q[:9]) != expected).sum()
+
+
+def test_a_search_leaves_blas_as_it_was_in_a_new_process():
+    code = """import numpy as np, threadpoolctl, knn_array as ka
+from concurrent.futures import ThreadPoolExecutor
+def limits():
+    return {i["num_threads"] for i in threadpoolctl.threadpool_info() if i["user_api"] == "blas"}
+X = np.random.default_rng(0).random((4000, 50))
+def search(_):
+    ka.kneighbors(X, X, 5, algorithm="portable", working_memory=8)
+search(0)
+print(*limits())
+with ThreadPoolExecutor(3) as pool:
+    list(pool.map(search, range(6)))
+    print(*limits())
+    with threadpoolctl.threadpool_limits(1):
+        search(0)
+        print(*limits())
+print(*limits())"""
+    threads = str(min(2, joblib.cpu_count()))
+    assert python(code, OPENBLAS_NUM_THREADS=threads).communicate()[0].split() == [
+        threads,
+        threads,
+        "1",
+        threads,
+    ]
+
+
+def test_a_small_call_does_not_wait_for_another_models_build(monkeypatch):
+    building, release, table = threading.Event(), threading.Event(), PortableScreen._table
+
+    def slow(screen, rows):
+        if screen.count == len(X):
+            building.set()
+            assert release.wait(60)
+        return table(screen, rows)
+
+    monkeypatch.setattr(PortableScreen, "_table", slow)
+    with ThreadPoolExecutor(1) as pool:
+        large = pool.submit(ka.kneighbors, X, Q, 5, n_jobs=1)
+        assert building.wait(60)
+        ka.kneighbors(X[:3000], Q, 5)
+        release.set()
+        oracle.assert_same(large.result(), EXPECTED)

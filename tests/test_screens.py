@@ -16,20 +16,33 @@ from knn_array.core.measure import Measure
 from knn_array.core.metrics import resolve_metric
 from knn_array.core.selection import ABSENT
 from knn_array.devices.places import HOST
-from knn_array.kernels import portable
-from knn_array.kernels.cpu import guide
-from knn_array.kernels.cpu.guide import Guide
-from knn_array.kernels.cpu.integer_screen import IntegerScreen
-from knn_array.kernels.cpu.ranking import rank_value
-from knn_array.kernels.cpu.tiles import TILES, runnable_tiles
-from knn_array.kernels.cpu.tree_screen import TreeScreen
-from knn_array.kernels.cpu.vectors import Vectors
-from knn_array.kernels.projection import ProjectedSpace, sketch_of
-from knn_array.kernels.protocol import Request
-from knn_array.kernels.spaces import UNCLIPPED, space_for
+from knn_array.engines import engine_of
+from knn_array.engines.host.buffers import RECTANGLE
+from knn_array.engines.host.kernels.ranking import rank_value
+from knn_array.engines.host.kernels.vectors import Vectors
+from knn_array.screens.integer import guide
+from knn_array.screens.integer.guide import Guide
+from knn_array.screens.integer.kernels.layout import TILES, runnable_tiles
+from knn_array.screens.integer.screen import IntegerScreen, integer_kernels
+from knn_array.screens.portable import screen as portable
+from knn_array.screens.projection import ProjectedSpace, sketch_of
+from knn_array.screens.protocol import Request
+from knn_array.screens.spaces import UNCLIPPED, space_for
+from knn_array.screens.tree.screen import BUILDERS, TreeScreen, search_kernel
 from knn_array.search.cascade import Cascade
 
 METRICS = {2: ["euclidean", "cosine", "inner_product"], 1: ["manhattan"], math.inf: ["chebyshev"]}
+
+
+def integers(name):
+    """Builds an integer screen with that tile."""
+    engine_of(HOST).obtain((RECTANGLE, *integer_kernels(name)))
+    return lambda space, rows, members, *rest: IntegerScreen(space, rows, members, name, *rest)
+
+
+def tree(space, rows, members, leaf=None):
+    engine_of(HOST).obtain((RECTANGLE, *BUILDERS, search_kernel(space.norm, space.width)))
+    return TreeScreen(space, rows, members, leaf)
 
 
 def searched(build, place, metric, references, queries, k, room, radius=False, space_of=space_for):
@@ -95,9 +108,9 @@ def holds(build, place, norm, examples=60, widest=230, space_of=space_for):
 def test_integer_screens(name, monkeypatch):
     if name not in runnable_tiles(name.rpartition("_")[2]):
         monkeypatch.setattr(Vectors, "call", emulating(Vectors.call))
-    holds(
-        lambda *arguments: IntegerScreen(*arguments, name), HOST, 1 if name.endswith("gaps") else 2
-    )
+        for kernel in integer_kernels(name):
+            kernel.install(kernel.compiled())
+    holds(integers(name), HOST, 1 if name.endswith("gaps") else 2)
 
 
 @pytest.mark.parametrize("name", runnable_tiles("dot") + runnable_tiles("words"))
@@ -105,20 +118,14 @@ def test_integer_screens(name, monkeypatch):
 def test_the_largest_codes_do_not_overflow(name, width, rng):
     signs = rng.choice([-1.0, 1.0], (100, 1)) * np.where(rng.random((100, width)) < 0.01, -1, 1)
     rows = np.vstack([signs, signs * (np.arange(width) < 2), np.zeros((200, width))])
-    searched(
-        lambda *arguments: IntegerScreen(*arguments, name),
-        HOST,
-        "euclidean",
-        rows,
-        rows[:200:9],
-        3,
-        500,
-    )
+    settled, candidates = searched(integers(name), HOST, "euclidean", rows, rows[:200:9], 3, 900)
+    assert settled == 1
+    assert 3 <= candidates < 250
 
 
 @pytest.mark.parametrize("norm", METRICS)
 def test_tree(norm):
-    holds(lambda *arguments: TreeScreen(*arguments, leaf=4), HOST, norm, widest=12)
+    holds(lambda *arguments: tree(*arguments, leaf=4), HOST, norm, widest=12)
 
 
 @pytest.mark.parametrize("name", [*runnable_tiles("dot"), *runnable_tiles("words"), "tree"])
@@ -133,13 +140,12 @@ def test_floors_and_ceilings_bracket_each_candidate(name, problem, far, data):
     measure = Measure(resolve_metric(metric, 2, None, references.shape[1]), HOST)
     rows, asked = measure.prepare(references), measure.prepare(queries)
     space = space_for(measure.metric, rows, None)
-    screen = (
-        TreeScreen(space, rows, None) if name == "tree" else IntegerScreen(space, rows, None, name)
-    )
+    screen = (tree if name == "tree" else integers(name))(space, rows, None)
     ids, _, floors, ceilings = screen.candidates(
         asked, Request(k, None, 900, 1 << 24, bracket=True)
     )
     present = ids != ABSENT
+    assert np.all(present.sum(axis=1) >= k)
     true = np.take_along_axis(oracle.distances(queries, references, metric), ids * present, 1)
     true = np.where(present, true * space.scale, np.inf)
     assert np.all(floors <= true)
@@ -196,8 +202,8 @@ def test_skipping_blocks(monkeypatch, operation, space_of, sketched, row_bytes):
             if operation == "gaps":
                 basis = np.resize([[1, 0], [0, -1], [-1, 0]], (few.width, 2))
             few = sketch_of(few, basis, rows, members)
-        name = runnable_tiles(operation)[0]
-        return IntegerScreen(space, rows, members, name, Guide(few, rows, members, row_bytes))
+        engine_of(HOST).obtain(BUILDERS)
+        return integers(operation)(space, rows, members, Guide(few, rows, members, row_bytes))
 
     holds(build, HOST, 1 if operation == "gaps" else 2, 30, widest=24, space_of=space_of)
 
@@ -217,7 +223,7 @@ def test_the_planner_finds_structure(rng, rank, route):
 
 @pytest.mark.parametrize("norm", METRICS)
 def test_gpu_screens(gpu, norm):
-    from knn_array.kernels.cuda.screens import DeviceScreen
+    from knn_array.screens.tensor.screen import DeviceScreen
 
     holds(DeviceScreen, gpu.place, norm, examples=8, widest=230 if norm == 2 else 12)
 
@@ -234,13 +240,12 @@ def test_gpu_screens(gpu, norm):
     ],
 )
 def test_the_planned_screen_settles_ordinary_data(
-    monkeypatch, rng, route, metric, width, algorithm
+    monkeypatch, warm, rng, route, metric, width, algorithm
 ):
     if route in ("byte", "word") and not runnable_tiles("words"):
         pytest.skip("this CPU has no such kernel")
     references = rng.standard_normal((min(20_000, 2_000_000 // width), width))
     queries = rng.standard_normal((1000, width))
-    ka.kneighbors(rng.random((9000, 64)), rng.random((99, 64)), 5, algorithm="tuned")
     monkeypatch.delattr(Cascade, "_directly")
     model = ka.NearestNeighbors(metric=metric, algorithm=algorithm).fit(references)
     assert route in model.explain(queries).partition(":")[0]
@@ -263,3 +268,19 @@ def test_threads_share_the_references_of_few_queries(rng, algorithm, count):
     )
     for _ in range(5):  # the plan changes as queries add up
         oracle.assert_same(model.kneighbors(queries), expected)
+
+
+def test_a_guide_skips_nothing_for_a_horizon_too_far_for_the_codes(monkeypatch, rng):
+    """Most rows, which set the step of the codes, differ by 1e-20. The others differ by 1."""
+    if not runnable_tiles("gaps"):
+        pytest.skip("this CPU has no such tile")
+    monkeypatch.setattr(guide, "BLOCK_ROWS", (8, 8))
+    engine_of(HOST).obtain(BUILDERS)
+    rows = rng.random((520, 9)) * 1e-20
+    rows[:, 0] = np.where(np.arange(520) >= 500, 1 + rng.random(520), 0)
+
+    def build(space, rows, members):
+        return integers("gaps")(space, rows, members, Guide(space, rows, members, 1))
+
+    for radius in (False, True):
+        assert searched(build, HOST, "manhattan", rows[:510], rows[510:], 3, 900, radius)[1] >= 3

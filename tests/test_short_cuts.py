@@ -5,31 +5,26 @@ import oracle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from routes import forced, named
 from strategies import EXACT_METRICS, problems
 
 import knn_array as ka
 from knn_array.core.distances import PortableArithmetic
+from knn_array.core.duplicates import copy_numbers
 from knn_array.core.measure import Measure
 from knn_array.core.metrics import resolve_metric
 from knn_array.core.rows import Rows
 from knn_array.core.selection import ABSENT
 from knn_array.devices.places import HOST
-from knn_array.kernels.protocol import Candidates
-from knn_array.kernels.spaces import space_for
-from knn_array.search import cascade, costs, planner
-from knn_array.search.duplicates import copy_numbers
+from knn_array.planning import planner
+from knn_array.screens.protocol import Candidates
+from knn_array.screens.spaces import space_for
+from knn_array.search import cascade
 
 
-def force(monkeypatch, kind):
+def force(kind):
     """Take that screen wherever it is on offer, and settle sets however small the gain."""
-    usual = planner._Planner._choose
-
-    def choose(self, routes):
-        offered = (r for r in routes if r.kind == kind and planner.GATE.allows(r.needs, np.inf))
-        return next(offered, None) or usual(self, routes)
-
-    monkeypatch.setattr(planner._Planner, "_choose", choose)
-    monkeypatch.setattr(costs, "settles_set", lambda job, surplus: job.as_set)
+    return forced(named({"tree": "k-d tree", "bytes": "byte", "words": "word"}[kind]), ["set"])
 
 
 def counting(monkeypatch, name):
@@ -51,48 +46,48 @@ def expected_membership(references, queries, k, metric="euclidean"):
 
 @pytest.mark.parametrize("kind", ["tree", "bytes", "words"])
 def test_the_set_of_voters_is_the_oracles(monkeypatch, kind):
-    force(monkeypatch, kind)
     calls = counting(monkeypatch, "nearest_set")
 
     @settings(max_examples=200)
     @given(problems(widest=80), st.sampled_from(EXACT_METRICS), st.sampled_from([1, 1, 3e-162]))
     def check(problem, metric, shrink):
         references, queries = (
-            rows * shrink if metric != "cosine" else rows for rows in problem[:2]
+            rows * shrink if metric in ("euclidean", "manhattan", "chebyshev") else rows
+            for rows in problem[:2]
         )
         np.testing.assert_array_equal(
             membership(references, queries, problem[2], metric=metric),
             expected_membership(references, queries, problem[2], metric),
         )
 
-    check()
+    with force(kind):
+        check()
     assert len(calls) > 50
 
 
 @pytest.mark.parametrize("kind", ["tree", "words"])
 def test_few_voters_are_measured(monkeypatch, rng, kind):
-    force(monkeypatch, kind)
     references, queries = rng.standard_normal((900, 50)), rng.standard_normal((40, 50))
     measured, pairs = [], Measure.pairs
     monkeypatch.setattr(Measure, "pairs", lambda *a: measured.append(a[-1].size) or pairs(*a))
-    found = membership(references, queries, 200)
+    with force(kind):
+        found = membership(references, queries, 200)
     np.testing.assert_array_equal(found, expected_membership(references, queries, 200))
     assert sum(measured) < 40 * 20
 
 
-def test_a_voter_after_another_shares_padding():
+def test_a_voter_after_another_slices_padding():
     measure = Measure(resolve_metric("euclidean", 2, None, 1), HOST)
     references, queries = Rows(HOST, np.array([[2.0], [1.0], [9.0]])), Rows(HOST, np.zeros((1, 1)))
     space = space_for(measure.metric, references, None)
     near = np.array([[2, np.inf, 1]], np.float32) * space.scale
     found = Candidates(np.array([[0, ABSENT, 1]]), np.array([3 * space.scale]), near, near)
-    voters, sure = cascade.nearest_set(measure, space, queries, references, found, 1)
-    assert (voters.indices.tolist(), sure.tolist()) == ([[1]], [True])
+    voters, unsure, _ = cascade.nearest_set(measure, space, queries, references, found, 1)
+    assert (voters.tolist(), unsure.tolist()) == ([[1]], [])
 
 
 @pytest.mark.parametrize("how", ["own", "parts", "mapped", "nearest", "weighted"])
-def test_order_is_kept_where_it_matters(monkeypatch, rng, tmp_path, how):
-    force(monkeypatch, "words")
+def test_order_is_kept_where_it_matters(rng, tmp_path, how):
     X, y = rng.standard_normal((3000, 30)), rng.integers(0, 40, 3000)
     Q, weights = None if how == "own" else rng.standard_normal((50, 30)), None
     options = {"tie_break": "nearest"} if how == "nearest" else {}
@@ -110,7 +105,9 @@ def test_order_is_kept_where_it_matters(monkeypatch, rng, tmp_path, how):
             model.fit(X, y, weights)
         return model.predict(Q), model.predict_proba(Q)
 
-    oracle.assert_same(answers("tuned"), answers("portable"))
+    with force("words"):
+        found = answers("tuned")
+    oracle.assert_same(found, answers("portable"))
 
 
 @pytest.mark.parametrize("algorithm", ["portable", "tuned"])
@@ -147,7 +144,7 @@ def test_copy_numbers(on, problem, kinds):
 @pytest.mark.parametrize("k", [1, 40])
 def test_references_that_are_mostly_copies_need_no_second_attempt(monkeypatch, rng, algorithm, k):
     references, queries = rng.integers(0, 6, (300_000, 2)), rng.uniform(0, 5, (300, 2))
-    monkeypatch.setattr(planner, "PROBE_RATIO", 0)
+    monkeypatch.setattr(planner, "WORTH_PROBING", 0)
     monkeypatch.delattr(cascade.Cascade, "_retries")
     found = ka.kneighbors(references, queries, k, algorithm=algorithm)
     oracle.assert_same((a[:9] for a in found), oracle.kneighbors(references, queries[:9], k))

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Protocol
 
-import numpy as np
-
 from ..devices.places import Array, Place
+from ..devices.primitives import primitive
 from ..devices.threads import checkpoint, spans
 from .folds import Fold
 from .rows import Rows
@@ -28,12 +27,9 @@ class Arithmetic(Protocol):
         """Query i against references ids[i]. An ABSENT id gives infinity."""
 
 
-def left_to_right(place: Place, terms: Array, largest: bool = False) -> Array:
-    """Combine the last axis strictly in order, which `sum` does not promise."""
-    if largest:
-        return place.xp.max(terms, axis=-1)
-    if place.is_host and (terms.shape[-1] > 12 or terms.size < 256):
-        return np.add.accumulate(terms, axis=-1)[..., -1].copy()
+@primitive
+def left_to_right(place: Place, terms: Array) -> Array:
+    """Add up the last axis strictly in order, which `sum` does not promise."""
     total = terms[..., 0]
     for column in range(1, terms.shape[-1]):
         total = total + terms[..., column]
@@ -54,8 +50,9 @@ class PortableArithmetic:
 
     def _rowwise(self, a: Array, b: Array) -> Array:
         terms = self.fold.terms(self.place.xp, a, b, self.weights)
-        totals = [left_to_right(self.place, term, self.fold.largest) for term in terms]
-        return self._finish(a.shape[-1], totals)
+        if self.fold.largest:
+            return self._finish(a.shape[-1], [self.place.xp.max(terms[0], axis=-1)])
+        return self._finish(a.shape[-1], [left_to_right(self.place, term) for term in terms])
 
     def _featurewise(self, a: Array, b: Array) -> Array:
         """One tile, from operands that have their features on the first axis."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,11 @@ from ..devices.places import Array
 Terms = Callable[[Any, Array, Array, Array], tuple[Array, ...]]
 # Powers up to this are repeated multiplications, which round alike on every device.
 LARGEST_MULTIPLIED_POWER = 16
+# All that a fold may use if it is to be compiled. Every kernel's namespace has these.
+FUNCTIONS = "abs", "astype", "maximum", "minimum", "sqrt", "square", "where"
+OPERATORS = "add radd sub rsub mul rmul truediv neg and or xor lt le gt ge eq ne".split()  # noqa: SIM905
+_Traced = type("value", (), {f"__{name}__": lambda self, *_: self for name in OPERATORS})
+_TRACED = types.SimpleNamespace(float64=None, **{name: lambda *_: _Traced() for name in FUNCTIONS})
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,18 @@ class Fold:
     largest: bool = False  # combine by maximum, not by sum
     weighted: bool = False
     compilable: bool = True  # only correctly rounded operations
+
+    def __post_init__(self) -> None:
+        """Fail now, not on the first job that is large enough for a kernel."""
+        value = _Traced()
+        try:
+            if self.compilable:
+                self.finish(_TRACED, value, *self.terms(_TRACED, value, value, value))
+        except (AttributeError, TypeError) as error:
+            raise TypeError(
+                f"The fold {self.name} uses what a kernel lacks ({error}); write it with "
+                f"{', '.join(FUNCTIONS)} and operators, or pass compilable=False."
+            ) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
         return fold_named, (self.name,)

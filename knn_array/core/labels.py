@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import datetime
+import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,8 @@ import numpy as np
 
 from ..devices.origins import unwrap
 from ..devices.places import HOST, Array, Place, is_array, place_of
-from .validation import is_missing, is_sparse
+from ..devices.primitives import primitive
+from .inputs import EXACT_INTEGERS, is_missing, is_sparse
 
 _MISSING = "contains NaN or missing labels; drop those rows or give them a label."
 
@@ -25,10 +28,8 @@ def as_labels(value: Any, name: str, place: Place = HOST) -> Array:
             raise ValueError(f"{name} {_MISSING}")
         return given
     labels = np.asarray(given)
-    if labels.dtype.kind in "US" and isinstance(given, list | tuple):
-        objects = np.array(given, dtype=object)  # NumPy would turn 1 and NaN into "1" and "nan"
-        if not all(isinstance(item, str | bytes) for item in objects.flat):
-            labels = objects
+    if not isinstance(given, np.ndarray):
+        labels = _unmerged(given, labels)
     kind = labels.dtype.kind
     if (
         np.ma.is_masked(given)
@@ -39,6 +40,51 @@ def as_labels(value: Any, name: str, place: Place = HOST) -> Array:
     if kind == "f" and np.isinf(labels).any():
         raise ValueError(f"{name} contains infinity; drop those rows or give them a label.")
     return labels
+
+
+def _unmerged(given: Any, labels: Array) -> Array:
+    """Objects, where NumPy has turned 1 into "1", or large integers into one float."""
+    kind = labels.dtype.kind
+    if kind in "US" and isinstance(given, list | tuple):
+        objects = np.array(given, dtype=object)
+        alike = all(isinstance(item, str if kind == "U" else bytes) for item in objects.flat)
+        return labels if alike else objects
+    if kind == "f" and np.any(np.abs(labels) >= np.float64(EXACT_INTEGERS)):
+        objects = np.array(given.astype(object) if hasattr(given, "astype") else given, object)
+        if all(
+            isinstance(item, numbers.Integral) and 0 <= int(item) < 2**64 for item in objects.flat
+        ):
+            return objects.astype(np.uint64)
+        return objects if any(isinstance(i, numbers.Integral) for i in objects.flat) else labels
+    return labels
+
+
+def _families(labels: Array) -> set[str]:
+    """Labels of different families are never equal."""
+    kinds = set(map(type, labels.flat)) if labels.dtype.kind == "O" else {labels.dtype.type}
+    named = {"times": (np.timedelta64, np.datetime64, datetime.date, datetime.timedelta)}
+    named |= {"text": str, "bytes": bytes, "numbers": (numbers.Number, np.bool_)}  # type: ignore[dict-item]
+    return {next((n for n, base in named.items() if issubclass(k, base)), "objects") for k in kinds}
+
+
+def check_comparable(fitted: Array, given: Array, name: str) -> None:
+    ours, theirs = _families(fitted), _families(given)
+    if ours and theirs and not ours & theirs:
+        raise ValueError(
+            f"{name} holds {' and '.join(sorted(theirs))}, but the fitted labels are "
+            f"{' and '.join(sorted(ours))}; use one type."
+        )
+
+
+def concatenated(first: Array, second: Array) -> Array:
+    """Both sets of labels, in a dtype that keeps distinct ones distinct."""
+    check_comparable(first, second, "y")
+    joined = np.concatenate([first, second])
+    if joined.dtype.kind == "f" and first.dtype != second.dtype:
+        joined = _unmerged([*first.tolist(), *second.tolist()], joined)
+        if joined.dtype.kind == "f" and "f" not in (first.dtype.kind, second.dtype.kind):
+            return joined.astype(np.int64)  # NumPy joins int64 and uint64 as floats
+    return joined
 
 
 def _distinct(labels: Array, name: str = "labels") -> set[Any]:
@@ -72,28 +118,25 @@ class Classes:
 def encode(labels: Array, place: Place) -> tuple[Classes, Array]:
     """The classes, and each label's position among them, on `place`."""
     source = place_of(labels)
-    xp = source.xp
-    if source.is_host and labels.dtype.kind == "O":
+    flat = source.xp.reshape(labels, (-1,))
+    if getattr(labels.dtype, "kind", None) == "O":
         values = _sorted_objects(_distinct(labels))
         position = {label: code for code, label in enumerate(values)}
-        codes = np.fromiter(map(position.__getitem__, labels.flat), np.int64, labels.size)
-    elif source.is_host and labels.dtype.kind in "iu" and _are_small(labels):
-        small = labels.astype(np.int64, copy=False).reshape(-1)
-        seen = np.bincount(small[:: 1 + small.size // 1024], minlength=small.max() + 1) > 0
-        seen = seen if seen.all() else np.bincount(small) > 0
-        values = np.flatnonzero(seen).astype(labels.dtype.newbyteorder("="))
-        codes = small.copy() if seen.all() else (np.cumsum(seen) - 1).take(small)
+        codes = np.fromiter(map(position.__getitem__, flat), np.int64, labels.size)
     else:
-        values, codes = xp.unique_inverse(xp.reshape(labels, (-1,)))
-        if not source.is_host:  # the standard does not promise sorted values
-            order = xp.argsort(xp.astype(values, xp.uint8) if values.dtype == xp.bool else values)
-            values, codes = xp.take(values, order), xp.take(xp.argsort(order), codes)
-    codes = place.put(xp.astype(xp.reshape(codes, labels.shape), xp.int64, copy=False))
-    return Classes.of(HOST.put(values), place), codes
+        values, codes = numbered(source, flat)
+    return Classes.of(HOST.put(values), place), place.put(source.xp.reshape(codes, labels.shape))
 
 
-def _are_small(labels: Array) -> bool:
-    return bool(labels.size and 0 <= np.bitwise_or.reduce(labels, axis=None) <= 2 * labels.size)
+@primitive
+def numbered(place: Place, labels: Array) -> tuple[Array, Array]:
+    """The distinct labels in rising order, which the standard does not promise, and int64 codes."""
+    xp = place.xp
+    values, codes = xp.unique_inverse(labels)
+    order = xp.argsort(xp.astype(values, xp.uint8) if values.dtype == xp.bool else values)
+    return xp.take(values, order), xp.astype(
+        xp.take(xp.argsort(order), codes), xp.int64, copy=False
+    )
 
 
 def _sorted_objects(distinct: set[Any]) -> Array:

@@ -13,6 +13,7 @@ from .folds import Fold, fold_named
 from .metrics import Metric
 from .rows import Rows
 from .selection import ABSENT
+from .underflow import Underflow
 
 Backend = Callable[[Place, Fold, Array | None], Arithmetic]
 # Rows shorter than this lose bits of their squares to underflow, so they are measured enlarged.
@@ -25,6 +26,7 @@ class Measure:
         self.metric, self.place, self.backend = metric, place, backend
         if metric.fold is not None:
             self.arithmetic = backend(place, metric.fold, metric.weights)
+            self.underflow = Underflow(metric, place)
 
     def prepare(self, values: Array) -> Rows:
         rows = Rows(self.place, values)
@@ -83,6 +85,7 @@ class Measure:
         if self.metric.function is not None:
             return self._call_back(self.metric.function, queries, references)
         distances = self._outer(self.arithmetic.dense(queries, references, out))
+        distances = self.underflow.mended(distances, queries, references, None, self._outer)
         if queries.blank is not None:
             distances = self.place.xp.where(queries.blank[:, None], 1.0, distances)
         if references.blank is not None:
@@ -94,6 +97,7 @@ class Measure:
         distances = self._outer(self.arithmetic.pairs(queries, references, ids))
         if self.metric.lift == "sphere":
             distances = xp.where(ids == ABSENT, xp.inf, distances)
+        distances = self.underflow.mended(distances, queries, references, ids, self._outer)
         if queries.blank is not None:
             distances = xp.where(queries.blank[:, None] & (ids != ABSENT), 1.0, distances)
         if references.blank is not None:

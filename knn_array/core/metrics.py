@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from ..devices.places import HOST, Array
+from ..devices.places import HOST, Array, place_of
+from .factors import cholesky, not_positive_definite, whitening
 from .folds import Fold, fold_named
-from .validation import as_numbers, as_weights, check_number, check_option, check_values
+from .inputs import as_numbers, as_weights
+from .validation import check_number, check_option, check_values
 
 ALIASES = {
     "l2": "euclidean",
@@ -45,18 +46,50 @@ class Metric:
     transform: Array | None = None  # rows are multiplied by its transpose
     root: float | None = None  # the fold's result is raised to 1 / root
     function: Callable[[Array, Array], float] | None = None
+    _limits: dict[int, float] = field(default_factory=dict, init=False)
 
     @property
     def allows_nan(self) -> bool:
         return self.name == "nan_euclidean" or self.function is not None
 
+    @property
+    def folds(self) -> list[Fold]:
+        """Those that preparing rows and measuring them take."""
+        folds = [] if self.fold is None else [self.fold]
+        if self.normalise is not None:
+            folds.append(fold_named("euclidean"))
+        if self.normalise == "mean_and_length" or self.transform is not None:
+            folds.append(fold_named("inner_product"))
+        return folds
+
+    def coordinates(self, width: int) -> int:
+        """Of a row in the metric's space."""
+        return (
+            width + (self.lift in ("inner_product", "sphere"))
+            if self.transform is None
+            else len(self.transform)
+        )
+
     def check(self, rows: Array, name: str) -> None:
         """Refuse a block of rows whose distances would be meaningless."""
         check_values(rows, name, self.limit(rows.shape[1]), self.allows_nan)
+        if self.lift == "sphere" and rows.shape[0]:
+            place = place_of(rows)
+            peaks = HOST.put(place.xp.max(place.xp.abs(place.widen(rows)), axis=0))
+            if np.any(peaks > np.array([math.pi / 2, 2 * math.pi]) * (1 + 1e-3)):
+                raise ValueError(
+                    f"{name} reaches {peaks[0]:.4g} and {peaks[1]:.4g}, but haversine takes the "
+                    "latitude and then the longitude, in radians; convert degrees with np.radians, "
+                    "and check the column order."
+                )
 
-    @functools.lru_cache(maxsize=64)  # noqa: B019
     def limit(self, width: int) -> float:
         """The largest magnitude at which no sum over `width` features can overflow."""
+        if width not in self._limits:
+            self._limits[width] = self._limit(width)
+        return self._limits[width]
+
+    def _limit(self, width: int) -> float:
         if self.name in ("hamming", "jaccard", "precomputed") or self.function is not None:
             return sys.float_info.max
         power = self.norm or (2 if self.allows_nan else 1)
@@ -91,48 +124,31 @@ def _minkowski(width: int, p: Any = 2, w: Any = None) -> Metric:
 def _seuclidean(width: int, V: Any = None) -> Metric:
     if V is None:
         raise ValueError('seuclidean needs variances: pass metric_params={"V": X.var(axis=0)}.')
-    variances = _vector(V, "V", width)
+    given = HOST.widen(HOST.put(as_numbers(V, "V")[0]))
+    ignored = given == np.inf
+    variances = _vector(np.where(ignored, 1.0, given), "V", width)
     if variances.min() < 1e-290:
         raise ValueError("V has a variance of 0; drop the constant columns.")
-    return replace(_minkowski(width, 2, 1 / variances), name="seuclidean")
+    weights = np.where(ignored, 0.0, 1 / variances)
+    return replace(_minkowski(width, 2, weights), name="seuclidean")
 
 
 def _mahalanobis(width: int, V: Any = None, VI: Any = None) -> Metric:
     if V is None and VI is None:
         raise ValueError('mahalanobis needs a covariance: pass metric_params={"V": np.cov(X.T)}.')
+    if V is not None and VI is not None:
+        raise ValueError("metric_params has both V and VI; pass one of them.")
     name = "V" if VI is None else "VI"
     matrix = np.atleast_2d(HOST.widen(HOST.put(as_numbers(V if VI is None else VI, name)[0])))
     if matrix.shape != (width, width):
         raise ValueError(f"{name} has shape {matrix.shape}; pass a {width} x {width} matrix.")
     check_values(matrix, name, 1e150)
-    factor = _cholesky((matrix + matrix.T) / 2, name, may_be_singular=VI is not None)
-    transform = _inverse_of_lower(factor) if VI is None else factor.T.copy()
+    matrix = (matrix + matrix.T) / 2
+    transform = whitening(matrix, name) if VI is None else cholesky(matrix, name)[0]
+    if VI is None and len(transform) < width:
+        raise not_positive_definite(name)
+    transform = transform if len(transform) else np.zeros((1, width))
     return Metric("mahalanobis", fold_named("euclidean"), 2.0, transform=transform)
-
-
-def _cholesky(matrix: Array, name: str, may_be_singular: bool) -> Array:
-    """By elementwise steps, because LAPACK's last bits change with the CPU and the threads."""
-    rest, factor = matrix.copy(), np.zeros_like(matrix)
-    noise = 1e-13 * len(matrix) * np.abs(matrix.diagonal())
-    for j in range(len(matrix)):
-        if rest[j, j] > noise[j]:
-            factor[j:, j] = rest[j:, j] / math.sqrt(rest[j, j])
-            rest[j:, j:] -= factor[j:, j, None] * factor[j:, j]
-        elif not may_be_singular or np.any(
-            np.abs(rest[j:, j]) > 1e4 * np.sqrt(noise[j] * noise[j:])
-        ):
-            raise ValueError(
-                f"{name} is not positive definite; drop dependent columns or add to its diagonal."
-            )
-    return factor
-
-
-def _inverse_of_lower(factor: Array) -> Array:
-    inverse = np.eye(len(factor))
-    for j in range(len(factor)):
-        inverse[j] /= factor[j, j]
-        inverse[j + 1 :] -= factor[j + 1 :, j, None] * inverse[j]
-    return inverse
 
 
 def _haversine(width: int) -> Metric:
@@ -169,10 +185,29 @@ _METRICS: dict[str, tuple[Callable[..., Metric], tuple[str, ...]]] = {
 METRIC_NAMES = (*_METRICS, *ALIASES)
 
 
+def unused_p(metric: Any, p: Any, params: Mapping[str, Any] | None) -> str | None:
+    """Why a `p` that is not the default would have no effect, if it would have none."""
+    name = ALIASES.get(metric, metric) if isinstance(metric, str) else metric
+    if name == "minkowski":
+        used = params.get("p", p) if isinstance(params, Mapping) else p
+        reason = f"metric_params has p={used!r}; pass p once"
+    else:
+        used = math.inf if name == "chebyshev" else 1 if name == "manhattan" else 2
+        reason = f'metric={metric!r} takes none; use metric="minkowski", or leave p out'
+    return None if p in (None, 2, used) else f"p={p!r} has no effect, since {reason}."
+
+
 def resolve_metric(metric: Any, p: Any, params: Mapping[str, Any] | None, width: int) -> Metric:
     if not (params is None or isinstance(params, Mapping)):
         raise TypeError(f"metric_params={params!r} is not a dict; pass a dict or None.")
     params = dict(params or {})
+    if type(metric).__name__.endswith(("Distance", "Distance32", "Distance64")) and not callable(
+        metric
+    ):
+        raise TypeError(
+            f"metric is scikit-learn's {type(metric).__name__}; pass the name that you gave to "
+            "DistanceMetric.get_metric, and its arguments as metric_params."
+        )
     if callable(metric):
         return Metric("callable", function=lambda a, b: metric(a, b, **params))
     check_option(metric, "metric", METRIC_NAMES)

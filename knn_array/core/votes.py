@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..devices.places import Array, Place
+from ..devices.primitives import primitive
 from .distances import left_to_right
-from .validation import as_weights, check_number, check_option
+from .inputs import as_numbers
+from .validation import check_number, check_option
 
 WEIGHTS = ("uniform", "distance", "softmax", None)
 TIE_BREAKS = ("smallest", "nearest")
@@ -45,53 +50,95 @@ def neighbour_weights(
     if weights is None or weights == "uniform":
         return counted
     if callable(weights):
-        result = as_weights(weights(distances), "The result of weights()", place)
-        if result.shape != distances.shape:
-            raise ValueError(
-                f"weights() returned shape {result.shape}; return one weight for each distance, "
-                f"{distances.shape}."
-            )
+        return shared_out(place, called_weights(place, distances, weights), counted)
+    if counted is not None:
+        distances = xp.where(counted > 0.0, distances, xp.inf)
+    if weights == "distance":
+        result = inverse_distances(place, distances)
     else:
-        if counted is not None:
-            distances = xp.where(counted > 0.0, distances, xp.inf)
         nearest = xp.min(distances, axis=1, keepdims=True)
-        if weights == "softmax":
-            with np.errstate(over="ignore"):
-                gaps = xp.where(xp.isinf(nearest), 0.0, nearest) - distances
-                result = xp.exp(gaps / temperature)
-        elif place.is_host and nearest.min(initial=1.0) >= NEAR:
-            result = 1.0 / distances
-        else:
-            exact = distances == 0.0
-            with np.errstate(over="ignore"):
-                enlarged = xp.where(nearest < NEAR, distances / NEAR, distances)
-            inverse = 1.0 / xp.where(exact, 1.0, enlarged)
-            result = xp.where(nearest == 0.0, xp.astype(exact, xp.float64), inverse)
+        with np.errstate(over="ignore", invalid="ignore"):
+            result = xp.exp(xp.where(distances == nearest, 0.0, nearest - distances) / temperature)
     return result if counted is None else result * counted
 
 
-def _total(place: Place, weights: Array) -> Array:
-    total = left_to_right(place, weights)
-    if not place.xp.all((total > 0.0) & (total < place.xp.inf)):
+@primitive
+def inverse_distances(place: Place, distances: Array) -> Array:
+    """1 / d. Exact matches share a query's vote, and so do neighbours all infinitely far."""
+    xp = place.xp
+    nearest = xp.min(distances, axis=1, keepdims=True)
+    with np.errstate(over="ignore"):
+        enlarged = xp.where(nearest < NEAR, distances / NEAR, distances)
+    inverse = 1.0 / xp.where(distances == 0.0, 1.0, enlarged)
+    tied = xp.astype(distances == nearest, xp.float64)
+    return xp.where((nearest == 0.0) | (nearest == xp.inf), tied, inverse)
+
+
+def called_weights(place: Place, distances: Array, function: Callable[[Array], Any]) -> Array:
+    name, xp = "The result of weights()", place.xp
+    with np.errstate(divide="ignore", over="ignore"):
+        result = place.widen(place.put(as_numbers(function(distances), name)[0]))
+    if result.shape != distances.shape:
         raise ValueError(
-            "The weights of a query's neighbours are all zero, or overflow; "
-            "ask for more neighbours, or change the weighting, or the sample or class weights."
+            f"weights() returned shape {result.shape}; return one weight for each distance, "
+            f"{distances.shape}."
         )
+    if not xp.all(result >= 0.0):
+        raise ValueError(f"{name} has NaN or negative values; weights must be 0 or more.")
+    return result
+
+
+def shared_out(place: Place, weights: Array, counted: Array | None) -> Array:
+    """Infinite weights share a query's vote, as exact matches do, and huge ones are scaled."""
+    xp = place.xp
+    if counted is not None:
+        weights = xp.where(counted > 0.0, weights, 0.0)
+    largest = xp.max(weights, axis=1, keepdims=True)
+    finite = weights * xp.where(largest > 1 / NEAR, NEAR, place.full(largest.shape, 1.0))
+    weights = xp.where(largest == xp.inf, xp.astype(weights == xp.inf, xp.float64), finite)
+    return weights if counted is None else weights * counted
+
+
+class QueryError(ValueError):
+    """About one query. The search adds its batch's offset to `row`."""
+
+    def __init__(self, message: str, row: int) -> None:
+        super().__init__(message, row)
+        self.message, self.row = message, row
+
+    def __str__(self) -> str:
+        return self.message.format(query=f"query {self.row}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return QueryError, (self.message, self.row)
+
+
+def refuse_any(place: Place, failing: Array, message: str) -> None:
+    if place.xp.any(failing):
+        raise QueryError(message, int(place.xp.nonzero(failing)[0][0]))
+
+
+def total_weight(place: Place, weights: Array) -> Array:
+    total = left_to_right(place, weights)
+    refuse_any(
+        place,
+        ~((total > 0.0) & (total < place.xp.inf)),
+        "The weights of the neighbours of {query} are all zero, or overflow; "
+        "ask for more neighbours, or change the weighting, or the sample or class weights.",
+    )
     return total[:, None]
 
 
 def shares(place: Place, codes: Array, weights: Array | None, count: int) -> Array:
     """(queries, count): the share of each query's weight that goes to each code."""
-    total = float(codes.shape[1]) if weights is None else _total(place, weights)
-    return _add_by_code(place, codes, weights, count) / total
+    total = float(codes.shape[1]) if weights is None else total_weight(place, weights)
+    return add_by_code(place, codes, weights, count) / total
 
 
-def _add_by_code(place: Place, codes: Array, weights: Array | None, count: int) -> Array:
+@primitive
+def add_by_code(place: Place, codes: Array, weights: Array | None, count: int) -> Array:
+    """(queries, count): each code's weights, or ones, added in neighbour order."""
     queries, k = codes.shape
-    if place.is_host:  # bincount adds in the order given
-        cells = codes + np.arange(0, queries * count, count)[:, None] if queries > 1 else codes
-        flat = None if weights is None else weights.reshape(-1)
-        return np.bincount(cells.reshape(-1), flat, queries * count).reshape(queries, count)
     xp, columns = place.xp, place.arange(0, count)
     totals = place.full((queries, count), 0.0)
     for j in range(k):
@@ -128,4 +175,13 @@ def winners(place: Place, codes: Array, weights: Array | None, count: int, tie_b
 def average(place: Place, values: Array, weights: Array | None) -> Array:
     if weights is None:
         return left_to_right(place, values) / float(values.shape[1])
-    return left_to_right(place, values * weights) / _total(place, weights)[:, 0]
+    return left_to_right(place, values * weights) / total_weight(place, weights)[:, 0]
+
+
+def average_rows(
+    place: Place, row_of: Callable[[int], Array], k: int, weights: Array | None
+) -> Array:
+    """Like `average`, for many outputs at once. row_of(j) gives the j-th neighbours' values."""
+    terms = (row_of(j) if weights is None else row_of(j) * weights[:, j : j + 1] for j in range(k))
+    total = functools.reduce(operator.iadd, terms)
+    return total / (float(k) if weights is None else total_weight(place, weights))

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from .threads import CALL, Lock
+from .threads import CALL, Lock, imported
 
 # OpenBLAS keeps products with fewer multiplications than this on the calling thread.
 SERIAL_PRODUCT = 1 << 18
@@ -17,9 +17,7 @@ SERIAL_PRODUCT = 1 << 18
 @functools.cache
 def _libraries() -> tuple[Any, Any]:
     """Those with a limit for each thread, and those with one for the process."""
-    import threadpoolctl
-
-    loaded = threadpoolctl.ThreadpoolController().select(user_api="blas")
+    loaded = imported("threadpoolctl").ThreadpoolController().select(user_api="blas")
     paths: dict[bool, list[str]] = {True: [], False: []}
     for info in loaded.info():
         by_thread = info["internal_api"] == "mkl" or info.get("threading_layer") == "openmp"

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from .primitives import OVERRIDES, primitive
-from .threads import CALL, parallel_map, spans
+from .threads import CALL, imported, parallel_map, spans
 
 Array: TypeAlias = Any
 R = TypeVar("R")
@@ -47,6 +47,13 @@ class Place:
     def free_bytes(self) -> int | None:
         """Memory that new arrays can use, on a device that has less than the host."""
         return None
+
+    def room(self) -> int:
+        """Memory that a result can use."""
+        psutil, free = imported("psutil"), self.free_bytes()
+        return (
+            psutil.virtual_memory().available + psutil.swap_memory().free if free is None else free
+        )
 
     def explained(self, error: Exception) -> Exception | None:
         """A clearer error, where this one comes from a broken device or installation."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -51,11 +52,40 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="knn_array")
 
 
+# A fork waits for what is done under this lock, so that the child never inherits half of it.
+_WHOLE = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_WHOLE.acquire, after_in_parent=_WHOLE.release, after_in_child=_WHOLE.release
+    )
+
+
+def uninterrupted(step: Callable[[], R]) -> R:
+    """Run a brief step, such as an import, that neither Ctrl-C nor a fork may stop halfway."""
+    done: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            with _WHOLE:
+                done.set_result(step())
+        except Exception as error:
+            done.set_exception(error)
+
+    if threading.current_thread() is threading.main_thread():  # the only one that Ctrl-C reaches
+        threading.Thread(target=run).start()
+    else:
+        run()
+    return done.result()
+
+
+@functools.cache
+def imported(name: str) -> Any:
+    return uninterrupted(lambda: importlib.import_module(name))
+
+
 @functools.cache
 def _container_cores() -> int:
-    import joblib
-
-    return int(joblib.cpu_count())
+    return int(imported("joblib").cpu_count())
 
 
 def thread_count() -> int:

@@ -2,37 +2,38 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
-from ..core.metrics import resolve_metric
-from ..core.validation import (
-    as_matrix,
-    check_k,
-    check_same_columns,
-    check_shape,
-    column_names,
-    is_sparse,
-)
+from ..core.inputs import as_matrix, check_same_columns, check_shape, column_names, is_sparse
+from ..core.metrics import resolve_metric, unused_p
+from ..core.validation import check_k, check_option
 from ..devices.boundary import Boundary
 from ..devices.origins import FROM_HOST, Origin, on_host
 from ..devices.places import HOST, Place, nearest_place, work_place
 from ..devices.threads import Lock
-from ..search.batches import Searcher
+from ..search.learning import learnt_parameters
 from ..search.precomputed import Precomputed
 from ..search.references import References
 from ..search.request import Settings, Want
+from ..search.searcher import Searcher
 from . import storage
 from .fitted import Call, Fitted, is_dask
 from .targets import Targets
 
+if TYPE_CHECKING:
+    from ..search.shards import Shards
+
+METHODS = "predict", "kneighbors", "radius_neighbors"
 _WRITING: weakref.WeakKeyDictionary[Any, Lock] = weakref.WeakKeyDictionary()
 
 
@@ -62,20 +63,20 @@ class NeighborsBase(BaseEstimator):
         raise NotImplementedError
 
     def _make_targets(
-        self, y: Any, sample_weight: Any, searcher: Searcher, adding: bool
+        self, y: Any, sample_weight: Any, count: int, place: Place, adding: bool
     ) -> Targets | None:
         return None
 
     def _matrix(self, X: Any, metric: Any, *, may_be_empty: bool = False) -> tuple[Any, Origin]:
         graph = metric == "precomputed" and is_sparse(X)
         if not graph and not is_dask(X):
-            return as_matrix(X, "X", may_be_empty=may_be_empty)
+            return as_matrix(X, "X", metric, may_be_empty=may_be_empty)
         check_shape(X.shape, "X", may_be_empty=may_be_empty)
         return (X.tocsr() if graph else X), FROM_HOST
 
     def _searcher(
         self, values: Any, spec: tuple[Any, Any, Any], place: Place, *, copy: bool
-    ) -> Searcher:
+    ) -> Searcher | Shards:
         metric = resolve_metric(*spec, values.shape[1])
         if is_dask(values):
             from ..search.shards import Shards
@@ -89,15 +90,22 @@ class NeighborsBase(BaseEstimator):
         self, X: Any, y: Any = None, sample_weight: Any = None, *, adding: bool = False
     ) -> Self:
         self._check_parameters()
+        if X is None:
+            raise ValueError("X is None; pass the rows to fit.")
+        if isinstance(X, NeighborsBase):  # as in scikit-learn, it stands for its rows
+            X = X._model.rows()
+        if reason := unused_p(self.metric, self.p, self.metric_params):
+            warnings.warn(reason, stacklevel=3)
         with self._writing():
             if adding and self.__sklearn_is_fitted__():
                 return self._add(X, y, sample_weight)
             values, home = self._matrix(X, self.metric)
-            spec = self.metric, self.p, deepcopy(storage.portable(self.metric_params))
+            params = deepcopy(storage.portable(self.metric_params))
             place = HOST if is_dask(values) else work_place(self.device, home.place)
             with self._settings().boundary(place, home.place):
+                spec = self.metric, self.p, learnt_parameters(self.metric, params, values)
                 searcher = self._searcher(values, spec, place, copy=self.copy)
-                targets = self._make_targets(y, sample_weight, searcher, adding)
+                targets = self._make_targets(y, sample_weight, searcher.count, place, adding)
             return self._publish(
                 Fitted(searcher, targets, spec, column_names(X), place.name, home), X
             )
@@ -112,15 +120,16 @@ class NeighborsBase(BaseEstimator):
             raise TypeError(
                 "partial_fit takes neither Dask arrays nor precomputed distances; use fit."
             )
+        if (self.metric, self.p) != old.metric[:2]:
+            raise ValueError("metric or p has changed since the model was fitted; call fit.")
         if not values.shape[0]:
             return self
-        metric, place = old.searcher.metric, old.searcher.place
         with call.boundary():
-            more = References.fit(values, metric, place, settings, "X", copy=self.copy)
-            targets = self._make_targets(y, sample_weight, more, adding=True)
+            searcher = old.searcher.extended(values, settings, copy=self.copy)
+            targets = self._make_targets(y, sample_weight, call.size, searcher.place, adding=True)
             if old.targets is not None and targets is not None:
                 targets = old.targets.extended(targets)
-            fitted = replace(old, searcher=old.searcher.extended(more), targets=targets)
+            fitted = replace(old, searcher=searcher, targets=targets)
         return self._publish(fitted)
 
     def _publish(self, fitted: Fitted, X: Any = None) -> Self:
@@ -173,17 +182,28 @@ class NeighborsBase(BaseEstimator):
             )
         return Call(model, values, origin, self._settings())
 
-    def explain(self, X: Any = None) -> str:
-        """The route that a search for these queries would take now, and why."""
-        call = self._call(X)
-        searcher = call.model.searcher
-        if isinstance(searcher, Precomputed):
-            return "precomputed distances"
-        if not isinstance(searcher, References) or call.is_lazy:
-            return "planned on each Dask worker"
+    def _wants(self) -> dict[str, Callable[[Call], Want]]:
+        """What each method searches for."""
+        return {}
+
+    def explain(self, X: Any = None, method: str | None = None) -> str:
+        """The route that a call with these queries would take now, and why. It changes nothing.
+
+        `method` is "predict", "kneighbors" or "radius_neighbors"; by default, the first that
+        this estimator has.
+        """
+        call, wants = self._call(X), self._wants()
+        method = next(name for name in METHODS if name in wants) if method is None else method
+        check_option(method, "method", wants)
+        if (local := call.local) is None:
+            return "on Dask's workers: each plans for its own chunks."
+        if not call.size:
+            return "no search: there are no queries."
         with call.boundary():
-            queries = searcher.values if X is None else call.queries
-            return searcher.explain(queries, self._want(call), call.settings)
+            want = wants[method](call)
+            if X is None:
+                return local.explain(local.own_queries, want.with_self(), call.settings)
+            return local.explain(call.queries, want, call.settings)
 
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. A new `device` or `working_memory` also applies to a fitted model."""
@@ -197,10 +217,12 @@ class NeighborsBase(BaseEstimator):
 
     def _moved(self, old: Fitted, place: Place) -> Fitted:
         with Boundary(old.searcher.place):
-            values = old.searcher.values
             targets = None if old.targets is None else Targets.restored(old.targets.stored())
         with self._settings().boundary(place, old.searcher.place):
-            searcher = self._searcher(values, old.metric, place, copy=False)
+            if isinstance(old.searcher, Searcher):
+                searcher: Searcher | Shards = old.searcher.moved(place)
+            else:
+                searcher = self._searcher(old.searcher.values, old.metric, place, copy=False)
         return replace(old, searcher=searcher, targets=targets, device=place.name)
 
     def __getstate__(self) -> dict[str, Any]:

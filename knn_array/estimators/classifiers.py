@@ -9,16 +9,14 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 
 from ..core import votes
-from ..core.labels import as_labels
-from ..core.validation import as_weights, check_lengths, check_option
-from ..devices.places import HOST, Array
-from ..search.batches import Searcher
-from ..search.request import Want
+from ..core.labels import as_labels, check_comparable
+from ..core.validation import check_lengths, check_option
+from ..devices.places import Array, Place
 from .fitted import Call, Fitted
 from .searches import KSearch, RadiusSearch, to_host
-from .supervised import Supervised
-from .targets import Targets, checked_class_weight, label_targets
-from .voting import Voting
+from .supervised import Prediction, Supervised
+from .target_input import checked_class_weight, label_targets, score_weights
+from .targets import Targets
 
 
 class _Declared(NamedTuple):
@@ -26,15 +24,13 @@ class _Declared(NamedTuple):
     classes: Any
 
 
-def correct(predicted: Array, y: Any) -> Array:
+def correct(predicted: Array, y: Any, classes: Array) -> Array:
     """Whether every output of each row is right."""
     truth = as_labels(to_host(y)[0], "y")
     check_lengths(len(predicted), len(truth), "y")
-    kinds = {truth.dtype.kind, predicted.dtype.kind}
-    if kinds & set("UST") and kinds & set("biuf"):
-        raise ValueError(
-            f"y is {truth.dtype}, but the fitted labels are {predicted.dtype}; use one type."
-        )
+    check_comparable(classes, truth, "y")
+    if truth.size != predicted.size:
+        raise ValueError(f"y has shape {truth.shape}; pass the fitted outputs, {predicted.shape}.")
     return (truth.reshape(predicted.shape) == predicted).reshape(len(truth), -1).all(axis=1)
 
 
@@ -49,10 +45,10 @@ class Classifier(ClassifierMixin, Supervised):
         check_option(self.tie_break, "tie_break", votes.TIE_BREAKS)
 
     def _targets_from(
-        self, y: Any, sample_weight: Any, searcher: Searcher, adding: bool
+        self, y: Any, sample_weight: Any, count: int, place: Place, adding: bool
     ) -> Targets:
         y, declared = y if isinstance(y, _Declared) else (y, None)
-        targets = label_targets(y, sample_weight, searcher.count, searcher.place)
+        targets = label_targets(y, sample_weight, count, place)
         if declared is not None:
             targets = targets.declaring([declared] if targets.flat else declared)
         targets.class_weight = checked_class_weight(
@@ -67,18 +63,19 @@ class Classifier(ClassifierMixin, Supervised):
         classes = targets.classes[0] if targets.flat else targets.classes
         return super()._attributes(fitted) | {"classes_": classes, "outputs_2d_": not targets.flat}
 
-    def _voting(self, model: Fitted) -> Voting:
-        self._check_parameters()
-        outliers = model.attributes.get("outlier_label_")
-        return Voting(
-            self.weights, self.temperature, isinstance(self, RadiusSearch), self.tie_break, outliers
-        )
-
-    def _voters(self, call: Call) -> Want:
-        (k, radius, _), targets = self._want(call), call.model.targets
-        assert targets is not None
-        counted = votes.ignores_order(self.weights, self.tie_break) and not targets.are_weighted
-        return Want(k, radius, as_set=counted and k is not None)
+    def _prediction(self, call: Call, method: str) -> Prediction:
+        (want, voting), targets = self._voting(call), call.targets
+        outliers, classes = call.model.attributes.get("outlier_label_"), targets.classes or []
+        voting = voting._replace(tie_break=self.tie_break, outlier_labels=outliers)
+        if (
+            want.k
+            and votes.ignores_order(self.weights, self.tie_break)
+            and not targets.are_weighted
+        ):
+            want = want._replace(as_set=True)
+        if method == "predict":
+            return Prediction(want, voting.labels, sum(8 + known.itemsize for known in classes))
+        return Prediction(want, voting.probabilities, 8 * sum(map(len, classes)), not targets.flat)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Add rows. The answers equal those of one fit on all of them; new labels are welcome.
@@ -91,26 +88,21 @@ class Classifier(ClassifierMixin, Supervised):
 
     def predict(self, X: Any) -> Array:
         """Each query's label. With X=None, each fitted row's, with that row left out."""
-        call = self._call(X)
-        return call.answer(self._voters(call), self._voting(call.model).labels, 1024)[0]
+        return self._predict(X, "predict")
 
     def predict_proba(self, X: Any) -> Any:
         """Each class's share of the votes, in the order of `classes_`; a list for many outputs."""
-        call = self._call(X)
-        targets, voting = call.model.targets, self._voting(call.model)
-        assert targets is not None
-        columns = sum(map(len, targets.classes or []))
-        shares = call.answer(self._voters(call), voting.probabilities, 32 * columns)
-        return shares[0] if targets.flat else shares
+        return self._predict(X, "predict_proba")
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of queries whose label is right."""
-        weights = (
-            None
-            if sample_weight is None
-            else as_weights(to_host(sample_weight)[0], "sample_weight")
-        )
-        return float(np.average(correct(to_host(self.predict(X))[0], y), weights=weights))
+        right = correct(to_host(self.predict(X))[0], y, self._known_labels())
+        return float(np.average(right, weights=score_weights(sample_weight, len(right))))
+
+    def _known_labels(self) -> Array:
+        attributes = self._model.attributes
+        classes = attributes["classes_"]
+        return classes[0] if attributes["outputs_2d_"] else classes
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -147,10 +139,7 @@ class RadiusNeighborsClassifier(RadiusSearch, Classifier):
         if given is None:
             return None
         if isinstance(given, str) and given == "most_frequent":
-            columns = HOST.put(targets.whole().columns)
-            return [
-                c[np.bincount(codes).argmax()] for c, codes in zip(classes, columns, strict=True)
-            ]
+            return [c[t.argmax()] for c, t in zip(classes, targets.tallies(False), strict=True)]
         labels = list(given) if np.ndim(given) else [given] * len(classes)
         if len(labels) != len(classes):
             raise ValueError(f"outlier_label has {len(labels)} labels; pass one for each output.")

@@ -22,8 +22,9 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from ..core import votes
-from ..core.labels import encode
-from ..core.validation import check_k, check_option, column_names, is_sparse
+from ..core.inputs import as_numbers, column_names, is_sparse
+from ..core.labels import as_labels, encode
+from ..core.validation import check_k, check_option
 from ..devices.origins import unwrap
 from ..devices.places import HOST, Array, is_array
 from . import storage
@@ -32,8 +33,10 @@ from .fitted import is_dask
 from .regressors import KNeighborsRegressor
 from .scoring import Candidate, fold_scores, leave_one_out_scores, rows_of
 from .searches import to_host
+from .target_input import row_weights
 
 DEFAULT_LARGEST_K = 30
+SETTINGS = "device", "algorithm", "n_jobs", "working_memory", "progress"
 # Mean scores this close, relatively, differ only by the order of their sums.
 SAME_SCORE = 1e-13
 
@@ -104,9 +107,8 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
             X = np.asarray(X)
         preprocessor, model = self._fit_all(X, y, sample_weight)
         count = model.n_samples_fit_
-        y, sample_weight = (
-            None if a is None else np.asarray(to_host(a)[0]) for a in (y, sample_weight)
-        )
+        y, sample_weight = to_host(y)[0], row_weights(to_host(sample_weight)[0], count, HOST)
+        y = as_labels(y, "y") if is_classifier(self) else as_numbers(y, "y")[0]
         y = y.reshape(count) if is_classifier(self) and not model.outputs_2d_ else y
         strata = (
             y
@@ -118,10 +120,11 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
         scoring = self._pointwise if single and self.scoring is None else self.scoring
         check_scoring(model, scoring)
 
-        if single and preprocessor is None and getattr(self, "class_weight", None) != "balanced":
+        learns = self.metric in ("seuclidean", "mahalanobis") and not self.metric_params
+        balances = getattr(self, "class_weight", None) == "balanced"
+        if single and preprocessor is None and not learns and not balances:
             candidates, started = self._candidates(count - 1), time.perf_counter()
-            model.n_neighbors = max(c["n_neighbors"] for c in candidates)
-            scores = leave_one_out_scores(model, candidates, scoring, y)
+            scores = leave_one_out_scores(model, candidates, scoring, X, y)
             times = np.array([[0.0, (time.perf_counter() - started) / count]])
         else:
             rows = X if isinstance(X, np.ndarray) or column_names(X) else np.empty((count, 0))
@@ -162,7 +165,6 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
         if self.metric == "precomputed":
             known, held = (rows_of(part.T, train).T for part in (known, held))
         preprocessor, model = self._fit_all(known, y[train], rows_of(weights, train))
-        model.n_neighbors = max(c["n_neighbors"] for c in candidates)
         fitted = time.perf_counter()
         held = held if preprocessor is None else preprocessor.transform(held)
         scores = fold_scores(model, candidates, scoring, held, y[test], rows_of(weights, test))
@@ -198,20 +200,19 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The winner's score, by `scoring` where that is given."""
-        options = {} if sample_weight is None else {"sample_weight": sample_weight}
+        best, weights = self._best, to_host(sample_weight)[0]
+        options = {} if weights is None else {"sample_weight": weights}
         if self.scoring is None:
-            return float(self._best.score(X, y, **options))
+            return float(best.score(X, y, **options))
         return float(
-            check_scoring(self._best, self.scoring)(
-                self._best, to_host(X)[0], to_host(y)[0], **options
-            )
+            check_scoring(best, self.scoring)(best, to_host(X)[0], to_host(y)[0], **options)
         )
 
     def set_params(self, **params: Any) -> Self:
-        """As in scikit-learn. A new `device` also moves a fitted winner."""
-        if "device" in params and "best_estimator_" in vars(self):
-            best = self.best_estimator_
-            (best[-1] if isinstance(best, Pipeline) else best).set_params(device=params["device"])
+        """As in scikit-learn. Those that never change an answer also apply to a fitted winner."""
+        settings = {name: value for name, value in params.items() if name in SETTINGS}
+        if settings and (best := vars(self).get("best_estimator_")) is not None:
+            (best[-1] if isinstance(best, Pipeline) else best).set_params(**settings)
         super().set_params(**params)
         return self
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from ..core.selection import Neighbors
 from ..devices.boundary import Boundary
 from ..devices.origins import FROM_HOST, Origin
 from ..devices.places import HOST, Array, is_from
-from ..search.batches import Ragged, Searcher
 from ..search.request import Settings, Want
+from ..search.searcher import Ragged, Searcher
 from .targets import Targets
 
-Reducer: TypeAlias = Callable[[Any, Neighbors], tuple[Array, ...]]
+if TYPE_CHECKING:
+    from ..search.shards import Shards
+
+Reducer: TypeAlias = Callable[[Any, Any], tuple[Array, ...]]
 
 
 def is_dask(value: object) -> bool:
@@ -26,13 +28,17 @@ def is_dask(value: object) -> bool:
 class Fitted:
     """Replaced whole, so that a failed call, or another thread, never sees half a model."""
 
-    searcher: Searcher
+    searcher: Searcher | Shards
     targets: Targets | None
     metric: tuple[Any, Any, Any]  # metric, p and metric_params, as they were at fit
     columns: list[Any] | None
     device: str  # where the model belongs, though it may be loaded where that is missing
     origin: Origin = FROM_HOST  # of the fitted rows, whose kind results have when X is None
     attributes: dict[str, Any] = field(default_factory=dict)  # the estimator's public ones
+
+    def rows(self) -> Any:
+        with Boundary(self.searcher.place):
+            return self.searcher.values
 
 
 class Call(NamedTuple):
@@ -44,8 +50,20 @@ class Call(NamedTuple):
     settings: Settings
 
     @property
-    def is_lazy(self) -> bool:
-        return is_dask(self.queries) or self.model.searcher.is_sharded
+    def local(self) -> Searcher | None:
+        """The references, unless the search goes through Dask."""
+        searcher = self.model.searcher
+        return searcher if isinstance(searcher, Searcher) and not is_dask(self.queries) else None
+
+    @property
+    def size(self) -> int:
+        """The number of queries."""
+        return int(self.model.searcher.count if self.queries is None else self.queries.shape[0])
+
+    @property
+    def targets(self) -> Targets:
+        assert self.model.targets is not None
+        return self.model.targets
 
     def boundary(self) -> Boundary:
         return self.settings.boundary(self.model.searcher.place, self.origin.place)
@@ -53,7 +71,7 @@ class Call(NamedTuple):
     def answer(self, want: Want, reduce: Reducer, row_bytes: int = 0) -> list[Array]:
         """Search, reduce each batch of neighbours, and return arrays of the queries' kind."""
         model, queries, origin, settings = self
-        if self.is_lazy:
+        if (local := self.local) is None:
             from ..search.shards import answer_lazily
 
             want = want._replace(as_set=False)  # shards are merged by distance
@@ -62,19 +80,16 @@ class Call(NamedTuple):
             )
         reducer = functools.partial(reduce, model.targets)
         with self.boundary():
-            found = model.searcher.collect(
-                queries, want, settings, reducer, origin.place, row_bytes
-            )
+            found = local.collect(queries, want, settings, reducer, origin.place, row_bytes)
             return [origin.give(result) for result in found]
 
     def within(self, want: Want, origin: Origin) -> Ragged:
         """Flat neighbours, of that kind. Their counts are in NumPy."""
-        searcher = self.model.searcher
         with self.boundary():
-            if self.is_lazy:
+            if (local := self.local) is None:
                 from ..search.shards import gather_within
 
-                found = gather_within(searcher, self.queries, want, self.settings)
+                found = gather_within(self.model.searcher, self.queries, want, self.settings)
             else:
-                found = searcher.collect_ragged(self.queries, want, self.settings, origin.place)
+                found = local.collect_ragged(self.queries, want, self.settings, origin.place)
             return Ragged(HOST.put(found.counts), *map(origin.give, found[1:]))

@@ -11,21 +11,20 @@ from sklearn.metrics import r2_score
 
 from ..devices.boundary import Boundary
 from ..devices.origins import unwrap
-from ..devices.places import Array, place_of
-from ..search.batches import Searcher
-from .fitted import is_dask
+from ..devices.places import Array, Place, place_of
+from .fitted import Call, is_dask
 from .searches import KSearch, RadiusSearch, to_host
-from .supervised import Supervised
-from .targets import Targets, number_targets
-from .voting import Voting
+from .supervised import Prediction, Supervised
+from .target_input import number_targets, score_weights
+from .targets import Targets
 
 
 @dataclass(repr=False, eq=False)
 class Regressor(RegressorMixin, Supervised):
     def _targets_from(
-        self, y: Any, sample_weight: Any, searcher: Searcher, adding: bool
+        self, y: Any, sample_weight: Any, count: int, place: Place, adding: bool
     ) -> Targets:
-        return number_targets(y, sample_weight, searcher.count, searcher.place)
+        return number_targets(y, sample_weight, count, place)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add rows. The answers equal those of one fit on all of them."""
@@ -33,16 +32,16 @@ class Regressor(RegressorMixin, Supervised):
 
     def predict(self, X: Any) -> Array:
         """Each query's float64 estimate. With X=None, each fitted row's, with that row left out."""
-        self._check_parameters()
-        voting = Voting(self.weights, self.temperature, isinstance(self, RadiusSearch))
-        call = self._call(X)
-        want, targets = self._want(call), call.model.targets
-        assert targets is not None
-        return call.answer(want, voting.averages, 32 * (want.k or 32) * targets.outputs)[0]
+        return self._predict(X, "predict")
+
+    def _prediction(self, call: Call, method: str) -> Prediction:
+        want, voting = self._voting(call)
+        return Prediction(want, voting.averages, 8 * call.targets.outputs)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, R squared."""
-        truth, predicted, weights = (to_host(a)[0] for a in (y, self.predict(X), sample_weight))
+        truth, predicted = (to_host(values)[0] for values in (y, self.predict(X)))
+        weights = score_weights(sample_weight, len(predicted))
         return float(r2_score(truth, predicted, sample_weight=weights))
 
 

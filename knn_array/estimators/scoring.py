@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,13 +16,14 @@ from sklearn.utils import _safe_indexing
 
 from ..core.selection import Neighbors
 from ..devices.boundary import Boundary
-from ..devices.origins import Origin, unwrap
+from ..devices.origins import unwrap
 from ..devices.places import Array
-from ..search.batches import Schedule, Searcher, Sink
-from ..search.request import Settings, Want
+from ..devices.threads import CALL, MIB, spans
 from .classifiers import correct
 from .fitted import Call
 from .searches import to_host
+from .supervised import vote_bytes
+from .targets import Targets
 
 Candidate = dict[str, Any]
 
@@ -34,47 +36,63 @@ def rows_of(data: Any, rows: Array) -> Any:
         return origin.place.gather(array, origin.place.put(rows))
 
 
-class Replay(Searcher):
-    """Answers for `queries` from neighbours already found, and for anything else as usual."""
+class Predictions:
+    """Every candidate's predictions for one set of queries.
 
-    def __init__(self, searcher: Searcher, queries: Any, found: Neighbors) -> None:
-        self.searcher, self.queries, self.found = searcher, queries, found
-        self.place, self.metric = searcher.place, searcher.metric
-        self.count, self.width = searcher.count, searcher.width
+    One search, at the largest k, serves as many candidates as the working memory holds.
+    """
 
-    @property
-    def values(self) -> Any:
-        return self.searcher.values
+    def __init__(self, model: Any, candidates: Sequence[Candidate], call: Call) -> None:
+        self.call, self.twins = call, [copy.copy(model) for _ in candidates]
+        for twin, candidate in zip(self.twins, candidates, strict=True):
+            vars(twin).update(candidate)
+        self.known: dict[str, dict[int, Any]] = {}
 
-    def schedule(self, queries: Any, want: Want, settings: Settings, row_bytes: int) -> Schedule:
-        return self.searcher.schedule(queries, want, settings, row_bytes)
+    def get(self, method: str, position: int) -> Any:
+        if position not in self.known.get(method, {}):
+            self.known[method] = {}  # freed before the next are made
+            self.known[method] = dict(enumerate(self._from(method, position), position))
+        return self.known[method][position]
 
-    def check(self, block: Any) -> None:
-        self.searcher.check(block)
+    def _from(self, method: str, position: int) -> list[Any]:
+        call, first = self.call, self.twins[position]._prediction(self.call, method)
+        with call.boundary():
+            half = CALL.memory // 2
+        twins = self.twins[
+            position : position + max(1, half // max(1, call.size * first.result_bytes))
+        ]
+        steps = [twin._prediction(call, method) for twin in twins]
 
-    def run(
-        self, queries: Any, want: Want, settings: Settings, sink: Sink, row_bytes: int = 0
-    ) -> None:
-        count, k = self.found.indices.shape
-        if queries is not self.queries or want.k is None or want.k > k:
-            return self.searcher.run(queries, want, settings, sink, row_bytes)
-        return sink(slice(0, count), Neighbors(*(array[:, : want.k] for array in self.found)))
+        def reduce(targets: Targets, found: Neighbors) -> tuple[Array, ...]:
+            nearest = (Neighbors(*(array[:, : step.want.k] for array in found)) for step in steps)
+            return tuple(
+                a for s, n in zip(steps, nearest, strict=True) for a in s.reduce(targets, n)
+            )
 
+        want = first.want._replace(k=max(step.want.k for step in steps), as_set=False)
+        row_bytes = vote_bytes(want, first.result_bytes) + len(steps) * first.result_bytes
+        halved = call._replace(settings=replace(call.settings, working_memory=half / MIB))
+        results = to_host(*halved.answer(want, reduce, row_bytes))
+        each = len(results) // len(steps)
+        return [results[s] if first.is_list else results[s][0] for s in spans(len(results), each)]
 
-def _replaying(model: Any, queries: Any, found: Neighbors) -> Any:
-    """A twin of the fitted model that does not search again for `queries`."""
-    twin = copy.copy(model)
-    vars(twin).pop("feature_names_in_", None)
-    twin._fitted = replace(
-        model._fitted, searcher=Replay(model._fitted.searcher, queries, found), columns=None
-    )
-    return twin
+    def estimator(self, position: int, queries: Any, rows: slice = slice(None)) -> Any:
+        """A candidate for a scorer, which answers for `queries` from those rows' predictions."""
+        twin, replaying = self.twins[position], copy.copy(self.twins[position])
 
+        def replay(method: str) -> Callable[[Any], Any]:
+            @functools.wraps(getattr(twin, method))
+            def answer(X: Any) -> Any:
+                if X is not queries:
+                    return getattr(twin, method)(X)
+                known = self.get(method, position)
+                return [part[rows] for part in known] if isinstance(known, list) else known[rows]
 
-def _search(model: Any, queries: Any) -> Neighbors:
-    fitted = model._fitted
-    call = Call(fitted, queries, Origin(fitted.searcher.place), model._settings())
-    return Neighbors(*call.answer(model._want(call), lambda _, found: found))
+            return answer
+
+        methods = (name for name in ("predict", "predict_proba") if hasattr(twin, name))
+        vars(replaying).update({method: replay(method) for method in methods})
+        return replaying
 
 
 def _scorer(model: Any, scoring: Any, weights: Array | None) -> Callable[[Any, Any, Any], float]:
@@ -86,25 +104,17 @@ def _scorer(model: Any, scoring: Any, weights: Array | None) -> Callable[[Any, A
     return lambda twin, X, y: float(scorer(twin, X, y, **options))
 
 
-def _each(twin: Any, candidates: Sequence[Candidate], function: Callable[[], Any]) -> Array:
-    results = []
-    for candidate in candidates:
-        twin.__dict__.update(candidate)
-        results.append(function())
-    return np.array(results)
-
-
 def fold_scores(
     model: Any, candidates: Sequence[Candidate], scoring: Any, X: Any, y: Array,
-    weights: Array | None, found: Neighbors | None = None,
+    weights: Array | None,
 ) -> Array:  # fmt: skip
-    """Each candidate's score on held-out rows. `model` is fitted, with the largest k."""
-    queries = model._call(X).queries
-    if scoring is not None and not model._fitted.searcher.place.is_host:
-        queries = to_host(queries)[0]  # scorers take NumPy, and results follow the queries
-    twin = _replaying(model, queries, found or _search(model, queries))
-    score = _scorer(model, scoring, weights)
-    return _each(twin, candidates, lambda: score(twin, queries, y))
+    """Each candidate's score on held-out rows."""
+    predictions, score = (
+        Predictions(model, candidates, model._call(X)),
+        _scorer(model, scoring, weights),
+    )
+    X = X if scoring is None else to_host(X)[0]  # scorers take NumPy
+    return np.array([score(predictions.estimator(i, X), X, y) for i in range(len(candidates))])
 
 
 def _errors(predicted: Array, y: Array) -> Array:
@@ -113,33 +123,26 @@ def _errors(predicted: Array, y: Array) -> Array:
 
 # Scores of one held-out row, for all rows at once.
 _POINTWISE = {
-    "accuracy": correct,
+    "accuracy": lambda predicted, y: correct(predicted, y, y[:0].astype(object)),
     "neg_mean_squared_error": lambda predicted, y: -(_errors(predicted, y) ** 2).mean(axis=1),
     "neg_mean_absolute_error": lambda predicted, y: -np.abs(_errors(predicted, y)).mean(axis=1),
 }
 
 
 def leave_one_out_scores(
-    model: Any, candidates: Sequence[Candidate], scoring: Any, y: Array
+    model: Any, candidates: Sequence[Candidate], scoring: Any, X: Any, y: Array
 ) -> Array:
-    """(candidates, rows), from one search of the fitted rows for themselves."""
-    found = _search(model, None)
-    if isinstance(scoring, str) and scoring in _POINTWISE:
-        twin, score = _replaying(model, None, found), _POINTWISE[scoring]
-        return _each(twin, candidates, lambda: score(to_host(twin.predict(None))[0], y)).astype(
-            np.float64
-        )
-    values, plain = model._fitted.searcher.values, _replaying(model, None, found)
-    columns = [
-        fold_scores(
-            plain,
-            candidates,
-            scoring,
-            values[one, :],
-            y[one],
-            None,
-            Neighbors(*(a[one, :] for a in found)),
-        )
-        for one in map(slice, range(len(y)), range(1, len(y) + 1))
-    ]
-    return np.stack(columns, axis=1)
+    """(candidates, rows), from a search of the fitted rows for themselves."""
+    predictions, score = (
+        Predictions(model, candidates, model._call(None)),
+        _scorer(model, scoring, None),
+    )
+    scores, X = np.empty((len(candidates), len(y))), to_host(X)[0]
+    for i, row in enumerate(scores):
+        if isinstance(scoring, str) and scoring in _POINTWISE:
+            row[:] = _POINTWISE[scoring](predictions.get("predict", i), y)
+            continue
+        for one in spans(len(y), 1):
+            held = _safe_indexing(X, one)
+            row[one] = score(predictions.estimator(i, held, one), held, y[one])
+    return scores

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import numbers
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +13,13 @@ import numpy as np
 import scipy.sparse
 import sklearn
 
+from ..core.inputs import as_numbers
 from ..core.selection import Neighbors
-from ..core.validation import check_k, check_number, check_option
+from ..core.validation import check_k, check_lengths, check_number, check_option
 from ..devices.origins import FROM_HOST, on_host
 from ..devices.places import Array
-from ..search.batches import Ragged
 from ..search.request import Want
+from ..search.searcher import Ragged
 from .base import NeighborsBase
 from .fitted import Call, is_dask
 
@@ -54,6 +58,9 @@ class KSearch(NeighborsBase):
             return Want(k)
         what = f"{'other ' * own}fitted rows (n_samples = {available + own})"
         return Want(check_k(k, available, "n_neighbors", what))
+
+    def _wants(self) -> dict[str, Callable[[Call], Want]]:
+        return super()._wants() | {"kneighbors": self._want}
 
     def kneighbors(
         self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
@@ -98,23 +105,39 @@ class RadiusSearch(NeighborsBase):
 
     @staticmethod
     def _radius(radius: Any, metric: Any) -> float:
-        if metric == "inner_product" and isinstance(radius, int | float) and radius < 0:
+        if metric == "inner_product" and isinstance(radius, numbers.Real) and radius < 0:
             return float(radius)  # its distances are negated products
         return check_number(radius, "radius", may_be_zero=True)
 
     def _want(self, call: Call, size: Any = None) -> Want:
-        return Want(None, self._radius(self.radius if size is None else size, call.model.metric[0]))
+        radius, metric = self.radius if size is None else size, call.model.metric[0]
+        if (
+            size is None
+            or isinstance(radius, numbers.Real)
+            or np.ndim(radius := on_host(radius)) == 0
+        ):
+            return Want(
+                None, self._radius(radius[()] if isinstance(radius, np.ndarray) else radius, metric)
+            )
+        radii = as_numbers(radius, "radius")[0].astype(np.float64).reshape(-1, 1)
+        check_lengths(call.size, len(radii), "radius")
+        self._radius(float(radii.min(initial=0.0)), metric)
+        return Want(None, radii)
+
+    def _wants(self) -> dict[str, Callable[[Call], Want]]:
+        return super()._wants() | {"radius_neighbors": functools.partial(RadiusSearch._want, self)}
 
     def radius_neighbors(
         self,
         X: Any = None,
-        radius: float | None = None,
+        radius: Any = None,
         return_distance: bool = True,
         sort_results: bool = False,
     ) -> Any:
         """(distances, indices) within the radius, edge included: an object array of arrays each.
 
-        They are always ordered by (distance, index), whatever `sort_results` is.
+        `radius` may have a value for each query. They are always ordered by (distance, index),
+        whatever `sort_results` is.
         """
         call = self._call(X)
         found = call.within(RadiusSearch._want(self, call, radius), call.origin)
@@ -132,7 +155,7 @@ class RadiusSearch(NeighborsBase):
     def radius_neighbors_graph(
         self,
         X: Any = None,
-        radius: float | None = None,
+        radius: Any = None,
         mode: str = "connectivity",
         sort_results: bool = False,
     ) -> Any:

@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 from sklearn.base import MultiOutputMixin
 
 from ..core import votes
-from ..search.batches import Searcher
+from ..devices.places import Place
+from ..search.request import Want
 from .base import NeighborsBase
-from .fitted import is_dask
+from .fitted import Call, Reducer, is_dask
 from .targets import Targets
+from .voting import NONE_ALLOWED, NONE_WITHIN, Voting
+
+
+class Prediction(NamedTuple):
+    want: Want
+    reduce: Reducer
+    result_bytes: int  # for each query
+    is_list: bool = False  # of an array for each output
+
+
+def vote_bytes(want: Want, result_bytes: int) -> int:
+    """The working memory of one query's vote."""
+    return 4 * result_bytes + 80 * (want.k or 0) + 1024
 
 
 @dataclass(repr=False, eq=False)
@@ -25,12 +41,12 @@ class Supervised(MultiOutputMixin, NeighborsBase):
         votes.check_weighting(self.weights, self.temperature, self.metric)
 
     def _targets_from(
-        self, y: Any, sample_weight: Any, searcher: Searcher, adding: bool
+        self, y: Any, sample_weight: Any, count: int, place: Place, adding: bool
     ) -> Targets:
         raise NotImplementedError
 
     def _make_targets(
-        self, y: Any, sample_weight: Any, searcher: Searcher, adding: bool
+        self, y: Any, sample_weight: Any, count: int, place: Place, adding: bool
     ) -> Targets:
         if y is None:
             raise ValueError(
@@ -39,11 +55,37 @@ class Supervised(MultiOutputMixin, NeighborsBase):
         y, sample_weight = (
             given.compute() if is_dask(given) else given for given in (y, sample_weight)
         )
-        targets = self._targets_from(y, sample_weight, searcher, adding)
+        targets = self._targets_from(y, sample_weight, count, place, adding)
         weights = targets.chunks[0].weights
-        if weights is not None and not adding and not searcher.place.xp.any(weights > 0):
+        if weights is not None and not adding and not place.xp.any(weights > 0):
             raise ValueError("sample_weight is all zero; give some row a weight above zero.")
         return targets
+
+    def _prediction(self, call: Call, method: str) -> Prediction:
+        """How `predict` or `predict_proba` is answered."""
+        raise NotImplementedError
+
+    def _voting(self, call: Call) -> tuple[Want, Voting]:
+        """A row of weight 0 takes none of the k places."""
+        self._check_parameters()
+        if call.model.metric[0] is not self.metric:
+            votes.check_weighting(self.weights, self.temperature, call.model.metric[0])
+        want, voters = self._want(call), call.targets.voters
+        if want.k is None:
+            return want, Voting(self.weights, self.temperature, True, NONE_WITHIN)
+        few = voters is not None and int(np.count_nonzero(voters)) <= want.k
+        return want._replace(among=voters), Voting(
+            self.weights, self.temperature, few, NONE_ALLOWED
+        )
+
+    def _wants(self) -> dict[str, Callable[[Call], Want]]:
+        return super()._wants() | {"predict": lambda call: self._prediction(call, "predict").want}
+
+    def _predict(self, X: Any, method: str) -> Any:
+        call = self._call(X)
+        want, reduce, result_bytes, is_list = self._prediction(call, method)
+        results = call.answer(want, reduce, vote_bytes(want, result_bytes))
+        return results if is_list else results[0]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Keep the rows and their targets. `sample_weight` scales each row's vote."""

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import DataConversionWarning
 
 from ..core.growing import appended
-from ..core.labels import Classes, as_labels, encode
-from ..core.validation import as_numbers, as_weights, check_lengths, check_values
+from ..core.labels import Classes, as_labels, concatenated, encode
 from ..devices.boundary import Boundary
 from ..devices.places import HOST, Array, Place, place_of
 
@@ -25,75 +22,30 @@ class Chunk:
     columns: Array  # (outputs, rows)
     classes: list[Array] | None
     weights: Array | None
+    placed: dict[Place, Chunk] = field(default_factory=dict, compare=False)
 
     @property
     def count(self) -> int:
         return int(self.columns.shape[1])
 
+    def on(self, place: Place) -> Chunk:
+        if place not in self.placed:
+            weights = None if self.weights is None else place.put(self.weights)
+            moved = Chunk(place.put(self.columns), self.classes, weights)
+            place.wait()  # another thread may use it at once, on another stream
+            self.placed.setdefault(place, moved)
+        return self.placed[place]
 
-def _chunk_weights(sample_weight: Any, count: int, place: Place) -> Array | None:
-    if sample_weight is None:
-        return None
-    weights = as_weights(sample_weight, "sample_weight", place)
-    if weights.ndim == 0:
-        return place.full(count, float(weights))
-    if weights.ndim != 1:
-        raise ValueError(f"sample_weight has shape {weights.shape}; pass one weight for each row.")
-    check_lengths(count, weights.shape[0], "sample_weight")
-    return place.xp.asarray(weights, copy=True)
-
-
-def _as_columns(y: Array, count: int) -> Array:
-    if y.ndim not in (1, 2) or 0 in y.shape[1:]:
-        raise ValueError(
-            f"y has shape {y.shape}; pass one value, or one row of values, for each row."
-        )
-    check_lengths(count, y.shape[0], "y")
-    return y[None, :] if y.ndim == 1 else y.T
-
-
-def label_targets(y: Any, sample_weight: Any, count: int, place: Place) -> Targets:
-    labels = as_labels(y, "y", place)
-    columns, codes, classes = _as_columns(labels, count), [], []
-    for output in range(columns.shape[0]):
-        found, coded = encode(columns[output, :], place)
-        values = found.values
-        if values.dtype.kind == "c" or (
-            values.dtype.kind == "f" and np.any(values != np.rint(values))
-        ):
-            raise ValueError(
-                "Unknown label type: continuous. y has fractional values; use a regressor, "
-                "or pass the labels as text."
-            )
-        codes.append(coded)
-        classes.append(values)
-    if labels.ndim == 2 and len(codes) == 1:
-        message = "A column-vector y was passed when a 1d array was expected; use y.ravel()."
-        warnings.warn(message, DataConversionWarning, stacklevel=4)
-    weights = _chunk_weights(sample_weight, count, place)
-    return Targets(
-        [Chunk(codes[0][None, :] if len(codes) == 1 else place.xp.stack(codes), classes, weights)],
-        flat=len(codes) == 1,
-    )
-
-
-def number_targets(y: Any, sample_weight: Any, count: int, place: Place) -> Targets:
-    numbers = place.widen(place.put(as_numbers(y, "y")[0]))
-    check_values(numbers, "y", 1e130)
-    columns = place.xp.asarray(_as_columns(numbers, count), copy=True)
-    return Targets(
-        [Chunk(columns, None, _chunk_weights(sample_weight, count, place))], numbers.ndim == 1
-    )
+    @functools.cached_property
+    def is_weightless(self) -> Array | None:
+        """For each row, in NumPy, or None where no row has a weight of 0."""
+        zeros = None if self.weights is None else HOST.put(self.weights) == 0
+        return zeros if zeros is not None and zeros.any() else None
 
 
 def _union(first: Array, second: Array) -> tuple[Array, Array]:
     """The classes of both, and the positions among them of the first's and then the second's."""
-    kinds = {first.dtype.kind, second.dtype.kind}
-    if len(kinds) > 1 and "O" not in kinds and not kinds <= set("biuf"):
-        raise ValueError(
-            f"The new labels are {second.dtype}, the fitted ones {first.dtype}; use one type."
-        )
-    classes, positions = encode(np.concatenate([first, second]), HOST)
+    classes, positions = encode(concatenated(first, second), HOST)
     return classes.values, positions
 
 
@@ -133,6 +85,7 @@ class Targets:
         self.classes = classes or chunks[0].classes
         self.outputs = chunks[0].columns.shape[0]
         self._placed: dict[Place, Placed] = {}
+        self._tallies: dict[bool, list[Array]] = {}
 
     @property
     def are_weighted(self) -> bool:
@@ -146,13 +99,69 @@ class Targets:
         classes = None
         if self.classes is not None and more.classes is not None:
             classes = [_union(*pair)[0] for pair in zip(self.classes, more.classes, strict=True)]
-        return Targets(
-            appended(self.chunks, more.chunks[0], _joined), self.flat, more.class_weight, classes
-        )
+        chunks = appended(self.chunks, more.chunks[0], _joined)
+        grown = Targets(chunks, self.flat, more.class_weight, classes)
+        for weighted, before in list(self._tallies.items()):
+            totals = [np.zeros(len(values)) for values in classes or []]
+            for output, total in enumerate(totals):
+                total[grown.positions(self.classes, output)] = before[output]
+            grown._tallies[weighted] = grown._tallied(totals, more.chunks, weighted)
+        return grown
+
+    def positions(self, some: list[Array] | None, output: int) -> Array:
+        """Where some of an output's classes stand among all of them."""
+        assert some is not None
+        assert self.classes is not None
+        if len(some[output]) == len(self.classes[output]):
+            return np.arange(len(some[output]))
+        return _union(self.classes[output], some[output])[1][len(self.classes[output]) :]
+
+    def tallies(self, weighted: bool) -> list[Array]:
+        """For each output, its classes' rows or weights, added in the order of the rows."""
+        if weighted not in self._tallies:
+            zeros = [np.zeros(len(values)) for values in self.classes or []]
+            self._tallies[weighted] = self._tallied(zeros, self.chunks, weighted)
+        return self._tallies[weighted]
+
+    def _tallied(self, totals: list[Array], chunks: list[Chunk], weighted: bool) -> list[Array]:
+        for chunk in chunks:
+            weights = HOST.put(chunk.weights) if weighted and chunk.weights is not None else 1.0
+            for output, codes in enumerate(HOST.put(chunk.columns)):
+                np.add.at(totals[output], self.positions(chunk.classes, output)[codes], weights)
+        return totals
+
+    @functools.cached_property
+    def class_weights(self) -> list[Array] | None:
+        """For each output, a weight for each class."""
+        if self.class_weight is None:
+            return None
+        if isinstance(self.class_weight, str):
+            tallies = self.tallies(weighted=True)
+            return [t.sum() / max(1, np.count_nonzero(t)) / np.where(t > 0, t, 1) for t in tallies]
+        pairs = zip(self.class_weight, self.classes or [], strict=True)
+        return [np.array([rule.get(c, 1.0) for c in known], np.float64) for rule, known in pairs]
+
+    @functools.cached_property
+    def voters(self) -> Array | None:
+        """A mask of the rows with a weight above 0 in some output, or None if all have one."""
+        tables = self.class_weights
+        silenced = tables is not None and not any(table.all() for table in tables)
+        if not silenced and all(chunk.is_weightless is None for chunk in self.chunks):
+            return None
+        masks = []
+        for chunk in self.chunks:
+            mask = np.full(chunk.count, not silenced)
+            for output, table in enumerate(tables if tables and silenced else []):
+                codes = HOST.put(chunk.columns)[output]
+                mask |= (table[self.positions(chunk.classes, output)] > 0)[codes]
+            masks.append(mask if chunk.is_weightless is None else mask & ~chunk.is_weightless)
+        return np.concatenate(masks)
 
     def declaring(self, classes: Sequence[Any]) -> Targets:
         """With these labels among each output's classes, whether or not a row has them."""
         chunk, labels = self.whole(), [as_labels(given, "classes") for given in classes]
+        if len(labels) != self.outputs or any(given.ndim != 1 for given in labels):
+            raise ValueError("classes must be a list of labels, or one such list for each output.")
         return Targets([_joined(Chunk(chunk.columns[:, :0], labels, None), chunk)], self.flat)
 
     def whole(self) -> Chunk:
@@ -161,7 +170,7 @@ class Targets:
 
     def on(self, place: Place) -> Placed:
         if place not in self._placed:
-            placed = Placed(self.whole(), self.class_weight, place)
+            placed = Placed(self, place)
             place.wait()  # another thread may use it at once, on another stream
             self._placed.setdefault(place, placed)
         return self._placed[place]
@@ -193,44 +202,56 @@ class Targets:
 
 
 class Placed:
-    """Targets ready for voting on one device: for each output, a column and its rows' weights."""
+    """Targets ready for voting on one device. Chunks are not joined, so new rows cost little."""
 
-    def __init__(self, chunk: Chunk, class_weight: Any, place: Place) -> None:
-        self.columns = [place.put(chunk.columns[i, :]) for i in range(chunk.columns.shape[0])]
-        self.classes = [Classes.of(values, place) for values in chunk.classes or []]
-        weights = None if chunk.weights is None else place.put(chunk.weights)
-        self.weights = [weights] * len(self.columns)
-        if class_weight is None:
-            return
-        for output, (codes, classes) in enumerate(zip(self.columns, self.classes, strict=True)):
-            rule = class_weight[output] if isinstance(class_weight, list) else class_weight
-            if rule == "balanced":
-                totals = np.bincount(
-                    HOST.put(codes), weights if weights is None else HOST.put(weights)
-                )
-                table = totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1)
-            else:
-                table = np.array([rule.get(label, 1.0) for label in classes.values], np.float64)
-            by_row = place.gather(place.put(table), codes)
-            self.weights[output] = by_row if weights is None else by_row * weights
+    def __init__(self, targets: Targets, place: Place) -> None:
+        self.place, self.chunks = place, [chunk.on(place) for chunk in targets.chunks]
+        self.classes = [Classes.of(values, place) for values in targets.classes or []]
+        self.class_weights = [place.put(table) for table in targets.class_weights or []]
+        # Tables from a chunk's own codes to the model's, where it lacks some of the classes.
+        self.recoding = {
+            (i, output): place.put(targets.positions(chunk.classes, output))
+            for i, chunk in enumerate(self.chunks)
+            for output, own in enumerate(chunk.classes or [])
+            if len(own) < len(self.classes[output])
+        }
 
-
-def checked_class_weight(class_weight: Any, classes: list[Array], complete: bool) -> Any:
-    """A copy of the parameter. Unless more classes may come, a misspelt label is refused."""
-    if class_weight is None or (isinstance(class_weight, str) and class_weight == "balanced"):
-        return class_weight
-    rules = class_weight if isinstance(class_weight, list) else [class_weight]
-    if len(rules) != len(classes) or not all(isinstance(rule, Mapping) for rule in rules):
-        raise ValueError(
-            f'class_weight={class_weight!r} is not valid; pass "balanced", a dict from label to '
-            "weight, or a list with a dict for each output."
-        )
-    for rule, labels in zip(rules, classes, strict=True):
-        as_weights(list(rule.values()), "class_weight")
-        known = set(labels.tolist())
-        if complete and set(rule) - known and known - set(rule):
-            raise ValueError(
-                f"class_weight names {sorted(set(rule) - known, key=repr)}, which y does not hold; "
-                "use the labels of y."
+    def _read(self, ids: Array, read: Callable[[int, Array], Array]) -> Array:
+        """read(chunk, ids within it), from the chunk that holds each row."""
+        if len(self.chunks) == 1:
+            return read(0, ids)
+        xp, start, result = self.place.xp, 0, None
+        for i, chunk in enumerate(self.chunks):
+            inside = (ids >= start) & (ids < start + chunk.count)
+            part = read(i, xp.where(inside, ids - start, 0))
+            inside = inside if part.ndim == ids.ndim else inside[..., None]
+            result, start = (
+                part if result is None else xp.where(inside, part, result),
+                start + chunk.count,
             )
-    return [dict(rule) for rule in rules]
+        return result
+
+    def values(self, output: int, ids: Array) -> Array:
+        """Those rows' codes or numbers."""
+
+        def read(i: int, own: Array) -> Array:
+            values = self.place.gather(self.chunks[i].columns[output, :], own)
+            table = self.recoding.get((i, output))
+            return values if table is None else self.place.gather(table, values)
+
+        return self._read(ids, read)
+
+    def rows(self, ids: Array) -> Array:
+        """Those rows' numbers for every output."""
+        return self._read(ids, lambda i, own: self.place.gather(self.chunks[i].columns.T, own))
+
+    def row_weights(self, ids: Array) -> Array | None:
+        def read(i: int, own: Array) -> Array:
+            weights = self.chunks[i].weights
+            return (
+                self.place.full(own.shape, 1.0)
+                if weights is None
+                else self.place.gather(weights, own)
+            )
+
+        return None if all(c.weights is None for c in self.chunks) else self._read(ids, read)

@@ -9,7 +9,6 @@ from typing import Any, Self
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from ..core.validation import check_k, check_option
-from ..devices.boundary import Boundary
 from ..search.request import Want
 from .base import NeighborsBase
 from .fitted import Call
@@ -79,13 +78,20 @@ def _fitted_with_queries(
     X: Any, mode: str, include_self: Any, options: dict[str, Any]
 ) -> tuple[Any, Any]:
     check_option(include_self, "include_self", (True, False, "auto"))
-    model = X if isinstance(X, NeighborsBase) else NearestNeighbors(copy=False, **options).fit(X)
     included = mode == "connectivity" if include_self == "auto" else include_self
-    if X is not model or not included:
+    if not isinstance(X, NeighborsBase):
+        model = NearestNeighbors(**{"copy": False, **options}).fit(X)
         return model, X if included else None
-    model = copy.copy(model)  # so that the queries are this model's rows, whatever is refitted
-    with Boundary(model._model.searcher.place):
-        return model, model._model.searcher.values
+    model = copy.copy(X)  # so that the queries are this model's rows, whatever is refitted
+    fitted = dict(zip(("metric", "p", "metric_params"), model._model.metric, strict=True))
+    for name in options.keys() & fitted.keys():
+        if repr(options[name]) != repr(fitted[name]):
+            raise ValueError(
+                f"Got {name}={options[name]!r}, but the estimator was fitted with "
+                f"{fitted[name]!r}; leave {name} out, or pass the rows."
+            )
+    model.set_params(**{name: value for name, value in options.items() if name not in fitted})
+    return model, model._model.rows() if included else None
 
 
 def kneighbors_graph(

@@ -2,99 +2,134 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core import votes
 from ..core.labels import Classes
-from ..core.selection import ABSENT, Neighbors
+from ..core.selection import ABSENT, Neighbors, Voters
 from ..devices.places import HOST, Array, Place, place_of
-from .targets import Targets
+from .targets import Placed, Targets
+
+NONE_WITHIN = (
+    "No neighbors found within the radius of {query}; raise radius, or set outlier_label to a "
+    'class or "most_frequent".'
+)
+NONE_ALLOWED = "No row may vote for {query}; give more rows a weight above zero."
 
 
 class _Ballot(NamedTuple):
-    values: Array  # the neighbours' codes or numbers
+    codes: Array
     weights: Array | None
-    lonely: Array | None  # queries with no neighbour in their radius, if there are any
+    unheard: Array | None  # marks the queries with no neighbour, if there are any
 
 
 class Voting(NamedTuple):
+    """With `ragged`, a query may have fewer neighbours than its row has room for."""
+
     weights: Any
     temperature: float
     ragged: bool
+    if_unheard: str  # the error for a query with no neighbour
     tie_break: str = "smallest"
     outlier_labels: list[Any] | None = None
 
-    def _ballots(self, place: Place, targets: Targets, found: Neighbors) -> list[_Ballot]:
-        xp, placed, (distances, ids) = place.xp, targets.on(place), found
-        if self.ragged:
-            present = ids != ABSENT
-            ids = xp.where(present, ids, 0)
-        ballots = []
-        for column, row_weights in zip(placed.columns, placed.weights, strict=True):
-            counted = None if row_weights is None else place.gather(row_weights, ids)
-            if self.ragged:
-                counted = xp.astype(present, xp.float64) * (1.0 if counted is None else counted)
-            if self.ragged and callable(self.weights):
-                weights = self._row_by_row(place, distances, present) * counted
-            else:
-                weights = votes.neighbour_weights(
-                    place, distances, self.weights, self.temperature, counted
-                )
-            lonely = ~xp.any(counted > 0.0, axis=1) if self.ragged and counted is not None else None
-            if lonely is not None and xp.any(lonely):
-                weights = xp.where(lonely[:, None], 1.0, weights)  # their result is overruled
-            else:
-                lonely = None
-            ballots.append(_Ballot(place.gather(column, ids), weights, lonely))
-        return ballots
+    def _counted(self, placed: Placed, ids: Array) -> tuple[Array, Array | None]:
+        """Ids that can be read, and their rows' weights, which are 0 for padding."""
+        if not self.ragged:
+            return ids, placed.row_weights(ids)
+        xp, present = placed.place.xp, ids != ABSENT
+        ids = xp.where(present, ids, 0)
+        weights = placed.row_weights(ids)
+        return ids, xp.astype(present, xp.float64) * (1.0 if weights is None else weights)
 
-    def _row_by_row(self, place: Place, distances: Array, present: Array) -> Array:
+    def _weigh(
+        self, place: Place, found: Neighbors | Voters, counted: Array | None
+    ) -> tuple[Array | None, Array | None]:
+        xp = place.xp
+        if isinstance(found, Voters):
+            return None, None
+        if self.ragged and callable(self.weights):
+            weights: Array = votes.shared_out(place, self._row_by_row(place, found), counted)
+        else:
+            weights = votes.neighbour_weights(
+                place, found.distances, self.weights, self.temperature, counted
+            )
+        if (
+            self.ragged
+            and counted is not None
+            and xp.any(unheard := ~xp.any(counted > 0.0, axis=1))
+        ):
+            return xp.where(unheard[:, None], 1.0, weights), unheard  # their result is overruled
+        return weights, None
+
+    def _row_by_row(self, place: Place, found: Neighbors) -> Array:
         """A user's function sees each query's own distances, and no padding."""
-        weights = place.full(distances.shape, 0.0)
-        for row, count in enumerate(HOST.put(place.xp.count_nonzero(present, axis=1)).tolist()):
+        weights = place.full(found.distances.shape, 0.0)
+        counts = place.xp.count_nonzero(found.indices != ABSENT, axis=1)
+        for row, count in enumerate(HOST.put(counts).tolist()):
             if count:
                 cells = slice(row, row + 1), slice(0, count)
-                weights[cells] = votes.neighbour_weights(place, distances[cells], self.weights, 1.0)
+                weights[cells] = votes.called_weights(place, found.distances[cells], self.weights)
         return weights
 
-    def _outlier_label(self, output: int) -> Any:
-        if self.outlier_labels is None:
-            raise ValueError(
-                "No neighbors found within the radius of some queries; raise radius, or set "
-                'outlier_label to a class or "most_frequent".'
-            )
-        return self.outlier_labels[output]
+    def _ballots(self, placed: Placed, found: Neighbors | Voters) -> Iterator[_Ballot]:
+        """One output at a time, so that memory does not grow with their number."""
+        place, (ids, counted) = placed.place, self._counted(placed, found.indices)
+        weighed = None if placed.class_weights else self._weigh(place, found, counted)
+        for output in range(len(placed.classes)):
+            codes = placed.values(output, ids)
+            if placed.class_weights:
+                by_class = place.gather(placed.class_weights[output], codes)
+                weighed = self._weigh(
+                    place, found, by_class if counted is None else by_class * counted
+                )
+            assert weighed is not None
+            if weighed[1] is not None and self.outlier_labels is None:
+                votes.refuse_any(place, weighed[1], self.if_unheard)
+            yield _Ballot(codes, *weighed)
 
-    def labels(self, targets: Targets, found: Neighbors) -> tuple[Array]:
+    def labels(self, targets: Targets, found: Neighbors | Voters) -> tuple[Array]:
         place, outputs = place_of(found.indices), []
-        for output, (codes, weights, lonely) in enumerate(self._ballots(place, targets, found)):
-            classes = targets.on(place).classes[output]
+        placed = targets.on(place)
+        for output, (codes, weights, unheard) in enumerate(self._ballots(placed, found)):
+            classes = placed.classes[output]
             winners = votes.winners(place, codes, weights, len(classes), self.tie_break)
-            if lonely is not None or self.outlier_labels is not None:
-                extra = np.array([self._outlier_label(output)])
+            if self.outlier_labels is not None:
+                extra = np.array([self.outlier_labels[output]])
                 extra = extra if extra.dtype.kind == "U" else extra.astype(classes.values.dtype)
-                if lonely is not None:
-                    winners = place.xp.where(lonely, len(classes), winners)
+                if unheard is not None:
+                    winners = place.xp.where(unheard, len(classes), winners)
                 classes = Classes.of(np.concatenate([classes.values, extra]), place)
             outputs.append(classes.decode(winners))
         return (outputs[0] if targets.flat else place_of(outputs[0]).xp.stack(outputs, axis=1),)
 
-    def probabilities(self, targets: Targets, found: Neighbors) -> tuple[Array, ...]:
+    def probabilities(self, targets: Targets, found: Neighbors | Voters) -> tuple[Array, ...]:
         place, outputs = place_of(found.indices), []
-        for output, (codes, weights, lonely) in enumerate(self._ballots(place, targets, found)):
-            classes = targets.on(place).classes[output]
+        placed = targets.on(place)
+        for output, (codes, weights, unheard) in enumerate(self._ballots(placed, found)):
+            classes = placed.classes[output]
             shares = votes.shares(place, codes, weights, len(classes))
-            if lonely is not None:
-                fixed = (classes.values == self._outlier_label(output)).astype(np.float64)
-                shares = place.xp.where(lonely[:, None], place.put(fixed), shares)
+            if unheard is not None and self.outlier_labels is not None:
+                fixed = (classes.values == self.outlier_labels[output]).astype(np.float64)
+                shares = place.xp.where(unheard[:, None], place.put(fixed), shares)
             outputs.append(shares)
         return tuple(outputs)
 
     def averages(self, targets: Targets, found: Neighbors) -> tuple[Array]:
-        place, outputs = place_of(found.indices), []
-        for values, weights, lonely in self._ballots(place, targets, found):
-            means = votes.average(place, values, weights)
-            outputs.append(means if lonely is None else place.xp.where(lonely, place.xp.nan, means))
-        return (outputs[0] if targets.flat else place.xp.stack(outputs, axis=1),)
+        place, k = place_of(found.indices), found.indices.shape[1]
+        placed = targets.on(place)
+        ids, counted = self._counted(placed, found.indices)
+        weights, unheard = self._weigh(place, found, counted)
+        if 8 * targets.outputs > max(k, 8):  # the same sums either way; one loop is the shorter
+            means = votes.average_rows(place, lambda j: placed.rows(ids[:, j]), k, weights)
+        else:
+            columns = (placed.values(output, ids) for output in range(targets.outputs))
+            means = place.xp.stack([votes.average(place, c, weights) for c in columns], axis=1)
+        if unheard is not None:
+            if self.if_unheard != NONE_WITHIN:
+                votes.refuse_any(place, unheard, self.if_unheard)
+            means = place.xp.where(unheard[:, None], place.xp.nan, means)
+        return (means[:, 0] if targets.flat else means,)

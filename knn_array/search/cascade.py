@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 
+from ..core.duplicates import distinct
 from ..core.rows import Rows
 from ..core.selection import (
     ABSENT,
     Neighbors,
+    Voters,
     kept,
     least,
+    nobody,
     ordered,
     padded,
     replaced,
@@ -18,23 +22,21 @@ from ..core.selection import (
 )
 from ..devices.places import Array
 from ..devices.threads import spans
-from ..kernels.portable import PortableScreen
-from ..kernels.protocol import Request, Screen
+from ..planning.planner import Plan
+from ..screens.protocol import Request, Screen
 from .direct import search_directly
-from .duplicates import distinct
-from .index import Design, Index
+from .index import Index
 from .membership import nearest_set
-from .planner import Plan
 from .request import ENTRY_BYTES, Want
 
 # A retry is first tried on this many queries, and skipped if most of them fail.
 PILOT = 8
 # Past this share of the references, measuring candidates one by one is slower than tiles.
 WIDEST_SHARE = 1 / 12
-# Unsettled queries that justify a search for duplicates, which costs about as much as they do.
-STUBBORN = 16
-# So do retries that have had room for this many candidates for each reference.
-RETRIED_PER_ROW = 8
+# A search for copies costs about as much as retries with room for this many candidates a row.
+WASTE_PER_ROW = 8
+# So do this many queries that a retry has not settled.
+FAILED_RETRIES = 16
 # Queries that justify a finer screen, with portable and with compiled direct distances.
 WORTH_FINER = {False: 4, True: 48}
 
@@ -44,50 +46,87 @@ class Cascade:
 
     def __init__(self, index: Index, plan: Plan, want: Want, memory: int) -> None:
         self.index, self.plan, self.want, self.memory = index, plan, want, memory
-        self.place, self.measure = index.place, index.measure(plan.tuned)
-        self.references = index.prepare(plan.tuned)
+        self.place, self.measure, self.references = (
+            index.place,
+            index.measure(plan.tuned),
+            index.rows(),
+        )
 
-    def search(self, values: Array) -> Neighbors:
+    def search(self, values: Array) -> Neighbors | Voters:
         if not self.plan.repeats:
             return self._search(values)
-        gather = self.place.gather
+        gather, compact = self.place.gather, self.place.compact
         chosen, owners = distinct(Rows(self.place, values))
         found = self._search(gather(values, chosen))
         self.want.check_width(values.shape[0], found.indices.shape[1], self.memory)
-        return Neighbors(*(gather(self.place.compact(array), owners) for array in found))
+        return type(found)(
+            *(gather(compact(array), owners) for array in found if array is not None)
+        )
 
-    def _search(self, values: Array) -> Neighbors:
+    def _search(self, values: Array) -> Neighbors | Voters:
         queries, xp, want = self.measure.prepare(values), self.place.xp, self.want
         blanks = queries.blank is not None or self.references.blank is not None
-        if self.plan.route.screen is None or (blanks and want.k is None and want.radius >= 1):
-            return self._directly(queries)
+        reaches_blanks = (
+            blanks
+            and want.k is None
+            and (want.radius >= 1 if want.is_shared else xp.any(want.radius >= 1))
+        )
+        if self.plan.offer.build is None or reaches_blanks:
+            return self._directly(queries, slice(0, len(queries)))
         if queries.blank is None:
-            return self._screened(queries)
+            return self._voters(queries) if self.plan.as_set else self._screened(queries)
         # A blank query is at distance 1 from every row, so the first rows are its answer.
-        first = self.references[0 : want.k or 1]
-        found = search_directly(self.measure, queries, first, want, self.memory)
+        found = search_directly(
+            self.measure, queries, self.references[0 : want.k or 1], want, self.memory
+        )
         others = xp.nonzero(~queries.blank)[0]
         if not others.shape[0]:
             return found
-        return replaced(self.place, found, ~queries.blank, self._screened(queries[others]))
+        rest = Cascade(self.index, self.plan, want.of(self.place, others), self.memory)
+        return replaced(self.place, found, ~queries.blank, rest._screened(queries[others]))
 
-    def _directly(self, queries: Rows) -> Neighbors:
+    def _directly(self, queries: Rows, which: slice | Array) -> Neighbors:
+        want, slices = self.want.of(self.place, which), self.plan.slices
         return search_directly(
-            self.measure, queries, self.references, self.want, self.memory, self.plan.shares
+            self.measure, queries[which], self.references, want, self.memory, slices
         )
 
     def _primary(self) -> Screen:
-        assert self.plan.route.screen is not None
-        return self.index.screen(self.plan.route.screen, self.index.copies_for(self.want.k))
+        assert self.plan.offer.build is not None
+        return self.index.screen(self.plan.offer.key, self.plan.offer.build, self.want.k)
+
+    def _request(self, reach: Array | None, room: int, bracket: bool = False) -> Request:
+        slices = self.plan.slices
+        return Request(self.want.k or 0, reach, room, self.memory // slices, slices, bracket)
+
+    def _voters(self, queries: Rows) -> Voters:
+        screen, k = self._primary(), self.want.k
+        assert k is not None
+        candidates = screen.candidates(queries, self._request(None, self.plan.room, bracket=True))
+        voters, unsure, bound = nearest_set(
+            self.measure, screen.space, queries, self.references, candidates, k
+        )
+        if count := len(unsure):
+            sure = self.place.full(count, False, self.place.xp.bool)
+            voters[unsure] = self._retried(
+                queries[unsure], nobody(self.place, count, k), sure, bound
+            ).indices
+        return Voters(voters)
 
     def _screened(self, queries: Rows) -> Neighbors:
-        place, xp, k = self.place, self.place.xp, self.want.k
-        bound = place.full(len(queries), self.want.radius) if k is None else None
+        want, xp, bound = self.want, self.place.xp, None
+        if want.k is None:
+            bound = (
+                self.place.full(len(queries), want.radius) if want.is_shared else want.radius[:, 0]
+            )
         found, sure = self._attempt_at_once(self._primary(), queries, bound, self.plan.room)
         if xp.all(sure):
             return found
-        if bound is None:
-            bound = xp.asarray(found.distances[:, -1], copy=True)
+        bound = xp.asarray(found.distances[:, -1], copy=True) if bound is None else bound
+        return self._retried(queries, found, sure, bound)
+
+    def _retried(self, queries: Rows, found: Neighbors, sure: Array, bound: Array) -> Neighbors:
+        place, xp, k = self.place, self.place.xp, self.want.k
         for screen, room, fresh in self._retries(lambda: queries[xp.nonzero(~sure)[0]]):
             unsure = ~sure
             left, known = queries[xp.nonzero(unsure)[0]], None if fresh and k else bound[unsure]
@@ -105,44 +144,33 @@ class Cascade:
                 return found
             if k is not None:
                 bound = xp.minimum(bound, found.distances[:, -1])
-        better = self._directly(queries[xp.nonzero(~sure)[0]])
+        better = self._directly(queries, xp.nonzero(~sure)[0])
         self.want.check_width(len(queries), better.indices.shape[1], self.memory)
         return replaced(place, found, ~sure, better)
 
     def _retries(self, unsettled: Callable[[], Rows]) -> Iterator[tuple[Screen, int, bool]]:
         """(screen, room, whether to forget the distances found so far), cheapest first."""
         index, plan, k = self.index, self.plan, self.want.k
-        if k is not None:
-            index.retried += len(unsettled()) * plan.room
-            if index.retried >= RETRIED_PER_ROW * index.count:
-                index.find_copies(plan.tuned)
-            known = index.copies_for(k)
-            yield self._primary(), 2 * plan.room, False
-            index.stubborn += len(unsettled())
-            if index.stubborn >= STUBBORN:
-                index.find_copies(plan.tuned)
-            if index.copies_for(k) != known:
-                yield self._primary(), 2 * plan.room, False
         room, widest = 2 * plan.room, int(index.count * WIDEST_SHARE)
+        if k is not None:
+            self._note_waste(len(unsettled()) * plan.room)
+            known = index.copies_for(k)
+            yield self._primary(), room, False
+            self._note_waste(len(unsettled()) * WASTE_PER_ROW * index.count // FAILED_RETRIES)
+            if index.copies_for(k) != known:
+                yield self._primary(), room, False
         while room < widest:
             room = min(16 * room, widest)
             yield self._primary(), room, False
+        for key, build in plan.offer.fallbacks:
+            if len(left := unsettled()) >= WORTH_FINER[plan.tuned]:
+                finer = functools.partial(build, queries=left)
+                yield index.screen(key, finer, k) if key else finer(index.material(k)), room, True
 
-        space, copies = index.space, index.copies_for(k)
-        assert space is not None
-        if space.norm != 2:
-            return
-        if (
-            plan.route.kind != "tree"
-            and plan.route.screen != Design("portable")
-            and len(unsettled()) >= WORTH_FINER[plan.tuned]
-        ):
-            yield index.screen(Design("portable"), copies), room, True
-        left = unsettled()
-        if len(left) >= WORTH_FINER[plan.tuned]:
-            near, members = space.centred_on(left), index.members(copies)
-            fine = PortableScreen(near, self.references, members, fine=True, stored=False)
-            yield fine, room, True
+    def _note_waste(self, candidates: int) -> None:
+        self.index.wasted += candidates
+        if self.index.wasted >= WASTE_PER_ROW * self.index.count:
+            self.index.find_copies(self.plan.tuned)
 
     def _attempt(
         self, screen: Screen, queries: Rows, bound: Array | None, room: int
@@ -164,14 +192,11 @@ class Cascade:
     ) -> tuple[Neighbors, Array]:
         place, xp, k, space = self.place, self.place.xp, self.want.k, screen.space
         reach = None if bound is None else space.reach(bound, queries)
-        shares, bracket = self.plan.shares, self.plan.as_set and bound is None
-        request = Request(k or 0, reach, room, self.memory // shares, shares, bracket)
-        ids, horizon, floors, ceilings = candidates = screen.candidates(queries, request)
-        if k is not None and ceilings is not None:
-            return nearest_set(self.measure, space, queries, self.references, candidates, k)
+        ids, horizon, floors, _ = screen.candidates(queries, self._request(reach, room))
         if k is None:
+            assert bound is not None
             distances = self.measure.pairs(queries, self.references, ids)
-            within = kept(place, distances, ids, (distances <= self.want.radius) & (ids != ABSENT))
+            within = kept(place, distances, ids, (distances <= bound[:, None]) & (ids != ABSENT))
             return ordered(place, *within, ids.shape[1]), reach <= horizon
         limit = None
         if floors is not None and ids.shape[1] > 2 * k:
@@ -182,7 +207,7 @@ class Cascade:
                 xp.minimum(space.reach(limit, queries) * (1 + 1e-6), 1e38), floors.dtype
             )
             ids = kept(place, floors, ids, floors <= highest[:, None]).indices
-        blank = self.index.blank_ids
+        blank = self.index.blanks()
         if blank is not None:
             first = blank[: min(k, blank.shape[0])]
             ids = xp.concat([ids, xp.broadcast_to(first, (len(queries), first.shape[0]))], axis=1)

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from ..core.measure import Measure
 from ..core.rows import Rows
-from ..core.selection import Neighbors, marked, merged, ordered, renumbered, smallest, stacked
+from ..core.selection import (
+    Neighbors,
+    marked,
+    merged,
+    ordered,
+    renumbered,
+    smallest,
+    split_and_merge,
+    stacked,
+)
 from ..devices.places import Array, Place
 from ..devices.threads import checkpoint, parallel_map, spans
-from .request import ENTRY_BYTES, Want
+from .request import ENTRY_BYTES, VOTED_ENTRY_BYTES, Want
 
 # Distances in a tile on the host: selection reads them again, so they should stay in the cache.
-HOST_TILE = 1 << 18
+CACHED_TILE = 1 << 18
 # Queries in a tile, where there are that many: they share each read of the references.
 TILE_QUERIES = 64
 
@@ -25,33 +35,28 @@ def select(place: Place, distances: Array, want: Want) -> Neighbors:
 
 
 def search_directly(
-    measure: Measure, queries: Rows, references: Rows, want: Want, memory: int, shares: int = 1
+    measure: Measure, queries: Rows, references: Rows, want: Want, memory: int, slices: int = 1
 ) -> Neighbors:
     place, count, total = measure.place, len(queries), len(references)
-    tile = max(1, memory // ENTRY_BYTES // shares)
-    tile = min(tile, HOST_TILE) if place.is_host else tile
-    if count * total <= tile and shares == 1:
+    tile = max(1, min(memory // VOTED_ENTRY_BYTES // slices, place.block_elements(CACHED_TILE)))
+    if count * total <= tile and slices == 1:
         return select(place, measure.dense(queries, references), want)
     least = min(total, 4 * (want.k or 1))
     height = max(1, min(count, max(TILE_QUERIES, tile // total), memory // ENTRY_BYTES // least))
     length = max(tile // height, least)
 
     def answer(rows: slice) -> Neighbors:
-        def sweep(share: slice) -> Neighbors:
+        def sweep(own: slice) -> Neighbors:
             tiles = [
-                slice(share.start + t.start, share.start + t.stop)
-                for t in spans(share.stop - share.start, length)
+                slice(i, min(i + length, own.stop)) for i in range(own.start, own.stop, length)
             ]
-            return _sweep(
-                place,
-                lambda t: measure.dense(queries[rows], references[t]),
-                tiles,
-                want,
-                count,
-                memory,
-            )
+            return _sweep(place, distances_in, tiles, want.of(place, rows), count, memory)
 
-        return merged(place, parallel_map(sweep, spans(total, -(-total // shares))), want.k)
+        def distances_in(columns: slice) -> Array:
+            return measure.dense(queries[rows], references[columns])
+
+        merge = functools.partial(merged, place, k=want.k)
+        return split_and_merge(sweep, spans(total, -(-total // slices)), merge, parallel_map)
 
     return stacked(place, [answer(rows) for rows in spans(count, height)])
 

@@ -4,180 +4,171 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ..core.distances import PortableArithmetic
-from ..core.measure import Backend, Measure
+from ..core.duplicates import copy_numbers
+from ..core.folds import fold_named
+from ..core.measure import Measure
 from ..core.metrics import Metric
 from ..core.rows import Rows
 from ..devices.places import Array, place_of
-from ..devices.threads import Lock
-from ..kernels.portable import PortableScreen
-from ..kernels.projection import ProjectedSpace, sketch_of
-from ..kernels.protocol import Screen
-from ..kernels.spaces import Space, space_for
-from .components import GUIDE_COMPONENTS, MOST_COMPONENTS, Components
-from .duplicates import copy_numbers
+from ..devices.threads import CALL, Lock
+from ..engines import engine_of
+from ..planning import planner
+from ..planning.planner import History, Plan, Task
+from ..screens import costs
+from ..screens.offers import Material
+from ..screens.profile import Profile
+from ..screens.protocol import Screen
 
 T = TypeVar("T")
-NAMES = {
-    "portable": "portable",
-    "bytes": "byte",
-    "words": "word",
-    "tree": "k-d tree",
-    "tensor": "GPU",
-}
-# With this many features or more, a guide works on a sketch of them.
-SKETCHED_WIDTH = 24
-
-
-class Design(NamedTuple):
-    """Which screen, in which space."""
-
-    kind: str
-    components: int | None = None  # rotated principal components, in place of the features
-    guided: bool = False  # whether it skips far blocks
-
-    def __str__(self) -> str:
-        basis = f" on {self.components} rotated components" if self.components else ""
-        return f"{NAMES[self.kind]} screen{basis}{', skipping far blocks' * self.guided}"
+# All of an index's screens together may keep this much for each value, and for each row.
+VALUE_BYTES, ROW_BYTES = 6, 64
+MOST_PLANS = 64
 
 
 class Index:
-    """Everything is built on first use, and kept. `allowance` caps a screen's bytes."""
+    """Everything is built on first use. `allowance` caps the bytes of any one screen."""
 
     def __init__(self, values: Array, metric: Metric, allowance: float = math.inf) -> None:
         self.values, self.metric, self.allowance = values, metric, allowance
-        self.place = place_of(values)
-        self.count, self.width = values.shape
-        self.built: dict[Hashable, Any] = {}
-        self.lock = Lock()
-        self.plans: dict[Hashable, Any] = {}
+        self.place, (self.count, self.width) = place_of(values), values.shape
+        self.engine, self.lock = engine_of(self.place), Lock()
+        self.exact = self.engine.exact_needs(metric.folds)
+        self.budget = min(allowance, self.count * (VALUE_BYTES * self.width + ROW_BYTES))
+        self.made: dict[Hashable, Any] = {}
+        self.facts: dict[Hashable, Any] = {}  # the profile's
+        self.screens: dict[tuple[Hashable, int | None], Screen] = {}  # the oldest first
+        self.plans: dict[Hashable, tuple[Hashable, Plan]] = {}
         self.served = 0  # queries so far, over which a screen's cost can be spread
-        self.stubborn = 0  # queries that a screen could not settle
-        self.retried = 0  # the room given to queries that needed a second attempt
+        self.wasted = 0  # candidates that retries have had room for
 
-    def once(self, key: Hashable, build: Callable[[], T]) -> T:
-        if key not in self.built:
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self.made:
             with self.lock:
-                if key not in self.built:
-                    made = build()
+                if key not in self.made:
+                    made = make()
                     self.place.wait()  # another thread may use it at once, on another stream
-                    self.built[key] = made
-        result: T = self.built[key]
+                    self.made[key] = made
+        result: T = self.made[key]
         return result
 
-    def measure(self, tuned: bool) -> Measure:
-        return self.once(
-            ("measure", tuned), lambda: Measure(self.metric, self.place, self._backend(tuned))
-        )
+    def measure(self, tuned: bool = True) -> Measure:
+        """Tuned, it uses whichever kernels are at hand. The bits are the same."""
+        backend = self.engine.arithmetic if tuned else PortableArithmetic
+        stamp, measure = self.made.get(("measure", tuned), (None, None))
+        if stamp != self.engine.changes:
+            stamp, measure = self.engine.changes, Measure(self.metric, self.place, backend)
+            self.place.wait()
+            self.made["measure", tuned] = stamp, measure
+        assert isinstance(measure, Measure)
+        return measure
 
-    def _backend(self, tuned: bool) -> Backend:
-        if not tuned:
-            return PortableArithmetic
-        if not self.place.is_host:
-            from ..kernels.cuda.arithmetic import device_arithmetic
+    def rows(self, tuned: bool = True) -> Rows:
+        return self._once("rows", lambda: self.measure(tuned).prepare(self.values))
 
-            return device_arithmetic
-        from ..kernels.cpu.exact import compiled_arithmetic
-
-        return compiled_arithmetic
-
-    def prepare(self, tuned: bool) -> Rows:
-        """Either arithmetic gives the same rows, so the first to be asked for prepares them."""
-        return self.once("rows", lambda: self.measure(tuned).prepare(self.values))
-
-    @property
-    def rows(self) -> Rows:
-        return self.prepare(tuned=False)
-
-    @property
-    def blank_ids(self) -> Array | None:
-        blank = self.rows.blank
+    def _marked(self, blank: bool) -> Array | None:
+        marks = self.rows().blank
         return (
-            None if blank is None else self.once("blank", lambda: self.place.xp.nonzero(blank)[0])
+            None
+            if marks is None
+            else self._once(blank, lambda: self.place.xp.nonzero(marks == blank)[0])
         )
 
-    def members(self, copies: int | None = None) -> Array | None:
-        """The rows that screens hold: none that is blank, and at most `copies` of any one."""
+    def directed(self) -> Array | None:
+        return self._marked(blank=False)
 
-        def choose() -> Array | None:
-            keep = None if copies is None else self.built["copy numbers"] < copies
-            if self.rows.blank is not None:
-                keep = ~self.rows.blank if keep is None else keep & ~self.rows.blank
-            return None if keep is None else self.place.xp.nonzero(keep)[0]
-
-        return self.once(("members", copies), choose)
+    def blanks(self) -> Array | None:
+        return self._marked(blank=True)
 
     def find_copies(self, tuned: bool) -> None:
-        self.once("copy numbers", lambda: copy_numbers(self.rows, self._backend(tuned)))
+        backend = self.engine.arithmetic if tuned else PortableArithmetic
+        if tuned and "copies" not in self.made:
+            hashing = self.engine.exact_needs([fold_named("inner_product")])
+            job = costs.Job(self.count, self.width, 1, 1, 1.0, self.engine.machine().family)
+            self.engine.prefer(
+                hashing, costs.direct(job, False).query - costs.direct(job, True).query
+            )
+        self._once("copies", lambda: copy_numbers(self.rows(), backend))
 
     def copies_for(self, k: int | None) -> int | None:
         """How many copies of a row a search must keep, or None if that is no known gain."""
-        if k is None or "copy numbers" not in self.built:
+        if k is None or "copies" not in self.made:
             return None
-        step = 1 << max(0, k.bit_length() - 3)  # similar values of k share a screen
+        step = 1 << max(0, k.bit_length() - 3)  # similar values of k use one screen
         copies = -(-k // step) * step
-        xp, numbers = self.place.xp, self.built["copy numbers"]
-        many = self.once(("many", copies), lambda: bool(xp.max(numbers) >= 2 * copies + 16))
-        return copies if many else None
+        most = self._once("most copies", lambda: int(self.place.xp.max(self.made["copies"])))
+        return copies if most >= 2 * copies + 16 else None
 
-    @property
-    def space(self) -> Space | None:
-        def build() -> Space | None:
-            members = self.members()
-            if members is not None and not members.shape[0]:
-                return None
-            return space_for(self.metric, self.rows, members)
+    def members(self, copies: int | None) -> Array | None:
+        """The rows that a screen holds: none that is blank, and at most `copies` of any one."""
+        if copies is None:
+            return self.directed()
+        keep, blank = self.made["copies"] < copies, self.rows().blank
+        return self.place.xp.nonzero(keep if blank is None else keep & ~blank)[0]
 
-        return self.once("space", build)
+    def material(self, k: int | None) -> Material:
+        space = Profile(self, lambda _: None, self.facts).space
+        return Material(space, self.rows(), self.members(self.copies_for(k)), self.allowance)
 
-    def components(self, most: int, queries: Callable[[], Rows]) -> Components:
-        def build() -> Components:
-            assert self.space is not None
-            return Components(self.space, self.rows, self.members(), queries(), most)
+    def screen(self, key: Hashable, build: Callable[[Material], Screen], k: int | None) -> Screen:
+        """Older screens give way to a new one, so that all stay within the budget."""
+        full = key, self.copies_for(k)
+        if (screen := self.screens.get(full)) is None:
+            with self.lock:
+                if (screen := self.screens.get(full)) is None:
+                    screen = build(self.material(k))
+                    self.place.wait()
+                    kept = [*self.screens.items(), (full, screen)]
+                    while len(kept) > 1 and sum(it.nbytes for _, it in kept) > self.budget:
+                        del kept[0]
+                    self.screens = dict(kept)
+        return screen
 
-        return self.once(("components", most), build)
+    def _history(self, k: int | None) -> History:
+        copies, distinct = self.copies_for(k), None
+        if "copies" in self.made:
+            members = self.members(copies)
+            distinct = self.count if members is None else members.shape[0]
+        built = frozenset(key for key, kept in self.screens if kept == copies)
+        return History(self.allowance, self.served, built, distinct)
 
-    def sketch(self, queries: Callable[[], Rows]) -> Space | None:
-        """A few coordinates for a guide, if a few say much about these rows."""
+    def preview(self, task: Task, draw: Callable[[int], Array]) -> Plan:
+        """The plan, with nothing kept that could change a later one."""
+        self.rows(task.algorithm != "portable")
+        profile = Profile(self, draw, dict(self.facts))
+        return planner.plan(task, profile, self.engine.machine(), self._history(task.k))
 
-        def build() -> Space | None:
-            space, few = self.space, self.components(GUIDE_COMPONENTS, queries)
-            if space is None or not few.most:
-                return None
-            basis = few.pooled() if space.norm == 1 else few.basis
-            return sketch_of(space, basis, self.rows, self.members())
+    def ready(self, task: Task, draw: Callable[[int], Array]) -> Plan:
+        """The plan, with its kernels loaded and its screen built. Like calls share one."""
+        key = task.queries.bit_length(), task[4:], CALL.n_jobs
+        stamp, plan = self.plans.get(key, (None, None))
+        if plan is None or stamp != self._stamp():
+            plan = self._planned(task, Profile(self, draw, self.facts))
+            if len(self.plans) >= MOST_PLANS:
+                self.plans.clear()
+            self.plans[key] = self._stamp(), plan
+        if plan.offer.build is not None:
+            self.screen(plan.offer.key, plan.offer.build, task.k)
+        return plan
 
-        return self.once("sketch", build)
+    def _stamp(self) -> Hashable:
+        return self.served.bit_length(), self.engine.changes, "copies" in self.made, *self.screens
 
-    def screen(self, design: Design, copies: int | None = None) -> Screen:
-        return self.once((design, copies), lambda: self._build(design, self.members(copies)))
-
-    def _build(self, design: Design, members: Array | None) -> Screen:
-        base, rows = self.space, self.rows
-        assert base is not None
-        space = base
-        if design.components is not None:
-            basis = self.built["components", MOST_COMPONENTS].rotated(design.components)
-            space = ProjectedSpace(base, basis, rows, members)
-        if design.kind == "portable":
-            stored = 4 * self.count * (space.width + 1) <= self.allowance
-            return PortableScreen(space, rows, members, stored=stored)
-        if design.kind == "tensor":
-            from ..kernels.cuda.screens import DeviceScreen
-
-            return DeviceScreen(space, rows, members)
-        from ..kernels.cpu.guide import Guide
-        from ..kernels.cpu.integer_screen import IntegerScreen, best_tile
-        from ..kernels.cpu.tiles import TILES
-        from ..kernels.cpu.tree_screen import TreeScreen
-
-        if design.kind == "tree":
-            return TreeScreen(space, rows, members)
-        tile, guide = best_tile(design.kind, space.norm), None
-        assert tile is not None
-        if design.guided:
-            sketch = self.built["sketch"] if self.width >= SKETCHED_WIDTH else base
-            guide = Guide(sketch, rows, members, space.width * TILES[tile].bits // 8)
-        return IntegerScreen(space, rows, members, tile, guide)
+    def _planned(self, task: Task, profile: Profile) -> Plan:
+        machine, history = self.engine.machine(), self._history(task.k)
+        if "rows" not in self.made:  # preparing and probing them is faster with kernels
+            situation = planner.situation_of(task, profile, machine, history)
+            if situation.exact and not machine.would_obtain(situation.exact, -math.inf):
+                needs = situation.choose(planner.by_shape(situation)).needs
+                self.engine.obtain(situation.exact if needs else ())
+            self.rows(situation.tunable)
+        plan = planner.plan(task, profile, machine, history)
+        if plan.finds_copies:
+            self.find_copies(plan.tuned)
+            return self._planned(task, profile)
+        self.engine.obtain(plan.offer.needs)
+        if plan.offer.build is not None:
+            self.screen(plan.offer.key, plan.offer.build, task.k)
+        return plan

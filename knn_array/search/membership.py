@@ -10,10 +10,10 @@ import numpy as np
 
 from ..core.measure import Measure
 from ..core.rows import Rows
-from ..core.selection import ABSENT, Neighbors, kept, least, ordered, padded
+from ..core.selection import ABSENT, kept, least, ordered, padded
 from ..devices.places import HOST, Array
-from ..kernels.protocol import Candidates
-from ..kernels.spaces import Space
+from ..screens.protocol import Candidates
+from ..screens.spaces import Space
 
 
 def _inside(space: Space, queries: Rows, ceilings: Array, edge: Array) -> Array:
@@ -22,21 +22,21 @@ def _inside(space: Space, queries: Rows, ceilings: Array, edge: Array) -> Array:
 
 def nearest_set(
     measure: Measure, space: Space, queries: Rows, references: Rows, found: Candidates, k: int
-) -> tuple[Neighbors, Array]:
-    """The k rows, and whether that is proven. Where it is not, the last distance bounds them."""
+) -> tuple[Array, Array, Array]:
+    """The k rows, the queries for which that is not proven, and a bound on their distances."""
     ids, horizon, floors, ceilings = found
     assert floors is not None
     assert ceilings is not None
     count, width = ids.shape
-    distances, members = np.zeros((count, k)), np.empty((count, k), np.int64)
+    members = np.empty((count, k), np.int64)
     sure = np.zeros(count, bool)
     if width >= k:  # most queries have just k candidates, all clear of the horizon
         members[:] = ids[:, :k]
-        sure[:] = np.all(ids[:, k:] == ABSENT, axis=1)  # each share of the rows has its own padding
+        sure[:] = np.all(ids[:, k:] == ABSENT, axis=1)  # each slice of the rows has its own padding
         sure[np.flatnonzero(~_inside(space, queries, ceilings[:, :k], horizon)) // k] = False
     rows = np.flatnonzero(~sure)
     if not rows.size:
-        return Neighbors(distances, members), sure
+        return members, rows, np.empty(0)
 
     ids, horizon, floors, ceilings = (
         a.take(rows, axis=0) for a in (ids, horizon, floors, ceilings)
@@ -53,6 +53,5 @@ def nearest_set(
     chosen = np.hstack([inside, np.arange(most) < lacking[:, None]])
     members[rows] = np.hstack([ids, best.indices])[chosen].reshape(-1, k)
     last = best.distances[np.arange(len(rows)), np.maximum(lacking - 1, 0)]
-    distances[rows, -1] = last
-    sure[rows] = (lacking == 0) | (space.reach(last, queries) <= horizon)
-    return Neighbors(distances, members), sure
+    unsure = (lacking > 0) & ~(space.reach(last, queries) <= horizon)
+    return members, rows[unsure], last[unsure]

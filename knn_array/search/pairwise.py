@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from ..core.measure import Measure
 from ..core.metrics import Metric
+from ..core.validation import require_room
 from ..devices.places import Array, Place
-from ..devices.threads import parallel_map, spans, thread_count, using
-from ..kernels.cuda.trust import kernels_on, with_fallback
-from . import costs
-from .gate import GATE, exact_needs
-from .index import Index
+from ..devices.threads import parallel_map, spans, using
+from ..engines import engine_of
+from ..planning.planner import WORTH_THREADS, effort_of
+from ..screens import costs
 
 # Pairs times features in a tile: a few hundredths of a second on one core.
 HOST_TILE = 1 << 27
@@ -17,28 +18,26 @@ TILE_ROWS = 256
 
 
 def all_distances(a: Array, b: Array, metric: Metric, place: Place) -> Array:
-    return with_fallback(place, False, lambda: _fill(a, b, metric, place))
+    return engine_of(place).guarded(lambda: _fill(a, b, metric, place))
 
 
 def _fill(a: Array, b: Array, metric: Metric, place: Place) -> Array:
-    count, (total, width) = a.shape[0], b.shape
+    count, (total, width), engine = a.shape[0], b.shape, engine_of(place)
+    what = f"{count:,} x {total:,} distances"
+    require_room(place, 8 * count * total, what, "pass fewer rows at a time, or use kneighbors")
     out = place.empty((count, total))
     if not count or not total:
         return out
-    job = costs.Job(total, width, count, 0, costs.effort_of(metric))
+    engine.refresh()
+    machine = engine.machine()
+    job = costs.Job(total, width, count, 0, effort_of(metric), machine.family)
     slow, fast = (count * costs.direct(job, tuned).query for tuned in (False, True))
-    if place.is_host:
-        needs = exact_needs(metric)
-        tuned = bool(needs) and GATE.allows(needs, slow - fast)
-        GATE.forgone += 0.0 if tuned or not needs else slow - fast
-    else:
-        tuned = not kernels_on(place).unusable
-    index = Index(b, metric)
-    measure, references = index.measure(tuned), index.prepare(tuned)
+    engine.prefer(engine.exact_needs(metric.folds), (slow - fast) / machine.threads)
+    measure = Measure(metric, place, engine.arithmetic)
+    references = measure.prepare(b)
     queries = references if a is b else measure.prepare(a)
 
-    shared = place.is_host and metric.function is None and fast > 4 * costs.WORTH_THREADS
-    threads = thread_count() if shared else 1
+    threads = machine.threads if metric.function is None and fast > 4 * WORTH_THREADS else 1
     pairs = place.block_elements(HOST_TILE // max(width, 128))
     pairs = max(1, min(pairs, -(-count * total // threads)))
     height = min(count, max(pairs // total, min(TILE_ROWS, pairs // 64), 1))

@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from ..core.inputs import is_sparse
+from ..core.maps import MappedFile
 from ..core.metrics import Metric
-from ..core.selection import ABSENT, Neighbors, kept, ordered, rectangle
-from ..core.validation import check_values, is_sparse, taken
-from ..devices.places import HOST, Place, place_of
-from ..devices.threads import CALL
-from .batches import Schedule, Searcher
-from .direct import HOST_TILE, select
-from .request import ENTRY_BYTES, Settings, Want
+from ..core.selection import ABSENT, Neighbors, kept, nobody, ordered, rectangle, renumbered
+from ..core.validation import check_values
+from ..devices.places import HOST, Array, Place, place_of
+from ..devices.threads import CALL, thread_count
+from .direct import CACHED_TILE, select
+from .intake import taken
+from .request import VOTED_ENTRY_BYTES, Settings, Want
+from .searcher import Schedule, Searcher
 
 
 class Precomputed(Searcher):
@@ -29,9 +32,11 @@ class Precomputed(Searcher):
             self.matrix = matrix.copy() if copy else matrix
         else:
             self.matrix = taken(place, matrix, self.check, copy=copy)
+        self.file = MappedFile(self.matrix)
 
     @property
     def values(self) -> Any:
+        self.file.check()
         return self.matrix
 
     def check(self, block: Any) -> None:
@@ -47,22 +52,43 @@ class Precomputed(Searcher):
         self.check(queries[rows])
         return queries[rows]
 
+    def moved(self, place: Place) -> Precomputed:
+        return Precomputed(self.values, self.metric, place, copy=False)
+
+    def explain(self, queries: Any, want: Want, settings: Settings) -> str:
+        return "precomputed distances: the nearest are selected from those given."
+
     def schedule(self, queries: Any, want: Want, settings: Settings, row_bytes: int) -> Schedule:
+        self.file.check()
         place, sparse = self.place, is_sparse(queries)
         length = max(1, int(np.diff(queries.indptr).max())) if sparse else self.width
-        size = CALL.memory // (row_bytes + ENTRY_BYTES * length)
-        size = max(1, min(size, HOST_TILE // length) if place.is_host else size)
-        if sparse:
-            return Schedule(size, place.is_host, lambda graph: self._from_graph(graph, want))
-        return Schedule(size, place.is_host, lambda block: select(place, place.widen(block), want))
+        threads = thread_count() if place.is_host else 1
+        size = CALL.memory // threads // (row_bytes + VOTED_ENTRY_BYTES * length)
+        size = max(1, min(size, place.block_elements(CACHED_TILE) // length))
+        return Schedule(size, place.is_host, self._from_graph if sparse else self._from_matrix)
+
+    def _from_matrix(self, block: Array, want: Want) -> Neighbors:
+        place = self.place
+        if want.among is None:
+            return select(place, place.widen(block), want)
+        columns = place.put(np.flatnonzero(want.among))
+        if not columns.shape[0]:
+            return nobody(place, block.shape[0], 1)
+        distances, ids = select(place, place.widen(place.xp.take(block, columns, axis=1)), want)
+        return Neighbors(distances, renumbered(place, ids, columns))
 
     def _from_graph(self, graph: Any, want: Want) -> Neighbors:
         found = rectangle(HOST, np.diff(graph.indptr), graph.data, graph.indices)
+        if want.among is not None:
+            present = found.indices != ABSENT
+            found = kept(HOST, *found, present & want.among[np.where(present, found.indices, 0)])
         if want.k is None:
-            within = (found.distances <= want.radius) & (found.indices != ABSENT)
+            within = (
+                found.distances <= (want.radius if want.is_shared else HOST.put(want.radius))
+            ) & (found.indices != ABSENT)
             found = ordered(HOST, *kept(HOST, *found, within), self.count)
         else:
-            fewest = int(np.diff(graph.indptr).min())
+            fewest = int(np.count_nonzero(found.indices != ABSENT, axis=1).min())
             if fewest < want.k:
                 raise ValueError(
                     f"{want.k} neighbors per sample are required, but a row of the graph has "

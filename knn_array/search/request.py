@@ -8,26 +8,47 @@ from typing import Any, NamedTuple
 
 from ..core.validation import check_number, check_option
 from ..devices.boundary import Boundary
-from ..devices.places import Place
+from ..devices.places import Array, Place
 
 ALGORITHMS = ("auto", "portable", "tuned", "brute", "kd_tree", "ball_tree")
 # Working bytes for each distance that is selected from, or kept.
 ENTRY_BYTES = 64
+# The same for a neighbour within a radius, with its part in a vote.
+VOTED_ENTRY_BYTES = 112
 
 
 class Want(NamedTuple):
-    """The k nearest or, where k is None, everything within the radius.
-
-    With `as_set`, the k may come in any order, and their distances mean nothing.
-    """
+    """The k nearest or, where k is None, everything within the radius."""
 
     k: int | None
-    radius: float = 0.0
-    as_set: bool = False
+    radius: Any = 0.0  # a number, or a column with one for each query
+    as_set: bool = False  # whether Voters will do
+    among: Array | None = None  # a NumPy mask of the rows that may be found
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether every query wants the same."""
+        return isinstance(self.radius, float)
+
+    def of(self, place: Place, which: slice | Array) -> Want:
+        """For some of the queries."""
+        if self.is_shared:
+            return self
+        is_run = isinstance(which, slice)
+        return self._replace(
+            radius=place.put(self.radius[which, :]) if is_run else place.gather(self.radius, which)
+        )
+
+    def with_self(self) -> Want:
+        """For fitted rows as queries, each of which is then left out."""
+        return self if self.k is None else self._replace(k=self.k + 1, as_set=False)
+
+    def at_most(self, count: int) -> Want:
+        return self if self.k is None or self.k <= count else self._replace(k=count, as_set=False)
 
     def check_width(self, count: int, width: int, memory: int) -> None:
         """Only a radius can find more neighbours than the batch was sized for."""
-        if self.k is None and count > 1 and count * width * ENTRY_BYTES > memory:
+        if self.k is None and count > 1 and count * width * VOTED_ENTRY_BYTES > memory:
             raise TooWideError
 
 

@@ -6,6 +6,7 @@ Everything on a worker has a recipe in the task graph, so Dask can rebuild it if
 from __future__ import annotations
 
 import functools
+import itertools
 import uuid
 import warnings
 import weakref
@@ -16,15 +17,25 @@ import dask
 import dask.array
 import numpy as np
 
+from ..core.inputs import as_matrix, check_shape
 from ..core.metrics import Metric
-from ..core.selection import Neighbors, merged, renumbered, stacked, without_self
-from ..core.validation import as_matrix, check_shape
+from ..core.selection import (
+    Neighbors,
+    merged,
+    nobody,
+    padded,
+    renumbered,
+    split_and_merge,
+    stacked,
+    without_self,
+)
 from ..devices.boundary import Boundary
 from ..devices.origins import Origin
 from ..devices.places import HOST, Array, place_of, work_place
-from .batches import Ragged, Schedule, Searcher, flattened
 from .references import References
 from .request import Settings, Want
+from .room import NEIGHBOUR_BYTES, RadiusWatch
+from .searcher import Ragged, Searcher, flattened
 
 # Queries in a task, where they do not come in Dask chunks.
 TASK_QUERIES = 8192
@@ -42,20 +53,18 @@ def _row_blocks(array: Any) -> tuple[list[Any], list[int]]:
 class _Shard(References):
     def __sizeof__(self) -> int:
         """Tells Dask to bring tasks to a shard. A whole model says nothing, so it is copied."""
-        return self.count * self.width * 8
+        return sum(int(part.values.nbytes) for part in self.parts)
 
 
 def _fit_shard(block: Array, metric: Metric, device: Any, settings: Settings) -> References:
-    values, home = as_matrix(block, "X")
+    values, home = as_matrix(block, "X", metric.name)
     place = work_place(device, home.place)
     with settings.boundary(place, home.place):
         return _Shard.fit(values, metric, place, settings, "X", copy=True)
 
 
-class Shards(Searcher):
+class Shards:
     """One References for each chunk of a Dask array. Searching them goes through the task graph."""
-
-    is_sharded = True
 
     def __init__(self, array: Any, metric: Metric, device: Any, settings: Settings) -> None:
         if metric.name == "precomputed":
@@ -81,12 +90,6 @@ class Shards(Searcher):
             for shard, size in zip(self.shards, self.sizes, strict=True)
         )
         return dask.array.concatenate(list(blocks))
-
-    def schedule(self, queries: Any, want: Want, settings: Settings, row_bytes: int) -> Schedule:
-        raise TypeError("Sharded references are searched through answer_lazily.")
-
-    def check(self, block: Any) -> None:
-        """Each worker checks the queries that it is given."""
 
 
 def _values_like(shard: References, meta: Array) -> Array:
@@ -116,26 +119,35 @@ def _same(value: Any) -> Any:
 def _search_shard(
     shard: Searcher, block: Array, offset: int, want: Want, settings: Settings
 ) -> Neighbors:
-    queries, origin = as_matrix(block, "X", may_be_empty=True)
-    asked = want if want.k is None else Want(min(want.k, shard.count))
+    queries, origin = as_matrix(block, "X", shard.metric.name, may_be_empty=True)
+    asked = want._replace(
+        among=None if want.among is None else want.among[offset : offset + shard.count]
+    )
     batches: dict[int, Neighbors] = {}
     with settings.boundary(shard.place, origin.place):
-        shard.run(queries, asked, settings, lambda rows, found: batches.update({rows.start: found}))
-        distances, ids = stacked(shard.place, [batches[start] for start in sorted(batches)])
-        return Neighbors(
-            origin.place.put(distances), origin.place.put(renumbered(shard.place, ids, offset))
+        shard.run(
+            queries,
+            asked.at_most(shard.count),
+            settings,
+            lambda rows, found: batches.update({rows.start: found}),
         )
+        distances, ids = stacked(shard.place, [batches[start] for start in sorted(batches)])
+        return Neighbors(origin.give(distances), origin.give(renumbered(shard.place, ids, offset)))
 
 
-def _merge(*parts: Neighbors, want: Want, own: int | None) -> Neighbors:
-    """`own` is the row number of the first query, where the queries are the references."""
+def _merge(*parts: Neighbors, k: int | None) -> Neighbors:
     place = place_of(parts[0][0])
     with Boundary(place):
-        k = want.k if want.k is None or own is None else want.k + 1
-        found = merged(place, [Neighbors(*map(place.put, part)) for part in parts], k)
-        if own is None:
-            return found
-        return without_self(place, found, place.arange(own, own + found.indices.shape[0]), want.k)
+        return merged(place, [Neighbors(*map(place.put, part)) for part in parts], k)
+
+
+def _left_out(found: Neighbors, first: int, k: int | None) -> Neighbors:
+    """`first` is the row number of the first query, where the queries are the references."""
+    place = place_of(found[0])
+    with Boundary(place):
+        return without_self(
+            place, Neighbors(*found), place.arange(first, first + found[0].shape[0]), k
+        )
 
 
 def _answer_whole(
@@ -146,7 +158,7 @@ def _answer_whole(
     settings: Settings,
     reduce: Callable[..., Any],
 ) -> list[Array]:
-    queries, origin = as_matrix(block, "X", may_be_empty=True)
+    queries, origin = as_matrix(block, "X", searcher.metric.name, may_be_empty=True)
     with settings.boundary(searcher.place, origin.place):
         reducer = functools.partial(reduce, targets)
         return list(
@@ -154,12 +166,12 @@ def _answer_whole(
         )
 
 
-def _reduced(reduce: Callable[..., Any], targets: Any, found: Neighbors) -> Any:
-    with Boundary(place_of(found[0])):
-        return reduce(targets, found)
+def _reduced(reduce: Callable[..., Any], k: int | None, targets: Any, found: Neighbors) -> Any:
+    with Boundary(place := place_of(found[0])):
+        return reduce(targets, padded(place, Neighbors(*found), k or 1))
 
 
-def _blocks(searcher: Searcher, queries: Any) -> tuple[list[Any], list[int], Array]:
+def _blocks(searcher: Searcher | Shards, queries: Any) -> tuple[list[Any], list[int], Array]:
     array = searcher.values if queries is None else queries
     if not isinstance(array, dask.array.Array):
         array = dask.array.from_array(array, chunks=(TASK_QUERIES, -1), name=False, asarray=False)
@@ -167,7 +179,7 @@ def _blocks(searcher: Searcher, queries: Any) -> tuple[list[Any], list[int], Arr
 
 
 def _neighbours(
-    searcher: Searcher,
+    searcher: Searcher | Shards,
     blocks: list[Any],
     sizes: list[int],
     own: bool,
@@ -179,29 +191,47 @@ def _neighbours(
         shards, offsets = searcher.shards, np.cumsum([0, *searcher.sizes[:-1]]).tolist()
     else:
         shards, offsets = [_on_workers(searcher)], [0]
-    asked = Want(want.k + 1) if own and want.k is not None else want
-    search = dask.delayed(functools.partial(_search_shard, want=asked, settings=settings))
-    merge = dask.delayed(functools.partial(_merge, want=want))
-    return [
-        merge(
-            # Not as a list: Dask would drop the futures in it, which keep the shards alive.
-            *(search(shard, block, offset) for shard, offset in zip(shards, offsets, strict=True)),
-            own=start if own else None,
+    asked = want.with_self() if own else want
+    merge = dask.delayed(functools.partial(_merge, k=asked.k))
+
+    def answer(block: Any, rows: slice) -> Any:
+        search = dask.delayed(
+            functools.partial(_search_shard, want=asked.of(HOST, rows), settings=settings)
         )
-        for block, start in zip(blocks, np.cumsum([0, *sizes[:-1]]).tolist(), strict=True)
-    ]
+        # Not as a list: Dask would drop the futures in it, which keep the shards alive.
+        found = split_and_merge(
+            lambda it: search(it[0], block, it[1]),
+            list(zip(shards, offsets, strict=True)),
+            lambda parts: merge(*parts),
+            map,
+        )
+        return dask.delayed(_left_out)(found, rows.start, want.k) if own else found
+
+    return list(map(answer, blocks, _runs(sizes)))
+
+
+def _runs(sizes: list[int]) -> list[slice]:
+    return list(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(sizes)])))
 
 
 def answer_lazily(
-    searcher: Searcher, targets: Any, queries: Any, origin: Origin, want: Want, settings: Settings,
+    searcher: Searcher | Shards,
+    targets: Any,
+    queries: Any,
+    origin: Origin,
+    want: Want,
+    settings: Settings,
     reduce: Callable[..., Any],
-) -> list[Any]:  # fmt: skip
+) -> list[Any]:
     """Like Searcher.collect. The results are Dask arrays, unless the queries are ordinary ones."""
     blocks, sizes, meta = _blocks(searcher, queries)
     origin.place.wait()  # Dask's threads have streams of their own
-    if searcher.is_sharded:
+    if isinstance(searcher, Shards):
         found = _neighbours(searcher, blocks, sizes, queries is None, want, settings)
-        handle, task = _on_workers(targets), dask.delayed(functools.partial(_reduced, reduce))
+        handle, task = (
+            _on_workers(targets),
+            dask.delayed(functools.partial(_reduced, reduce, want.k)),
+        )
         answers = [task(handle, neighbours) for neighbours in found]
     else:
         task = dask.delayed(
@@ -210,9 +240,8 @@ def answer_lazily(
         handles = _on_workers(searcher), _on_workers(targets)
         answers = [task(*handles, block) for block in blocks]
 
-    place, shape = place_of(meta), (0, want.k or 1)
-    with Boundary(place):
-        empties = reduce(targets, Neighbors(place.empty(shape), place.empty(shape, place.xp.int64)))
+    with Boundary(place := place_of(meta)):
+        empties = reduce(targets, nobody(place, 0, want.k or 1))
     results = [
         dask.array.concatenate(
             [
@@ -232,9 +261,24 @@ def _flat_on_host(found: Neighbors) -> Ragged:
     return flattened(HOST, Neighbors(*map(HOST.put, found)), HOST)
 
 
-def gather_within(searcher: Searcher, queries: Any, want: Want, settings: Settings) -> Ragged:
+def gather_within(
+    searcher: Searcher | Shards, queries: Any, want: Want, settings: Settings
+) -> Ragged:
     """Neighbours within a radius, computed now: their number, and so their shape, is unknown."""
-    blocks, sizes, _ = _blocks(searcher, queries)
-    found = _neighbours(searcher, blocks, sizes, queries is None, want, settings)
-    pieces = dask.compute(*map(dask.delayed(_flat_on_host), found))
-    return Ragged(*map(np.concatenate, zip(*pieces, strict=True)))
+
+    def gather(queries: Any, want: Want) -> Ragged:
+        blocks, sizes, _ = _blocks(searcher, queries)
+        found = _neighbours(searcher, blocks, sizes, queries is None, want, settings)
+        pieces = dask.compute(*map(dask.delayed(_flat_on_host), found))
+        return Ragged(*map(np.concatenate, zip(*pieces, strict=True)))
+
+    asking = searcher.values if queries is None else queries
+    if asking.shape[0] * searcher.count * NEIGHBOUR_BYTES > HOST.room():
+        watch = RadiusWatch(
+            HOST,
+            asking.shape[0],
+            want,
+            lambda at: len(gather(asking[at], want.of(HOST, at)).indices),
+        )
+        watch.sample()
+    return gather(queries, want)

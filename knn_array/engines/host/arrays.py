@@ -1,12 +1,20 @@
-"""NumPy's faster forms of the primitives of a Place."""
+"""NumPy's faster forms of the primitives that read, add up and number arrays."""
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
+from ...core import distances, duplicates, labels, validation
 from ...devices.blas import matmul
 from ...devices.places import Array, Place
 from ...devices.primitives import override, standard
+
+# An odd number, whose product carries every bit of a hash into the high ones.
+MIXER = 0x5851F42D4C957F2D
+# With fewer values, or shorter rows, calling BLAS costs more than the pass that it saves.
+BLAS_VALUES, BLAS_WIDTH = 1 << 14, 48
 
 
 @override("numpy", Place.gather)
@@ -35,3 +43,53 @@ def squares(place: Place, points: Array) -> Array:
 @override("numpy", Place.product)
 def product(place: Place, left: Array, right: Array) -> Array:
     return matmul(left, right)
+
+
+@override("numpy", distances.left_to_right)
+def left_to_right(place: Place, terms: Array) -> Array:
+    if terms.shape[-1] > 12 or terms.size < 256:
+        return np.add.accumulate(terms, axis=-1)[..., -1].copy()
+    return standard(distances.left_to_right)(place, terms)
+
+
+@override("numpy", labels.numbered)
+def numbered(place: Place, given: Array) -> tuple[Array, Array]:
+    """Small integers are counted, not sorted."""
+    whole = given.dtype.kind in "iu" and given.size
+    if not (whole and 0 <= np.bitwise_or.reduce(given) <= 2 * given.size):
+        return standard(labels.numbered)(place, given)
+    small = given.astype(np.int64, copy=False)
+    seen = np.bincount(small[:: 1 + small.size // 1024], minlength=small.max() + 1) > 0
+    seen = seen if seen.all() else np.bincount(small) > 0
+    values = np.flatnonzero(seen).astype(given.dtype.newbyteorder("="))
+    return values, small.copy() if seen.all() else (np.cumsum(seen) - 1).take(small)
+
+
+@override("numpy", duplicates.by_hash)
+def by_hash(place: Place, hashes: Array) -> tuple[Array, Array]:
+    """NumPy sorts integers many times as fast as it finds an order."""
+    bits = len(hashes).bit_length()
+    keys = (hashes + 0.0).view(np.int64) * MIXER & -1 << bits | np.arange(len(hashes))
+    keys.sort()
+    return keys & (1 << bits) - 1, keys >> bits
+
+
+@override("numpy", duplicates.unsorted)
+def unsorted(place: Place, values: Array, order: Array) -> Array:
+    result = np.empty_like(values)
+    result[order] = values
+    return result
+
+
+@override("numpy", validation.is_within)
+def is_within(place: Place, values: Array, limit: float) -> bool:
+    if values.dtype.kind != "f" and limit > 2.0**64:
+        return True
+    if values.dtype.itemsize == 2:  # NumPy compares float16 one value at a time
+        values = values.astype(np.float32)
+    in_line = values.dtype in (np.float32, np.float64) and values.strides[-1:] == (values.itemsize,)
+    if in_line and values.size >= BLAS_VALUES and values.shape[-1] >= BLAS_WIDTH:
+        with np.errstate(all="ignore"):  # one pass, which clears ordinary rows
+            if math.sqrt(np.vecdot(values, values).max()) < limit / 2:
+                return True
+    return bool(float(values.max()) <= limit and -float(values.min()) <= limit)

@@ -1,0 +1,177 @@
+"""Turn what users pass into arrays, or say what is wrong with it and what to do."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from ..devices.origins import Origin, unwrap
+from ..devices.places import HOST, Array, Place, is_array, is_from, place_of
+from .validation import check_values
+
+# Above this, float64 does not hold every integer.
+EXACT_INTEGERS = 2**53
+
+
+def as_numbers(value: Any, name: str) -> tuple[Array, Origin]:
+    """A real array of any shape. Arrays are viewed, not copied, and keep their dtype."""
+    array, origin = unwrap(value)
+    if is_array(array) and not isinstance(array, np.ndarray | np.generic):
+        if origin.place.xp.isdtype(array.dtype, "complex floating"):
+            raise ValueError(_complex(name))
+        return array, origin
+    if type(array) is not np.ndarray:
+        array = _from_container(array, name)
+    kind = array.dtype.kind
+    if kind == "c":
+        raise ValueError(_complex(name))
+    if kind in "biuf":
+        return array, origin
+    columns = column_names(value)
+    if columns is None or array.ndim != 2:
+        return _from_objects(array, name), origin
+    parts = (_from_objects(array[:, j], f"Column {c!r} of {name}") for j, c in enumerate(columns))
+    return np.stack(list(parts), axis=1) if columns else np.empty(array.shape), origin
+
+
+def _complex(name: str) -> str:
+    return f"Complex data not supported in {name}; pass real and imaginary parts as columns."
+
+
+def _not_numbers(name: str, found: str) -> str:
+    return f"{name} holds {found}, but must be numeric; encode or drop those columns."
+
+
+def is_sparse(value: object) -> bool:
+    return hasattr(value, "tocsr") and hasattr(value, "nnz")
+
+
+def _from_container(value: Any, name: str) -> Array:
+    if is_sparse(value):
+        raise TypeError(f"{name} is sparse, and sparse input is not supported; call .toarray().")
+    if hasattr(value, "kneighbors") or hasattr(value, "query_radius"):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass the rows that it was built on.")
+    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked values; fill them or drop those rows.")
+    if is_from(value, "pandas", "DataFrame"):
+        for column, dtype in value.dtypes.items():
+            if dtype.kind in "mM":
+                raise ValueError(_not_numbers(name, f"times in column {column!r}"))
+        if value.dtypes.nunique() > 1 and all(dtype.kind in "biuf" for dtype in value.dtypes):
+            return value.to_numpy(dtype=np.float64, na_value=np.nan)
+    if is_from(value, "polars", "DataFrame"):
+        for column, dtype in value.schema.items():
+            if dtype.is_temporal():
+                raise ValueError(_not_numbers(name, f"times in column {column!r}"))
+            if not dtype.is_numeric() and str(dtype) in ("String", "Categorical"):
+                raise ValueError(_not_numbers(f"Column {column!r} of {name}", "text"))
+    if isinstance(value, list | tuple) and value and is_array(unwrap(value[0])[0]):
+        value = [HOST.put(as_numbers(row, name)[0]) for row in value]
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} differ in length; make them equal.") from error
+
+
+def is_missing(item: object) -> bool:
+    if item is None or type(item).__name__ in ("NAType", "NaTType"):
+        return True
+    return isinstance(item, float | np.floating) and math.isnan(item)
+
+
+def _from_objects(array: Array, name: str) -> Array:
+    if array.dtype.kind != "O":
+        found = "text" if array.dtype.kind in "UST" else f"{array.dtype} values"
+        raise ValueError(_not_numbers(name, found))
+    kinds = set(map(type, array.flat))
+    if any(issubclass(kind, str | bytes) for kind in kinds):
+        raise ValueError(_not_numbers(name, "text"))
+    if any(issubclass(kind, complex | np.complexfloating) for kind in kinds):
+        raise ValueError(_complex(name))
+    if not all(issubclass(kind, numbers.Real) for kind in kinds):
+        array = np.where(np.vectorize(is_missing, otypes=[bool])(array), np.nan, array)
+    try:
+        return array.astype(np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(f"{_not_numbers(name, 'other objects')} ({error})") from error
+
+
+def as_matrix(
+    value: Any, name: str, metric: Any = "nan_euclidean", *, may_be_empty: bool = False
+) -> tuple[Array, Origin]:
+    array, origin = as_rows(value, name, metric)
+    check_shape(array.shape, name, may_be_empty=may_be_empty)
+    return array, origin
+
+
+def as_rows(value: Any, name: str, metric: Any) -> tuple[Array, Origin]:
+    """Like `as_numbers`, with the checks that need the container which the rows came in."""
+    array, origin = as_numbers(value, name)
+    if metric in ("hamming", "matching"):
+        _refuse_rounded_codes(value, array, name)
+    if type(value) is not np.ndarray and (columns := column_names(value)) and array.size:
+        allows_nan = metric == "nan_euclidean" or callable(metric)
+        with np.errstate(all="ignore"):
+            suspects = np.flatnonzero(~np.isfinite(array.sum(axis=0)))
+        for j in suspects:
+            check_values(array[:, j], f"Column {columns[j]!r} of {name}", math.inf, allows_nan)
+    return array, origin
+
+
+def _refuse_rounded_codes(value: Any, array: Array, name: str) -> None:
+    """Rounding hardly moves another distance, but here it would make unequal codes equal."""
+    place, given = place_of(array), unwrap(value)[0]
+    floats = is_array(given) and given.dtype in (place.xp.float32, place.xp.float64)
+    if floats or not array.size or getattr(array.dtype, "itemsize", 8) < 8:
+        return
+    with place.active():
+        if place.xp.isdtype(array.dtype, "bool"):
+            return
+        peak = max(abs(float(place.xp.min(array))), abs(float(place.xp.max(array))))
+    if EXACT_INTEGERS <= peak < math.inf:
+        raise ValueError(
+            f"{name} holds codes of 2**53 or more, which float64 cannot tell apart; number them "
+            "with np.unique(..., return_inverse=True), or to compare bits use np.unpackbits."
+        )
+
+
+def check_shape(shape: tuple[int, ...], name: str, *, may_be_empty: bool = False) -> None:
+    if len(shape) != 2:
+        raise ValueError(
+            f"{name} must be 2-D, rows by features, but has shape {shape}. Reshape your data: "
+            "reshape(-1, 1) for one feature, reshape(1, -1) for one row, "
+            "reshape(len(data), -1) for images."
+        )
+    if shape[1] == 0 or (shape[0] == 0 and not may_be_empty):
+        what = "feature(s)" if shape[1] == 0 else "sample(s)"
+        raise ValueError(f"{name} has 0 {what} (shape={shape}) while a minimum of 1 is required.")
+
+
+def as_weights(value: Any, name: str, place: Place = HOST) -> Array:
+    """Finite, non-negative float64 weights, on `place`."""
+    weights = place.widen(place.put(as_numbers(value, name)[0]))
+    check_values(weights, name, 1e290)
+    if place.xp.any(weights < 0):
+        raise ValueError(f"{name} has negative values; weights must be 0 or more.")
+    return weights
+
+
+def column_names(value: Any) -> list[Any] | None:
+    columns = None if type(value) is np.ndarray else getattr(value, "columns", None)
+    return None if columns is None else list(columns)
+
+
+def check_same_columns(expected: list[Any] | None, queries: Any) -> None:
+    given = column_names(queries)
+    if given is None and is_from(queries, "pandas", "Series"):
+        given = list(queries.index)
+    if expected is None or given is None or expected == given:
+        return
+    if set(given) == set(expected) or all(isinstance(name, str) for name in (*given, *expected)):
+        raise ValueError(
+            f"The queries have columns {given}, but the references have {expected}; "
+            "select the same columns in the same order."
+        )

@@ -1,0 +1,92 @@
+"""Pairs of rows so close that the terms of their distance underflow.
+
+They are measured again with their gaps enlarged. Where the distance itself is too small for
+float64, they are refused.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+from ..devices.places import Array, Place
+from ..devices.threads import spans
+from .distances import PortableArithmetic
+from .folds import fold_named
+from .metrics import Metric
+from .rows import Rows
+
+SMALLEST = sys.float_info.min
+# No narrower dtype holds a value other than 0 below this.
+SMALLEST_NARROW = 2.0**-149
+
+
+class Underflow:
+    def __init__(self, metric: Metric, place: Place) -> None:
+        assert metric.fold is not None
+        self.metric, self.place = metric, place
+        self.power = metric.norm or (2.0 if metric.name == "nan_euclidean" else 1.0)
+        self.applies = 1 < self.power < float("inf") and not (
+            metric.normalise or metric.lift == "binary"
+        )
+        self.fold = fold_named(metric.fold.name.removeprefix("weighted_"))
+        self.has_root = metric.name not in ("sqeuclidean", "inner_product")
+        self.least = SMALLEST ** (1 / self.power if self.has_root else 1)
+        weights = metric.weights
+        self.factors = None if weights is None else weights ** (1 / self.power)
+        lightest = (
+            1.0 if self.factors is None else float(self.factors[self.factors > 0].min(initial=1.0))
+        )
+        self.gap = SMALLEST ** (1 / self.power) / lightest  # the largest whose term may underflow
+
+    def _is_possible(self, queries: Rows, references: Rows, pairs: int) -> bool:
+        """It takes a value near 0 that is not 0. The rows are read only if that is the cheaper."""
+        xp, sides = self.place.xp, (queries, references)
+        wide = [r for r in sides if self.gap > SMALLEST_NARROW or r.values.dtype == xp.float64]
+        if sum(len(rows) * rows.width for rows in wide) > pairs:
+            return True
+        sizes = (xp.abs(rows.read()) for rows in wide)
+        return any(xp.any((size > 0.0) & (size < 2.0**53 * self.gap)) for size in sizes)
+
+    def mended(
+        self, distances: Array, queries: Rows, references: Rows, ids: Array | None,
+        outer: Callable[[Array], Array],
+    ) -> Array:  # fmt: skip
+        """`distances` are to the rows `ids`, or to all. `outer` is the metric's last step."""
+        place, xp = self.place, self.place.xp
+        if not (self.applies and self._is_possible(queries, references, distances.size)):
+            return distances
+        faint = (distances if self.has_root else xp.abs(distances)) < self.least
+        count = int(xp.count_nonzero(faint))
+        if not count or not self._is_possible(queries, references, count * queries.width):
+            return distances
+        owners, columns = xp.nonzero(faint)
+        chosen, values = columns if ids is None else ids[faint], []
+        for part in spans(count, place.block_elements() // queries.width):
+            a, b = queries[owners[part]].read(), references[chosen[part]].read()
+            if self.has_root:
+                values.append(self._enlarged(a, b, outer))
+            else:
+                self._refuse(a, b)
+        if self.has_root:
+            distances[faint] = xp.concat(values)
+        return distances
+
+    def _enlarged(self, a: Array, b: Array, outer: Callable[[Array], Array]) -> Array:
+        place, xp = self.place, self.place.xp
+        gaps = a - b if self.factors is None else (a - b) * place.put(self.factors)
+        largest = xp.max(xp.where(xp.isnan(gaps), 0.0, xp.abs(gaps)), axis=1)
+        ratios = Rows(place, gaps / xp.where(largest > 0.0, largest, 1.0)[:, None])
+        origin = Rows(place, place.full((1, ratios.width), 0.0))
+        lengths = PortableArithmetic(place, self.fold).dense(origin, ratios)[0, :]
+        return largest * (lengths if self.metric.root is None else outer(lengths))
+
+    def _refuse(self, a: Array, b: Array) -> None:
+        xp = self.place.xp
+        a, b = (a, b) if self.metric.name == "inner_product" else (a - b, a - b)
+        first, second = (xp.max(xp.abs(rows), axis=1) for rows in (a, b))
+        if xp.any((first > 0.0) & (second > 0.0) & (first * second < SMALLEST)):
+            raise ValueError(
+                f"Some {self.metric.name} distances are below 1e-308, where float64 cannot rank "
+                "them; rescale the data."
+            )

@@ -1,0 +1,68 @@
+"""CuPy, with Triton's kernels. After one of them fails on a device, none is used there."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from ...core.distances import Arithmetic
+from ...core.folds import Fold
+from ...devices.places import Array, Place
+from ..engine import Engine, Machine
+from ..trust import KernelError
+
+if TYPE_CHECKING:
+    from .launches import Launch
+
+OLDEST_CAPABILITY = 80
+OLDEST_TRITON = 3, 3
+
+
+def _triton_problem() -> str | None:
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    old = tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON
+    return f"Triton {triton.__version__} is too old" if old else None
+
+
+class CudaEngine(Engine):
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        capability = int(place.device.compute_capability)
+        if capability < OLDEST_CAPABILITY:
+            self.untuned = f"the GPU's compute capability is {capability / 10}, below 8.0"
+        elif problem := _triton_problem():
+            remedy = 'pip install "triton>=3.3", or PyTorch 2.7 or later, which brings it'
+            # Elsewhere there is no Triton to install.
+            self.withdraw(KernelError(f"{problem}; {remedy}"), warn=sys.platform == "linux")
+        else:
+            from .runtime import CupyRuntime
+
+            self.untuned, self.runtime = None, CupyRuntime(capability)
+
+    def machine(self) -> Machine:
+        return super().machine()._replace(family="cuda")
+
+    def arithmetic(self, place: Place, fold: Fold, weights: Array | None) -> Arithmetic:
+        if self.untuned is None:
+            from .arithmetic import KINDS, DeviceArithmetic
+
+            if fold.name.removeprefix("weighted_") in KINDS:
+                return DeviceArithmetic(self, fold, weights)
+        return super().arithmetic(place, fold, weights)
+
+    def launch(self, launch: Launch) -> None:
+        try:
+            self.runtime.launch(launch)
+        except MemoryError:
+            raise
+        except Exception as error:
+            name = launch.program.__name__
+            raise KernelError(f"{name} failed to compile or launch: {error}") from error
+
+    def withdraw(self, error: KernelError, warn: bool) -> None:
+        self.place.wait()  # after a fault nothing can run, and this raises
+        self.untuned = str(error)
+        super().withdraw(error, warn)

@@ -1,0 +1,93 @@
+"""A kernel launch as plain data, and its compilation. Compiling needs no GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from ...devices.places import Array
+from ...devices.threads import Lock
+
+_LOCK = Lock()
+
+
+class Buffer(NamedTuple):
+    """An array, and the Triton type of its elements."""
+
+    array: Array
+    element: str
+    aligned: bool = False  # a whole allocation, so that it can be read 16 bytes at a time
+
+
+class Launch(NamedTuple):
+    program: Any
+    programs: int
+    arguments: tuple[Buffer | int, ...]
+    constants: dict[str, Any]
+    warps: int = 4
+    fused: bool = True  # whether a multiplication and an addition may round once
+
+    @property
+    def variant(self) -> tuple[Any, ...]:
+        """Launches with equal variants share one compiled kernel."""
+        kinds = tuple(x[1:] if isinstance(x, Buffer) else None for x in self.arguments)
+        return self.program.__name__, kinds, tuple(self.constants.items()), self.warps, self.fused
+
+
+def element_of(dtype: Any) -> str:
+    """The Triton name of a dtype."""
+    return {"f": "fp", "i": "i", "u": "u", "b": "u"}[dtype.kind] + str(8 * dtype.itemsize)
+
+
+class Binary(NamedTuple):
+    kernel: Any
+    spare: int  # pointers that Triton appends, to scratch memory that none of these kernels uses
+
+
+def compiled(launch: Launch, capability: int, driver: int) -> Binary:
+    """`driver` is the newest major version of CUDA that the driver can load."""
+    signature, attributes = {}, {}
+    for position, argument in enumerate(launch.arguments):
+        name = launch.program.arg_names[position]
+        signature[name] = f"*{argument.element}" if isinstance(argument, Buffer) else "i64"
+        if isinstance(argument, Buffer) and argument.aligned:
+            attributes[(position,)] = [["tt.divisibility", 16]]
+    signature |= dict.fromkeys(launch.constants, "constexpr")
+    with _LOCK, _assembler_for(driver):
+        kernel = triton.compile(
+            ASTSource(launch.program, signature, launch.constants, attributes),
+            target=GPUTarget("cuda", capability, 32),
+            options={"num_warps": launch.warps, "enable_fp_fusion": launch.fused},
+        )
+    return Binary(kernel, _spare_parameters(kernel, len(launch.arguments)))
+
+
+@contextlib.contextmanager
+def _assembler_for(driver: int) -> Iterator[None]:
+    """Triton may choose its CUDA 13 assembler, whose code a CUDA 12 driver refuses."""
+    knobs: Any = getattr(getattr(triton, "knobs", None), "nvidia", None)
+    newest = getattr(knobs, "ptxas_blackwell", None)
+    if newest is None or int(newest.version.partition(".")[0]) <= driver:
+        yield
+        return
+    with knobs.scope():
+        knobs.ptxas_blackwell = knobs.ptxas.path
+        yield
+
+
+def _spare_parameters(kernel: Any, passed: int) -> int:
+    """A launch with the wrong parameters would corrupt memory, not fail."""
+    scratch = [size for name, size in kernel.metadata._asdict().items() if "scratch_size" in name]
+    if any(scratch):
+        raise RuntimeError(f"{kernel.name} wants scratch memory")
+    entry = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    sizes = re.findall(r"\.param\s+\.[a-z](\d+)", entry)
+    if sizes != ["64"] * (passed + len(scratch)):
+        raise RuntimeError(f"{kernel.name} takes parameters of {sizes} bits, not {passed} of 64")
+    return len(scratch)

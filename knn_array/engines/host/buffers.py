@@ -1,0 +1,53 @@
+"""Arrays as the kernels take them, and their results as rectangles."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+
+from ...core.rows import Rows
+from ...devices.places import Array
+from .kernel import kernel_at
+from .kernels.layout import Results, Source
+
+RECTANGLE = kernel_at("engines.host.kernels.results:rectangle_kernel")
+_NATIVE = {np.dtype(name) for name in ("float32", "float64", "uint8", "bool")}
+_UNSCALED = np.empty((0, 2))
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
+    """An empty array that starts on a cache line, so that no vector load straddles two."""
+    raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % 64
+    return np.ndarray(shape, dtype, raw, start)
+
+
+def is_native(rows: Rows) -> bool:
+    values = rows.values
+    return values.dtype in _NATIVE and values.strides[1] == values.itemsize
+
+
+def source_of(rows: Rows) -> Source:
+    """Rows of another dtype or layout are converted, so pass a block."""
+    values = rows.values
+    if not is_native(rows):
+        values = np.array(values, np.float32 if values.itemsize < 4 else np.float64, order="C")
+    scaling = _UNSCALED if rows.scaling is None else np.ascontiguousarray(rows.scaling)
+    return Source(values.view(np.uint8), values.itemsize, scaling)
+
+
+def empty_results(count: int, room: int, sides: int) -> Results:
+    """With 0 `sides` for ids alone, 1 for floors too, and 2 for floors and ceilings."""
+    ids, bounds = np.empty(count * room, np.int32), np.empty((sides, count * room), np.float32)
+    return Results(np.empty((count, 2), np.int64), ids, bounds)
+
+
+def as_rectangles(results: Results) -> tuple[Array, Array]:
+    """The ids, and each side of the bounds, with a row for each query."""
+    ids = np.empty((len(results.spans), max(1, results.spans[:, 1].max())), np.int64)
+    out = np.empty((len(results.bounds), *ids.shape), np.float32)
+    RECTANGLE(results, ids, out)
+    return ids, out

@@ -1,0 +1,60 @@
+"""Which instructions this CPU has. Numba's variables can name another CPU in its place."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from numpy._core._multiarray_umath import __cpu_features__
+
+# From NumPy's names to LLVM's. On Arm, LLVM does not list the dot product itself.
+_NAMES = {
+    "AVX2": "+avx2",
+    "FMA3": "+fma",
+    "AVX512BW": "+avx512bw",
+    "AVX512VNNI": "+avx512vnni",
+    "AVX512VPOPCNTDQ": "+avx512vpopcntdq",
+    "ASIMDDP": "+dotprod",
+}
+FAMILIES = {
+    "avx512": {"+avx512vnni", "+avx512bw"},
+    "avxvnni": {"+avxvnni", "+avx2", "+fma"},
+    "avx2": {"+avx2", "+fma"},
+    "arm": {"+dotprod"},
+}
+
+
+def _named_features() -> str | None:
+    generic = os.environ.get("NUMBA_CPU_NAME", "").lower() == "generic"
+    return os.environ.get("NUMBA_CPU_FEATURES", "" if generic else None)
+
+
+def _found() -> list[str]:
+    return [feature for name, feature in _NAMES.items() if __cpu_features__.get(name)]
+
+
+def families(features: str) -> list[str]:
+    """Best first."""
+    return [name for name, needs in FAMILIES.items() if needs <= set(features.split(","))]
+
+
+@functools.cache
+def family() -> str:
+    """The best that can be told without importing a compiler."""
+    named = _named_features()
+    return next(iter(families(",".join(_found()) if named is None else named)), "standard")
+
+
+@functools.cache
+def target() -> tuple[str, str]:
+    """The CPU name and features that kernels are compiled for."""
+    import llvmlite.binding as llvm
+
+    features = _named_features()
+    if features is None:
+        try:
+            listed = llvm.get_host_cpu_features().flatten().split(",")
+        except RuntimeError:  # LLVM lists none on some systems
+            listed = []
+        features = ",".join(dict.fromkeys(filter(None, listed + _found())))
+    return os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name(), features

@@ -1,0 +1,121 @@
+"""NumPy, with kernels that are loaded or compiled only once they would repay the wait."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ...core.distances import Arithmetic
+from ...core.folds import Fold
+from ...devices.places import Array, Place
+from ...devices.threads import Lock, thread_count, uninterrupted
+from ..engine import Engine, Machine, Needs
+from ..trust import KernelError
+from . import cache
+from .arithmetic import CompiledArithmetic, exact_kernel
+from .cpu import family
+
+if TYPE_CHECKING:
+    from .compiler import Compile
+
+# Seconds to import the loader, and to load one kernel with it.
+IMPORT_SECONDS, LOAD_SECONDS = 0.06, 0.002
+# A call waits for a compile only if that saves this many seconds for each kernel.
+WORTH_WAITING = 1.5
+# Once calls have lost this many seconds in all, the kernels are compiled in the background.
+WORTH_COMPILING = 0.1
+
+
+class HostEngine(Engine):
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        self.untuned = None
+        self.lost: dict[Needs, float] = {}  # seconds that they would have saved so far
+        self.compiles: list[Compile] = []
+        self.lock = Lock()
+
+    def machine(self) -> Machine:
+        return Machine(True, family(), thread_count(), None, self._would_obtain)
+
+    def exact_needs(self, folds: Sequence[Fold]) -> Needs:
+        return tuple(exact_kernel(fold.name) for fold in folds if fold.compilable)
+
+    def arithmetic(self, place: Place, fold: Fold, weights: Array | None) -> Arithmetic:
+        if fold.compilable and exact_kernel(fold.name).entry is not None:
+            return CompiledArithmetic(place, fold, weights)
+        return super().arithmetic(place, fold, weights)
+
+    def _loading_seconds(self, missing: Needs) -> float:
+        return LOAD_SECONDS * len(missing) + IMPORT_SECONDS * (
+            "llvmlite.binding" not in sys.modules
+        )
+
+    def _would_obtain(self, needs: Needs, saving: float) -> bool:
+        missing = tuple(kernel for kernel in needs if kernel.entry is None)
+        if not missing:
+            return True
+        if saving + self.lost.get(needs, 0.0) < self._loading_seconds(missing):
+            return False
+        if any(kernel in self.trust.withdrawn for kernel in missing):
+            return False
+        absent = uninterrupted(lambda: sum(cache.read(kernel.name) is None for kernel in missing))
+        return not absent or saving >= WORTH_WAITING * absent
+
+    def _load(self, needs: Needs) -> Needs:
+        """Returns those that are not in the cache."""
+        if all(kernel.entry is not None for kernel in needs):
+            return ()
+        self.changes += 1
+        return tuple(uninterrupted(lambda: [kernel for kernel in needs if not kernel.load()]))
+
+    def _start(self, needs: Needs, urgent: bool) -> Compile:
+        def start() -> Compile:
+            from .compiler import Compile
+
+            return Compile(needs, urgent)
+
+        try:
+            return uninterrupted(start)
+        except OSError as error:
+            missing = next(kernel for kernel in needs if kernel.entry is None)
+            raise KernelError(f"the compiler cannot start ({error})", missing) from error
+
+    def _finish(self, compile: Compile) -> None:
+        with compile.log:
+            if missing := self._load(tuple(compile.kernels)):
+                raise KernelError(f"a kernel failed to compile ({compile.complaint()})", missing[0])
+
+    def obtain(self, needs: Needs) -> None:
+        if self._load(needs):
+            compile = self._start(needs, urgent=True)
+            compile.process.wait()
+            self._finish(compile)
+
+    def wish_for(self, needs: Needs, saving: float) -> None:
+        self.lost[needs] = lost = self.lost.get(needs, 0.0) + saving
+        if lost - saving < self._loading_seconds(needs) <= lost:
+            self.changes += 1
+        if lost < WORTH_COMPILING or self.compiles or self.trust.withdrawn.keys() & needs:
+            return
+        try:
+            if self._load(needs):
+                self.compiles.append(self._start(needs, urgent=False))
+        except KernelError as error:
+            self.withdraw(error, warn=True)
+
+    def refresh(self) -> None:
+        for compile in list(self.compiles):
+            inherited = compile.owner != os.getpid()
+            if not inherited and compile.process.poll() is None:
+                continue
+            with self.lock:
+                if compile not in self.compiles:
+                    continue
+                self.compiles.remove(compile)
+            try:
+                if not inherited:
+                    self._finish(compile)
+            except KernelError as error:
+                self.withdraw(error, warn=True)

@@ -1,0 +1,74 @@
+"""A CPU kernel by name. Another process compiles it, and this one only loads the code."""
+
+from __future__ import annotations
+
+import ctypes
+import pkgutil
+import re
+from collections.abc import Callable
+from typing import Any
+
+from ..trust import KernelError
+from . import cache
+
+# A file that starts with this holds the reason why its kernel cannot be trusted.
+REFUSED = b"refused: "
+
+
+class Kernel:
+    """`source` names the function that makes a variant, and `trial` one that tests it.
+
+    Both are as "module:function", within knn_array. The trial may run the kernels that are
+    listed before this one among a route's needs.
+    """
+
+    def __init__(self, source: str, variant: str, trial: str) -> None:
+        self.source, self.variant, self.trial = source, variant, trial
+        self.name = re.sub(r"\W", "_", f"{source.rpartition(':')[2]} {variant}".strip())
+        self.entry: Callable[[tuple[Any, ...]], int] | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *arguments: Any) -> int:
+        assert self.entry is not None, f"{self} is not among the needs of its route"
+        return self.entry(arguments)
+
+    def compiled(self) -> bytes:
+        """This imports Numba, and takes seconds."""
+        from .kernels.objects import object_code
+
+        return object_code(*pkgutil.resolve_name(f"knn_array.{self.source}")(self.variant))
+
+    def passes_trial(self) -> bool:
+        return not self.trial or pkgutil.resolve_name(f"knn_array.{self.trial}")(self.variant)
+
+    def install(self, code: bytes) -> None:
+        import llvmlite.binding as llvm
+
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+        self.loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        self.loader.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self.loader.finalize_object()
+        address = self.loader.get_function_address("entry")
+        self.loader.detach()  # the code stays until the process ends: any thread may be in it
+        self.entry = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(address)
+
+    def load(self) -> bool:
+        """From the cache, if it is there."""
+        if self.entry is None and (stored := cache.read(self.name)) is not None:
+            if stored.startswith(REFUSED):
+                raise KernelError(stored.removeprefix(REFUSED).decode(), self)
+            self.install(stored)
+        return self.entry is not None
+
+
+_KERNELS: dict[tuple[str, str], Kernel] = {}
+
+
+def kernel_at(source: str, variant: str = "", trial: str = "") -> Kernel:
+    if (source, variant) not in _KERNELS:
+        _KERNELS.setdefault((source, variant), Kernel(source, variant, trial))
+    return _KERNELS[source, variant]

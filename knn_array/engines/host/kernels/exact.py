@@ -1,0 +1,131 @@
+"""The contract's distance, vectorised across pairs so that each sum still runs left to right."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from ....core.folds import fold_named
+from ....core.selection import ABSENT
+from ....devices.places import Array
+from .layout import LANES, Source
+from .signatures import kernel, reads, writes
+from .sources import SHORT_ROW, SOURCE, each_feature, rows_ahead, run_of
+from .vectors import F64, I8, I64, Memory, Value, Variable, Vectors, traced
+
+TILE_ROWS = 4  # queries that share one read of the references, in the dense form
+
+
+class _Totals:
+    """The running totals of a fold, for one query against LANES references."""
+
+    def __init__(self, v: Vectors, name: str, query: Memory, weights: Memory) -> None:
+        self.v, self.fold, self.query, self.weights = v, fold_named(name), query, weights
+        zero = v.constant(0.0, F64, LANES)
+        self.totals = [Variable(zero) for _ in self.fold.terms(v, zero, zero, zero)]
+
+    def add(self, feature: Value, references: Value) -> None:
+        v, fold = self.v, self.fold
+        weight = self.weights.load(feature) if fold.weighted else None
+        terms = fold.terms(v, self.query.load(feature).spread(LANES), references, weight)
+        for total, term in zip(self.totals, terms, strict=True):
+            total.set(v.maximum(total.get(), term) if fold.largest else total.get() + term)
+
+    def finish(self, width: Value) -> Value:
+        result: Value = self.fold.finish(self.v, width.to(F64), *(t.get() for t in self.totals))
+        return result
+
+
+def _ids_at(v: Vectors, ids: Memory, query: Value, first: Value) -> Value:
+    count, columns = ids.shape
+    row = ids.at(v.minimum(query, count - 1) * columns)
+    return v.pack([row.load(v.minimum(first + lane, columns - 1)) for lane in range(LANES)])
+
+
+@traced()
+def _measure_ids(
+    v: Vectors, name: str, source: list[Any], weights: Memory, queries: Memory,
+    ids: Memory, out: Memory, query: Value, first: Value,
+) -> None:  # fmt: skip
+    """out[query, first:first + LANES], for those ids. With no ids, for those very rows."""
+    width, columns = queries.shape[1], out.shape[1]
+    chosen = Variable(run_of(v, first, columns))
+    upcoming = Variable(run_of(v, first + rows_ahead(v, source), columns))
+    with v.when(ids.shape[0] > 0):
+        chosen.set(_ids_at(v, ids, query, first))
+        following = v.minimum(first + LANES, columns - 1)
+        more = (first + LANES < columns) & (ids.load(query * columns + following) != ABSENT)
+        short = source[0].shape[1] <= SHORT_ROW
+        later = v.where(short, query + 2, v.where(more, query, query + 1))
+        upcoming.set(_ids_at(v, ids, later, v.where(short, first, v.where(more, following, 0))))
+    absent = chosen.get() == ABSENT
+    totals = _Totals(v, name, queries.at(query * width), weights)
+    with v.when(absent.mask() != 2**LANES - 1):
+        rows = (ids.get() & (ABSENT - 1) for ids in (chosen, upcoming))  # ABSENT reads row 0
+        each_feature(v, source, next(rows), next(rows), width, totals.add)
+    result = v.where(absent, np.inf, totals.finish(width))
+    _row(out, query).store_first(first, result, columns - first)
+
+
+def _row(out: Memory, row: Value) -> Memory:
+    return out.at(0, I8).at(row * out.stride, F64)
+
+
+@traced()
+def _fill_panel(
+    v: Vectors, source: list[Any], first: Value, width: Value, panels: Memory, start: Value
+) -> None:
+    rows, upcoming = (
+        run_of(v, row, source[0].shape[0]) for row in (first, first + rows_ahead(v, source))
+    )
+    each_feature(v, source, rows, upcoming, width, lambda j, x: panels.store(start + j * LANES, x))
+
+
+@traced(types.int64)
+def _measure_tiles(
+    v: Vectors, name: str, panels: Memory, weights: Memory, queries: Memory,
+    out: Memory, query: Value, block: Value, stop: Value,
+) -> Value:  # fmt: skip
+    """Measure some queries from `query` on against the panels. Returns how many."""
+    count, width = queries.shape
+    taken = v.where(count - query > 2, v.constant(TILE_ROWS, I64), 1)
+    for height in (1, TILE_ROWS):
+        with v.when(taken == height), v.loop(block, stop, LANES) as first:
+            rows = [v.minimum(query + row, count - 1) for row in range(height)]
+            tile = [_Totals(v, name, queries.at(row * width), weights) for row in rows]
+            with v.loop(0, width) as j:
+                references = panels.load((first - block) * width + j * LANES, LANES)
+                for totals in tile:
+                    totals.add(j, references)
+            for row, totals in zip(rows, tile, strict=True):
+                _row(out, row).store_first(first, totals.finish(width), out.shape[1] - first)
+    return taken
+
+
+@kernel(
+    SOURCE, reads(types.float64, 1), reads(types.float64, 2), reads(types.int64, 2),
+    writes(types.float64, 1), writes(types.float64, 2, "A"),
+)  # fmt: skip
+def exact_kernel(name: str) -> Any:
+    def exact(
+        source: Source, weights: Array, queries: Array,
+        ids: Array, panels: Array, out: Array,
+    ) -> None:  # fmt: skip
+        count, width = queries.shape
+        columns = out.shape[1]
+        if panels.size == 0:
+            for query in range(count):
+                for first in range(0, columns, LANES):
+                    _measure_ids(name, source, weights, queries, ids, out, query, first)
+            return
+        held = panels.size // width
+        for block in range(0, columns, held):
+            stop, query = min(block + held, columns), 0
+            for first in range(block, stop, LANES):
+                _fill_panel(source, first, width, panels, (first - block) * width)
+            while query < count:
+                query += _measure_tiles(name, panels, weights, queries, out, query, block, stop)
+
+    return exact

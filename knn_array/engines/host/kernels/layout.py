@@ -1,0 +1,32 @@
+"""The arguments that many kernels share."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+LANES = 8  # rows that are read side by side, and entries of a run that are written at once
+
+
+class Source(NamedTuple):
+    """Float32, float64 or uint8 rows, read in place."""
+
+    values: Any  # as bytes
+    itemsize: Any
+    scaling: Any  # Rows.scaling, with no rows if there is none
+
+
+class Frame(NamedTuple):
+    """A coordinate is (value - centre) * factor, clipped."""
+
+    centre: Any
+    factors: Any
+    lowest: Any
+    highest: Any
+
+
+class Results(NamedTuple):
+    """Candidates end to end, since a kernel cannot know the longest row."""
+
+    spans: Any  # each query's (start, count)
+    ids: Any
+    bounds: Any  # no rows, or floors, or floors and ceilings

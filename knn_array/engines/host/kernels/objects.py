@@ -1,0 +1,127 @@
+"""Compile a kernel to object code that Python can call without importing Numba.
+
+The entry point takes the tuple of arguments. It reads arrays through the buffer protocol, and
+releases the interpreter's lock while the kernel runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, compiler
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.np.arrayobj import populate_array
+
+from .vectors import I8, I32, I64
+
+POINTER, SIZES = I8.as_pointer(), I64.as_pointer()
+BUFFER = ir.LiteralStructType(
+    [POINTER, POINTER, I64, I64, I32, I32, POINTER, SIZES, SIZES, SIZES, POINTER]
+)
+DATA, ITEMSIZE, NDIM, SHAPE, STRIDES = 0, 3, 5, 7, 8  # fields of Py_buffer
+WRITABLE, LAYOUTS = 0x1, {"A": 0x18, "C": 0x38}  # its flags
+
+
+class _Entry:
+    def __init__(self, context: Any, module: Any) -> None:
+        function = ir.Function(module, ir.FunctionType(I64, [POINTER]), "entry")
+        self.context, self.builder = context, ir.IRBuilder(function.append_basic_block())
+        self.api, self.views = context.get_python_api(self.builder), list[Any]()
+        self.arguments, self.end = function.args[0], function.append_basic_block()
+        self.result = cgutils.alloca_once_value(self.builder, I64(0))
+
+    def _call(self, name: str, result: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(
+            cgutils.get_or_insert_function(self.builder.module, kind, name), arguments
+        )
+
+    def _leave_on_error(self) -> None:
+        with cgutils.if_unlikely(self.builder, self.api.c_api_error()):
+            self.builder.branch(self.end)
+
+    def _unboxed(self, kind: Any, value: Any) -> Any:
+        self._leave_on_error()
+        if isinstance(kind, types.BaseTuple):
+            items = [self._unboxed(k, self.api.tuple_getitem(value, i)) for i, k in enumerate(kind)]
+            return self.context.make_tuple(self.builder, kind, items)
+        if isinstance(kind, types.Array):
+            return self._array(kind, value)
+        if kind == types.float64:
+            return self.api.float_as_double(value)
+        return self.api.long_as_longlong(value)
+
+    def _array(self, kind: Any, value: Any) -> Any:
+        context, builder = self.context, self.builder
+        view = cgutils.alloca_once(builder, BUFFER)
+        with builder.goto_entry_block():  # releasing a view of zeros does nothing
+            builder.store(BUFFER(None), view)
+        self.views.append(view)
+        flags = I32(LAYOUTS[kind.layout] | WRITABLE * kind.mutable)
+        self._call("PyObject_GetBuffer", I32, value, view, flags)
+        self._leave_on_error()
+        fields, size = (
+            cgutils.unpack_tuple(builder, builder.load(view)),
+            I64(kind.dtype.bitwidth // 8),
+        )
+        pairs = (fields[ITEMSIZE], size), (fields[NDIM], I32(kind.ndim))
+        with cgutils.if_unlikely(
+            builder, builder.or_(*(builder.icmp_signed("!=", *p) for p in pairs))
+        ):
+            self.api.err_set_string("PyExc_TypeError", f"The kernel wants an {kind}.")
+            builder.branch(self.end)
+        array = context.make_array(kind)(context, builder)
+        shape, strides = (
+            [builder.load(builder.gep(fields[field], [I32(axis)])) for axis in range(kind.ndim)]
+            for field in (SHAPE, STRIDES)
+        )
+        populate_array(
+            array, builder.bitcast(fields[DATA], array.data.type), shape, strides, size, None
+        )
+        return array._getvalue()
+
+    def emit(self, compiled: Any) -> None:
+        context, builder, signature = self.context, self.builder, compiled.signature
+        body = builder.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        arguments = self._unboxed(types.Tuple(signature.args), self.arguments)
+        self._leave_on_error()
+        callee, thread = (
+            context.declare_function(builder.module, compiled.fndesc),
+            self.api.save_thread(),
+        )
+        _, returned = context.call_conv.call_function(
+            builder, callee, signature.return_type, signature.args,
+            cgutils.unpack_tuple(builder, arguments), attrs=("noinline",),
+        )  # fmt: skip
+        self.api.restore_thread(thread)
+        if signature.return_type == types.int64:
+            builder.store(returned, self.result)
+        builder.branch(self.end)
+        builder.position_at_end(self.end)
+        for view in self.views:
+            self._call("PyBuffer_Release", ir.VoidType(), view)
+        builder.ret(builder.load(self.result))
+
+
+@global_compiler_lock
+def object_code(function: Callable[..., Any], signature: tuple[Any, ...]) -> bytes:
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.nrt, flags.error_model = False, "numpy"
+    context = cpu_target.target_context
+    library = context.codegen().create_library(function.__name__)
+    library.enable_object_caching()
+    compiled = compiler.compile_extra(
+        cpu_target.typing_context, context, function, signature, None, flags, {}, library
+    )
+    module = library.create_ir_module("entry")
+    _Entry(compiled.target_context, module).emit(compiled)
+    library.add_ir_module(module)
+    library.finalize()
+    return bytes(library.serialize_using_object_code()[2][0])

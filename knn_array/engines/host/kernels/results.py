@@ -1,0 +1,31 @@
+"""Lay out a kernel's candidates with a row for each query."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from ....core.selection import ABSENT
+from ....devices.places import Array
+from .layout import Results
+from .signatures import kernel, record, writes
+
+RESULTS = record(Results(writes(types.int64, 2), writes(types.int32, 1), writes(types.float32, 2)))
+
+
+@kernel(RESULTS, writes(types.int64, 2), writes(types.float32, 3))
+def rectangle_kernel(_: str) -> Any:
+    def rectangle(results: Results, ids: Array, out: Array) -> None:
+        spans, found, bounds = results
+        width = np.uint64(ids.shape[1])
+        for query in range(np.uint64(len(spans))):
+            start, count = np.uint64(spans[query, 0]), np.uint64(spans[query, 1])
+            for i in range(width):
+                ids[query, i] = found[start + i] if i < count else ABSENT
+            for side in range(np.uint64(len(out))):
+                for i in range(width):
+                    out[side, query, i] = bounds[side, start + i] if i < count else np.inf
+
+    return rectangle

@@ -1,0 +1,103 @@
+"""How kernels read rows: float32, float64 and uint8 in place, through one signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from numba import types
+
+from .layout import LANES, Frame, Source
+from .signatures import reads, record
+from .vectors import F32, F64, I8, I64, Memory, Value, Vectors
+
+SOURCE = record(Source(reads(types.uint8, 2, "A"), types.int64, reads(types.float64, 2)))
+FRAME = record(
+    Frame(reads(types.float64, 1), reads(types.float64, 1), types.float64, types.float64)
+)
+CACHE_LINE, SHORT_ROW = 64, 256  # bytes
+SIZES = {F32: 4, F64: 8, I8: 1}
+
+
+def each_layout(v: Vectors, source: list[Any]) -> Iterator[tuple[Any, bool]]:
+    """Emit the caller's code once for each (dtype, scaled), behind a test at run time."""
+    _, itemsize, scaling = source
+    for dtype, size in SIZES.items():
+        for scaled in (False, True):
+            with v.when((itemsize == size) & ((scaling.shape[0] > 0) == int(scaled))):
+                yield dtype, scaled
+
+
+def row_of(source: list[Any], row: Value, dtype: Any) -> Memory:
+    values: Memory = source[0]
+    return values.at(row * values.stride, dtype)
+
+
+def scaler(
+    v: Vectors, source: list[Any], rows: list[Value], scaled: bool
+) -> Callable[[Value], Value]:
+    """Applies Rows.scaling to a vector that has a lane for each row."""
+    if not scaled:
+        return lambda x: x
+    shift, divisor = ([source[2].load(2 * row + i) for row in rows] for i in (0, 1))
+    shifts, divisors = v.pack(shift), v.pack(divisor)
+    return lambda x: (x - shifts) / divisors
+
+
+def _turn(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
+    """Transpose four vectors of four."""
+    even, odd = [0, 4, 2, 6], [1, 5, 3, 7]
+    halves = [(a.shuffle(lanes, b), c.shuffle(lanes, d)) for lanes in (even, odd)]
+    return [x.shuffle(lanes, y) for lanes in ([0, 1, 4, 5], [2, 3, 6, 7]) for x, y in halves]
+
+
+def each_feature(
+    v: Vectors, source: list[Any], rows: Value, upcoming: Value, width: Value,
+    use: Callable[[Value, Value], None],
+) -> None:  # fmt: skip
+    """Call use(j, feature j of the LANES rows, as one vector), for j rising.
+
+    The `upcoming` rows are fetched meanwhile: the hardware cannot follow so many short streams.
+    """
+    numbers = [rows[lane] for lane in range(LANES)]
+    for dtype, scaled in each_layout(v, source):
+        starts = [row_of(source, row, dtype) for row in numbers]
+        later = [row_of(source, upcoming[lane], dtype) for lane in range(LANES)]
+        scale = scaler(v, source, numbers, scaled)
+        with v.loop(0, width & -4, 4) as j:
+            with v.when((j & (CACHE_LINE // SIZES[dtype] - 1)) == 0):
+                for row in later:
+                    v.prefetch(row.at(j))
+            fours = [start.load(j, 4).to(F64) for start in starts]
+            for step, (low, high) in enumerate(
+                zip(_turn(*fours[:4]), _turn(*fours[4:]), strict=True)
+            ):
+                use(j + step, scale(low.shuffle(range(LANES), high)))
+        for row in later:
+            v.prefetch(row.at(width - 1))
+        with v.loop(width & -4, width) as j:
+            use(j, scale(v.pack([start.load(j) for start in starts]).to(F64)))
+
+
+def rows_ahead(v: Vectors, source: list[Any]) -> Value:
+    """How far ahead to fetch, so that short rows also arrive in time."""
+    return v.where(source[0].shape[1] <= SHORT_ROW, v.constant(4 * LANES, I64), LANES)
+
+
+def each_coordinate(
+    v: Vectors, source: list[Any], frame: list[Any], rows: Value, upcoming: Value,
+    use: Callable[[Value, Value], None],
+) -> None:  # fmt: skip
+    """Like each_feature, with the rows' float32 coordinates."""
+    centre, factors, lowest, highest = frame
+
+    def framed(j: Value, x: Value) -> None:
+        point = ((x - centre.load(j)) * factors.load(j)).to(F32)
+        use(j, v.minimum(v.maximum(point, lowest), highest))
+
+    each_feature(v, source, rows, upcoming, centre.shape[0], framed)
+
+
+def run_of(v: Vectors, first: Value, count: Value) -> Value:
+    """LANES numbers from `first` on, with the last below `count` repeated."""
+    return v.minimum(v.constant(range(LANES), I64) + first, count - 1)

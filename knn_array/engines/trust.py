@@ -1,0 +1,71 @@
+"""A kernel earns trust by reproducing the standard answer on a small hard problem."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from ..core.distances import PortableArithmetic
+from ..core.folds import Fold
+from ..core.measure import Backend
+from ..core.rows import Rows
+from ..core.selection import ABSENT
+from ..devices.places import HOST, Place
+
+
+class KernelError(RuntimeError):
+    """A kernel failed to compile, to launch, or to reproduce the standard answer."""
+
+    def __init__(self, reason: str, kernel: Hashable = None) -> None:
+        super().__init__(reason)
+        self.kernel = kernel
+
+
+class Trust:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.verified: set[Hashable] = set()
+        self.withdrawn: dict[Hashable, KernelError] = {}
+
+    def verify(self, name: str, variant: Hashable, trial: Callable[[], bool]) -> None:
+        if (name, variant) in self.verified:
+            return
+        try:
+            matched = trial()
+        except (KernelError, MemoryError):
+            raise
+        except Exception as error:  # a fault on a GPU surfaces at the next synchronisation
+            raise KernelError(f"{name} failed on a trial problem: {error}") from error
+        if not matched:
+            raise KernelError(f"{name} did not reproduce the portable answer")
+        self.verified.add((name, variant))
+
+    def withdraw(self, error: KernelError, warn: bool) -> None:
+        """There is one warning for each reason."""
+        known = any(str(error) == str(earlier) for earlier in list(self.withdrawn.values()))
+        if self.withdrawn.setdefault(error.kernel, error) is error and warn and not known:
+            warnings.warn(f"Using the portable core on {self.place.name}: {error}", stacklevel=2)
+
+
+def measures_right(
+    backend: Backend, place: Place, fold: Fold, dtype: np.dtype[np.generic] | str, scaled: bool
+) -> bool:
+    """Ragged edges, a subnormal, and sums whose last bits depend on order and on fusion."""
+    rng, width = np.random.default_rng(0), 7
+    values, points = rng.uniform(0, 120, (259, width)), rng.uniform(0, 120, (33, width))
+    values[0], points[0], ids = 1e-40, 0, rng.integers(-2, len(values), (len(points), 17))
+    scaling = place.put(rng.uniform(1, 3, (len(values), 2))) if scaled else None
+    references = Rows(place, place.put(values.astype(dtype)), scaling)
+    queries, ids = Rows(place, place.put(points)), place.put(np.where(ids < 0, ABSENT, ids))
+    weights = rng.random(width) if fold.weighted else None
+    ours, theirs = (
+        (
+            it.dense(queries, references),
+            it.dense(queries[1:2], references),
+            it.pairs(queries, references, ids),
+        )
+        for it in (backend(place, fold, weights), PortableArithmetic(place, fold, weights))
+    )
+    return all(np.array_equal(HOST.put(a), HOST.put(b)) for a, b in zip(ours, theirs, strict=True))

@@ -1,1 +1,0 @@
-"""Numba kernels. Loops are Numba; their innermost steps are traced into LLVM vectors."""

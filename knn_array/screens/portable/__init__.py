@@ -1,0 +1,1 @@
+"""One matrix product, in any Array API library."""

@@ -1,0 +1,107 @@
+"""The portable screen: one matrix product, in any Array API library."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from ...core.rows import Rows
+from ...devices.places import Array
+from ...devices.threads import spans
+from ..bounds import BEYOND, FLOAT32, FLOAT64, TF32, ProductBound, product_error
+from ..groups import Bound, Chunk, GroupScreen
+from ..protocol import Request
+from ..spaces import Space
+
+# Scores held at once on the host: they are read again, so they should stay in the cache.
+HOST_SCORES = 1 << 21
+# Chunks are multiples of a power of two up to this, so that their groups divide them.
+LARGEST_GROUP = 256
+
+
+class PortableScreen(GroupScreen):
+    """With `stored` off, it keeps nothing, and converts the references again for each batch."""
+
+    def __init__(
+        self,
+        space: Space,
+        references: Rows,
+        members: Array | None,
+        *,
+        fine: bool = False,
+        stored: bool = True,
+    ) -> None:
+        super().__init__(space, references, members)
+        xp = self.place.xp
+        self.dtype = xp.float64 if fine else xp.float32
+        operands = 0.0 if fine or self.place.is_host else TF32
+        # The squared length is a sum of its own, and then one more term of the product.
+        self.error = product_error(2 * space.width, FLOAT64 if fine else FLOAT32, operands)
+        self.own_error = product_error(space.width, FLOAT64 if fine else FLOAT32)
+        self.unit = min(1 << self.count.bit_length() // 2 >> 2 or 1, LARGEST_GROUP)
+        self.padded = -(-self.count // self.unit) * self.unit
+        self.table = self._table(slice(0, self.padded)) if stored else None
+        self.longest = BEYOND
+        if self.table is not None:
+            self.nbytes = self.table.size * (8 if fine else 4)
+            self.longest = math.sqrt(float(xp.max(self.table[: self.count, -1]))) * 1.001
+
+    def _table(self, rows: slice) -> Array:
+        """Each row's coordinates times -2, then its squared length."""
+        place, width = self.place, self.space.width
+        table = place.empty((rows.stop - rows.start, width + 1), self.dtype)
+        filled = min(rows.stop, self.count) - rows.start
+
+        def fill(block: slice) -> None:
+            source = slice(rows.start + block.start, rows.start + block.stop)
+            chosen = self.references.among(self.members, source)
+            points = self.space.coordinates(chosen, False, dtype=self.dtype)
+            table[block, width] = place.squares(points)
+            points *= -2.0
+            table[block, :width] = points
+
+        place.map_blocks(fill, filled, 4 * self.references.width)
+        if filled < table.shape[0]:
+            table[filled:, :] = 0.0
+        return table
+
+    def scan(self, queries: Rows, request: Request, turn: int) -> tuple[Bound, Iterator[Chunk]]:
+        place, xp = self.place, self.place.xp
+        points = self.space.framed(queries, dtype=self.dtype)
+        left = place.full((len(queries), points.shape[1] + 1), 1.0, self.dtype)
+        left[:, :-1] = points
+        squares = xp.astype(place.squares(points), xp.float64)
+        bound = ProductBound(squares, self.own_error, self.error, self.longest)
+        return bound, self._chunks(left, request, turn)
+
+    def _chunks(self, left: Array, request: Request, part: int) -> Iterator[Chunk]:
+        count, parts = left.shape[0], request.slices
+        units = self.padded // self.unit
+        first, last = units * part // parts, units * (part + 1) // parts
+        held = count if self.table is not None else max(count, left.shape[1])
+        scores = min(request.memory // 32, HOST_SCORES if self.place.is_host else 2**31)
+        most = max(1, scores // held // self.unit, 8 * request.k // self.unit)
+        pieces = -(-(last - first) // most)
+        for piece in spans(last - first, -(-(last - first) // pieces)):
+            rows = slice((first + piece.start) * self.unit, (first + piece.stop) * self.unit)
+            yield self._chunk(left, rows, request.k or request.room // 8)
+
+    def _chunk(self, left: Array, rows: slice, wanted: int) -> Chunk:
+        place, xp = self.place, self.place.xp
+        table = self._table(rows) if self.table is None else self.table[rows, :]
+        scores = place.product(left, table.T)
+        count, length = scores.shape
+        if rows.stop > self.count:
+            scores[:, self.count - rows.start :] = xp.inf
+        # Members of a group are far apart, so that sorted data spreads its best over many groups.
+        real = min(length, self.count - rows.start)
+        size = min(2 ** int(math.log2(max(1, real // (4 * max(1, wanted)))) / 2), self.unit)
+        groups = length // size
+        minima = xp.min(xp.reshape(scores, (count, size, groups)), axis=1)
+        offsets = place.arange(0, length, groups)
+
+        def open_groups(owners: Array, chosen: Array, _: Array) -> tuple[Array, Array, Array]:
+            cells = (owners * length + chosen)[:, None] + offsets
+            return owners, place.gather(xp.reshape(scores, (-1,)), cells), chosen + rows.start
+
+        return Chunk(minima, size, groups, open_groups)

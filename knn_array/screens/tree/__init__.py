@@ -1,0 +1,1 @@
+"""A k-d tree, on a CPU."""

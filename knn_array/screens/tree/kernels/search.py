@@ -1,0 +1,323 @@
+"""The kernel that searches the k-d tree, from each query's own leaf outwards.
+
+Boxes are grouped FAN to a node, so that one vector tests them all. Rows that score below the
+limit join a run, and the limit is drawn in whenever the run has grown well past k.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from ....devices.places import Array
+from ....engines.host.kernels.layout import LANES, Results
+from ....engines.host.kernels.ranking import append_marked, keep_up_to, rank_all, rank_value
+from ....engines.host.kernels.results import RESULTS
+from ....engines.host.kernels.signatures import helper, kernel, reads, record, writes
+from ....engines.host.kernels.vectors import (
+    F32,
+    I8,
+    I64,
+    Memory,
+    Value,
+    Variable,
+    Vectors,
+    lowest_bit,
+    traced,
+)
+from .layout import BLOCK, BLOCKS_AT_ONCE, FAN, Queries, Scratch, Tree
+
+# Measuring this many values costs as much as drawing the limit in, which is then worth doing.
+REVIEW_WORK = 3000
+# Every score starts here, so that none is subnormal, or below a limit of 0.
+LEAST = 2.0**-100
+EVERYTHING = 2.0**120
+u = np.uint64  # as an index, it spares Numba's test for a negative one
+
+
+def measure(v: Vectors, norm: str, width: Value, lanes: int, gap: Any) -> Value:
+    """Combine gap(j) over the features, in two chains so that their waits overlap."""
+
+    def add(total: Value, x: Value) -> Value:
+        if norm == "2":
+            return v.fma(x, x, total)
+        return total + v.abs(x) if norm == "1" else v.maximum(total, v.abs(x))
+
+    even, odd = Variable(v.constant(LEAST, F32, lanes)), Variable(v.constant(-0.0, F32, lanes))
+    with v.loop(0, width & -2, 2) as j:
+        even.set(add(even.get(), gap(j)))
+        odd.set(add(odd.get(), gap(j + 1)))
+    with v.when((width & 1) != 0):
+        even.set(add(even.get(), gap(width - 1)))
+    return v.maximum(even.get(), odd.get()) if norm == "inf" else even.get() + odd.get()
+
+
+def box_gap(v: Vectors, low: Value, high: Value, x: Value) -> Value:
+    return v.minimum(v.maximum(x, low), high) - x
+
+
+def _read_variant(v: Vectors, variant: str, points: Memory) -> tuple[str, Value, bool]:
+    """The norm, the width, and whether the kernel is for that width alone."""
+    norm, _, few = variant.partition(" ")
+    return norm, v.constant(int(few), I64) if few else points.shape[1], bool(few)
+
+
+@traced(types.int64)
+def _score_blocks(
+    v: Vectors, variant: str, blocks: Memory, rows: Memory, first: Value, stop: Value,
+    points: Memory, query: Value, limit: Value, run: list[Memory], count: Value,
+) -> Value:  # fmt: skip
+    (norm, width, few), held = _read_variant(v, variant, points), Variable(count)
+    point = points.at(query * width)
+    with v.loop(first, stop) as block:
+        here = blocks.at(block * width * BLOCK)
+        score = measure(
+            v, norm, width, BLOCK, lambda j: here.load(j * BLOCK, BLOCK) - point.load(j)
+        )
+        halves = [score.shuffle(range(lane, lane + LANES)) for lane in (0, LANES)]
+        masks = [(half < limit).mask() for half in halves]
+        # With few features, appending nothing is quicker than a wrong guess at this branch.
+        with v.when((masks[0] | masks[1] | int(few)) != 0):
+            for i, (mask, half) in enumerate(zip(masks, halves, strict=True)):
+                ids = rows.load(block * BLOCK + i * LANES, LANES)
+                held.set(append_marked(v, mask, half, ids, run, held.get()))
+    return held.get()
+
+
+@traced(types.int64)
+def _score_boxes(
+    v: Vectors, variant: str, boxes: Memory, node: Value, points: Memory, query: Value,
+    limit: Value, scores: Memory, level: Value,
+) -> Value:  # fmt: skip
+    norm, width, _ = _read_variant(v, variant, points)
+    sides, point = boxes.at(node * width * (2 * FAN)), points.at(query * width)
+
+    def gap(j: Value) -> Value:
+        low, high = (sides.load((2 * j + side) * FAN, FAN) for side in (0, 1))
+        return box_gap(v, low, high, point.load(j).spread(FAN))
+
+    score = measure(v, norm, width, FAN, gap)
+    scores.store(level * FAN, score)
+    return (score < limit).mask()
+
+
+@traced()
+def _fetch(v: Vectors, tables: list[Memory], query: Value) -> None:
+    """Start fetching a later query's row of each table: queries are taken in no order."""
+    for table in tables:
+        row = table.at(0, I8).at(query * table.stride)
+        v.prefetch(row)
+        if len(table.shape) > 1:
+            v.prefetch(row.at(table.stride - 1))
+
+
+class _Rounding(NamedTuple):
+    """A row within r of the query measures at most (r + absolute) * relative."""
+
+    squared: bool  # whether a score is the square of that measure
+    absolute: float
+    relative: float
+
+
+@helper
+def _length(rounding: _Rounding, score: Any) -> Any:
+    return math.sqrt(score) if rounding.squared else score
+
+
+@helper
+def _score_at(rounding: _Rounding, reach: float) -> Any:
+    return np.float32(min(reach * reach if rounding.squared else reach, EVERYTHING))
+
+
+@helper
+def _past(rounding: _Rounding, score: Any) -> Any:
+    """A limit that gives a horizon beyond a row with this score."""
+    return _score_at(
+        rounding, (_length(rounding, score) + 3 * rounding.absolute) * rounding.relative**3
+    )
+
+
+@helper
+def _draw_in(
+    queries: Queries, scratch: Scratch, rounding: _Rounding, limit: Any, held: int, spare: int
+) -> tuple[Any, int]:
+    """Lower the limit to just past the k-th score, or one up to `spare` later, and cut the run."""
+    run, kth = (scratch.scores, scratch.ids), rank_value(scratch.scores, 0, held, queries.k, spare)
+    limit = min(limit, _past(rounding, kth))
+    held = keep_up_to(run, held, limit, held)
+    if held > queries.room:  # too many ties: the query will be tried again
+        return kth, keep_up_to(run, held, kth, queries.k + spare)
+    return limit, held
+
+
+@helper
+def _rank(
+    queries: Queries, scratch: Scratch, rounding: _Rounding, limit: Any, held: int
+) -> tuple[Any, int]:
+    """Fill in `ranked`, and keep only the k best and their near ties."""
+    scores, ranked, kept = scratch.scores, scratch.ranked, queries.k
+    rank_all(scores, held, scratch.counts, ranked)
+    if held <= kept:
+        return limit, held
+    beyond = _past(rounding, scores[u(ranked[u(kept - 1)])])
+    while kept < min(held, queries.room) and scores[u(ranked[u(kept)])] < beyond:
+        kept += 1
+    return (scores[u(ranked[u(kept)])] if kept < held else limit), kept
+
+
+@helper
+def _report(
+    scratch: Scratch, rounding: _Rounding, held: int, results: Results, filled: int
+) -> None:
+    for i in range(u(held)):
+        results.ids[u(filled) + i] = scratch.ids[u(scratch.ranked[i])]
+    for i in range(u(held if results.bounds.size else 0)):
+        edge = _length(rounding, scratch.scores[u(scratch.ranked[i])])
+        results.bounds[0, u(filled) + i] = edge / rounding.relative - rounding.absolute
+        results.bounds[1, u(filled) + i] = (edge + rounding.absolute) * rounding.relative
+
+
+def _walk_for(variant: str) -> Any:
+    few = " " in variant
+
+    @helper
+    def next_leaf(
+        tree: Tree, points: Array, query: int, scratch: Scratch, limit: Any, node: int, top: int
+    ) -> tuple[int, int, int]:
+        """After the leaf `node`: the next whose box is below the limit, or -1; `top`; the work.
+
+        Leaves are at level 0, and `top` is the highest level that the walk has reached.
+        """
+        boxes, levels, scores, waiting = (
+            tree.boxes,
+            tree.levels,
+            scratch.box_scores,
+            scratch.waiting,
+        )
+        level = work = 0
+        while level < len(levels):
+            if level == top:  # first here: every sibling is still to be visited
+                parent = levels[u(level)] + (node >> 3)
+                near = _score_boxes(variant, boxes, parent, points, query, limit, scores, level)
+                waiting[u(level)] = near & ~(1 << (node & (FAN - 1)))
+                top += 1
+            if waiting[u(level)] == 0:
+                node, level = node >> 3, level + 1
+                continue
+            child = lowest_bit(waiting[u(level)])
+            waiting[u(level)] &= waiting[u(level)] - 1
+            if scores[u(level), u(child)] < limit:
+                node = node & -FAN | child
+                if level == 0:
+                    return node, top, work
+                level -= 1
+                below = levels[u(level)] + node
+                waiting[u(level)] = _score_boxes(
+                    variant, boxes, below, points, query, limit, scores, level
+                )
+                node, work = node * FAN, work + 2 * FAN
+        return -1, top, work
+
+    @helper
+    def walk(
+        tree: Tree, queries: Queries, query: int, leaf: int, scratch: Scratch,
+        rounding: _Rounding, limit: Any, fixed: bool,
+    ) -> tuple[Any, int]:  # fmt: skip
+        """Gather the run of one query, from its own leaf outwards. Returns the limit and the
+        run's length. A `fixed` limit stays, or falls to 0 if the run outgrows its room."""
+        points, k, run = queries.points, queries.k, (scratch.scores, scratch.ids)
+        held = top = work = due = 0
+        review = queries.room + 1 if fixed else k + 2 + k // 2
+        first = tree.starts[u(leaf)]
+        while leaf >= 0 and limit > 0:
+            last = min(tree.starts[u(leaf + 1)], first + BLOCKS_AT_ONCE)
+            held = _score_blocks(
+                variant, tree.blocks, tree.rows, first, last, points, query, limit, run, held
+            )
+            work, first = work + (last - first) * BLOCK, last
+            if fixed:
+                if held >= review:
+                    return np.float32(0), 0
+            elif held >= review or (work > due and held > k + 1 + k // 8):
+                spare = (k + 3) // 4 if few else k // 16
+                limit, held = _draw_in(queries, scratch, rounding, limit, held, spare)
+                review = held + 2 + k + min(k, BLOCK) // 2
+                due = work + REVIEW_WORK // points.shape[1] + 2 * k
+            if first == tree.starts[u(leaf + 1)]:
+                leaf, top, measured = next_leaf(tree, points, query, scratch, limit, leaf, top)
+                work, first = work + measured, tree.starts[u(max(leaf, 0))]
+        return limit, held
+
+    return walk
+
+
+@kernel(
+    record(
+        Tree(
+            reads(types.float32, 3),
+            reads(types.int32, 1),
+            reads(types.int64, 1),
+            reads(types.float32, 4),
+            reads(types.int64, 1),
+        )
+    ),
+    record(
+        Queries(
+            reads(types.float32, 2),
+            reads(types.int32, 1),
+            reads(types.uint32, 1),
+            writes(types.float64, 1),
+            *[types.int64] * 3,
+        )
+    ),
+    record(
+        Scratch(
+            writes(types.float32, 1),
+            writes(types.int32, 1),
+            writes(types.int32, 1),
+            writes(types.int32, 2),
+            writes(types.float32, 2),
+            writes(types.int64, 1),
+        )
+    ),
+    RESULTS,
+)
+def search_kernel(variant: str) -> Any:
+    """The variant is a norm and, where there are few features, their number."""
+    norm, _, few = variant.partition(" ")
+    squared, fixed_width, walk = norm == "2", int(few or 0), _walk_for(variant)
+
+    def search(tree: Tree, queries: Queries, scratch: Scratch, results: Results) -> None:
+        """Find each query's k best and their near ties, or all within its finite horizon."""
+        points, order, homes, horizons, k, room, most_sorted = queries
+        width, filled = fixed_width or points.shape[1], 0
+        for turn in range(len(order)):
+            query, later = np.int64(order[turn]), u(min(turn + 2, len(order) - 1))
+            _fetch((points, horizons, results.spans), np.int64(order[later]))
+            absolute, relative = 2.0**-40, 1 + (width + 8) * 2.0**-22
+            for j in range(width):
+                absolute += abs(points[u(query), j]) * 2.0**-22
+            rounding = _Rounding(squared, absolute, relative)
+            fixed, home = k == 0 or horizons[u(query)] < np.inf, np.int64(homes[turn])
+            limit = _score_at(rounding, (horizons[u(query)] + absolute) * relative)
+            limit, held = walk(tree, queries, query, home, scratch, rounding, limit, fixed)
+
+            if not fixed and held > k and (k > most_sorted or held > min(room, 64) + k):
+                limit, held = _draw_in(queries, scratch, rounding, limit, held, 0)
+            if fixed or k > most_sorted:
+                for i in range(u(held)):
+                    scratch.ranked[i] = i
+            else:
+                limit, held = _rank(queries, scratch, rounding, limit, held)
+            _report(scratch, rounding, held, results, filled)
+            results.spans[u(query), 0], results.spans[u(query), 1] = filled, held
+            filled += held
+            if limit == 0:
+                horizons[u(query)] = -np.inf
+            elif not fixed and limit < EVERYTHING:
+                horizons[u(query)] = _length(rounding, limit) / relative - absolute
+
+    return search

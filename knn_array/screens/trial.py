@@ -1,0 +1,40 @@
+"""The small hard problem on which a screen's kernels must prove themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..core.measure import Measure
+from ..core.metrics import resolve_metric
+from ..core.rows import Rows
+from ..core.selection import ABSENT
+from ..devices.places import HOST, Place
+from .protocol import Request, Screen
+from .spaces import Space
+
+QUERIES, K = 11, 2
+
+
+def finds_all(
+    build: Callable[..., Screen], place: Place, norm: float, width: int, count: int
+) -> bool:
+    """Far from the origin, with twins and ragged edges: nothing within a horizon is missed, most
+    horizons reach k rows, and most rows are left out."""
+    rng, count = np.random.default_rng(0), count + 37
+    values = 1000 + rng.standard_normal((count, width))
+    values[-3:] = values[:3] + 1e-6
+    references, queries = (Rows(place, place.put(a)) for a in (values, values[:QUERIES] + 0.01))
+    metric = resolve_metric("minkowski", norm, None, width)
+    space, distances = Space(metric, references), Measure(metric, place).dense(queries, references)
+    found = build(space, references, None).candidates(queries, Request(K, None, count, 1 << 26))
+    reach = space.reach(place.xp.reshape(distances, (-1,)), queries)
+    needed = HOST.put(place.xp.reshape(reach, distances.shape) <= found.horizon[:, None])
+    ids = HOST.put(found.ids)
+    complete = all(
+        set(np.flatnonzero(row)) <= set(own) for row, own in zip(needed, ids, strict=True)
+    )
+    return bool(
+        complete and np.median(needed.sum(axis=1)) >= K and (ids != ABSENT).sum() < needed.size / 2
+    )

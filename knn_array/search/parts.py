@@ -1,0 +1,124 @@
+"""Successive references, and whether they and their index can stay on the working device."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.maps import MappedFile, is_read_only_map
+from ..core.metrics import Metric
+from ..devices.places import HOST, Array, Place, place_of
+from ..devices.threads import CALL, spans
+from .index import Index
+
+# For each value, the most that a screen on a device takes, and the least on the host; and what
+# a metric that rewrites the rows adds. Then the bytes for each row.
+DEVICE_INDEX_BYTES, HOST_INDEX_BYTES, REWRITTEN_BYTES, ROW_BYTES = 4, 1, 11, 64
+# The share of a device's free memory that references and their screen may take.
+RESIDENT_SHARE = 0.6
+# For each value of a block that is loaded, indexed, searched and dropped.
+BLOCK_BYTES = 14
+
+
+class Piece(NamedTuple):
+    """References that are searched through one index."""
+
+    load: Callable[[], Index]
+    numbers: Array | int  # of its rows within their part: a table, or the first
+
+
+class Part:
+    """Without an `index`, they are too large to keep one. `chosen` are the rows that count."""
+
+    def __init__(self, values: Array, metric: Metric, place: Place, chosen: Array | None = None):
+        self.values, self.metric, self.place, self.chosen = values, metric, place, chosen
+        self.count = values.shape[0] if chosen is None else len(chosen)
+        self.file = MappedFile(values) if is_read_only_map(values) else None
+        self.index: Index | None = None
+        self.subset: tuple[Array, Part] | None = None
+        free, allowance = place.free_bytes(), math.inf
+        if free is not None:
+            fits = self._bytes(DEVICE_INDEX_BYTES) <= RESIDENT_SHARE * free
+        elif place.is_host and self.file is not None:
+            fits = self._bytes(HOST_INDEX_BYTES) <= (allowance := CALL.memory // 2)
+        else:
+            fits = True
+        if fits:
+            piece = self._piece(slice(0, self.count), allowance)
+            self.index, self.numbers = piece.load(), piece.numbers
+            if chosen is None and self.index.values is not values:
+                self.values, self.file = self.index.values, None
+
+    def _bytes(self, index_bytes: int) -> int:
+        copied = self.chosen is not None or place_of(self.values) is not self.place
+        rewritten = self.metric.transform is not None or self.metric.lift == "sphere"
+        each = index_bytes + copied * self.values.dtype.itemsize + rewritten * REWRITTEN_BYTES
+        return int(self.count * (self.values.shape[1] * each + ROW_BYTES))
+
+    def _piece(self, rows: slice, allowance: float = math.inf) -> Piece:
+        def index() -> Index:
+            home, whole = place_of(self.values), rows.stop - rows.start == self.values.shape[0]
+            if self.chosen is None:
+                values = self.place.put(self.values if whole else self.values[rows, :])
+            else:
+                values = self.place.put(home.gather(self.values, home.put(self.chosen[rows])))
+            return Index(
+                self.place.compact(values) if self.place.is_cuda else values, self.metric, allowance
+            )
+
+        return Piece(
+            index, rows.start if self.chosen is None else self.place.put(self.chosen[rows])
+        )
+
+    def pieces(self) -> list[Piece]:
+        if (index := self.index) is not None:
+            return [Piece(lambda: index, self.numbers)]
+        rows = CALL.memory // 2 // (BLOCK_BYTES * self.values.shape[1] + ROW_BYTES)
+        return [self._piece(block) for block in spans(self.count, rows)]
+
+    def among(self, mask: Array) -> Part | None:
+        """The marked rows, if there are any. The last choice is kept, with its index."""
+        if not mask.any() or mask.all():
+            return self if mask[0] else None
+        subset = self.subset
+        if subset is None or not np.array_equal(subset[0], mask):
+            subset = mask.copy(), Part(self.values, self.metric, self.place, np.flatnonzero(mask))
+            self.place.wait()  # another thread may use it at once, on another stream
+            self.subset = subset
+        return subset[1]
+
+
+def joined(arrays: Sequence[Array]) -> Array:
+    """On the host, if any of them is there."""
+    if len(arrays) == 1:
+        return arrays[0]
+    places = {place_of(array) for array in arrays}
+    place = HOST if HOST in places else places.pop()
+    arrays = [place.put(array) for array in arrays]
+    if any(array.dtype != arrays[0].dtype for array in arrays):
+        arrays = [place.widen(array) for array in arrays]
+    return place.xp.concat(arrays)
+
+
+class Stack:
+    """Arrays end to end, of which runs of rows can be read without joining them all."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        self.arrays = arrays
+        self.starts = np.cumsum([0, *(array.shape[0] for array in arrays)]).tolist()
+        self.shape = self.starts[-1], arrays[0].shape[1]
+
+    def __getitem__(self, where: tuple[slice, slice]) -> Array:
+        (first, stop), ends = (where[0].start, where[0].stop), itertools.pairwise(self.starts)
+        pairs = zip(self.arrays, ends, strict=True)
+        return joined(
+            [
+                a[max(first, i) - i : min(stop, j) - i, :]
+                for a, (i, j) in pairs
+                if first < j and i < stop
+            ]
+        )

@@ -1,0 +1,227 @@
+"""Run a search over any number of queries in bounded memory, and gather the results."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.metrics import Metric
+from ..core.selection import ABSENT, Neighbors, nobody, padded, without_self
+from ..core.validation import require_room
+from ..core.votes import QueryError
+from ..devices.places import HOST, Array, Place, place_of
+from ..devices.threads import ahead, parallel_map, spans
+from .parts import joined
+from .progress import Progress
+from .request import Settings, TooWideError, Want
+from .room import RadiusWatch
+
+Reduce = Callable[[Any], tuple[Array, ...]]
+Sink = Callable[[slice, Neighbors], None]
+SMALLER = "pass fewer queries at a time, or ask for less for each"
+
+
+class Schedule(NamedTuple):
+    size: int  # queries in a batch
+    threaded: bool  # whether batches run side by side
+    search: Callable[[Array, Want], Any]
+
+
+class Ragged(NamedTuple):
+    """Flat neighbours, of which the first counts[0] belong to query 0, and so on."""
+
+    counts: Array
+    distances: Array
+    indices: Array
+
+
+class Searcher(ABC):
+    """Fitted references. Where `queries` is None, they are their own queries, less themselves."""
+
+    place: Place
+    metric: Metric
+    count: int
+    width: int
+
+    @property
+    @abstractmethod
+    def values(self) -> Any:
+        """The references as they were fitted."""
+
+    @property
+    def own_queries(self) -> Any:
+        return self.values
+
+    @abstractmethod
+    def moved(self, place: Place) -> Searcher: ...
+
+    @abstractmethod
+    def explain(self, queries: Any, want: Want, settings: Settings) -> str: ...
+
+    @abstractmethod
+    def schedule(
+        self, queries: Any, want: Want, settings: Settings, row_bytes: int
+    ) -> Schedule: ...
+
+    @abstractmethod
+    def check(self, block: Any) -> None:
+        """Refuse queries whose values cannot be searched."""
+
+    def load(self, queries: Any, rows: slice) -> Any:
+        """Check a block of queries, and bring it to the working device."""
+        block = queries[rows, :]
+        block = block if isinstance(block, np.ndarray) else self.place.put(block)
+        self.check(block)
+        return self.place.put(block)
+
+    def _streamed(self, queries: Array, batches: list[slice]) -> Iterator[tuple[slice, Array]]:
+        """Batches from the host, of which the next is copied while the device works on this one."""
+
+        def load(rows: slice) -> Array:
+            self.check(queries[rows])
+            return self.place.upload(queries[rows])
+
+        for batch in ahead(load, batches):
+            yield batch
+            self.place.wait()
+
+    def run(
+        self, queries: Any, want: Want, settings: Settings, sink: Sink, row_bytes: int = 0
+    ) -> None:
+        """Pass each batch's neighbours to `sink`, which may use `row_bytes` for each query."""
+        place, own = self.place, queries is None
+        queries = self.own_queries if own else queries
+        count = queries.shape[0]
+        asked = want.with_self() if own else want
+        if not count:
+            sink(slice(0, 0), nobody(place, 0, want.k or 1))
+            return
+
+        def answer(batch: slice, loaded: Any) -> None:
+            waiting = [(batch, loaded)]
+            while waiting:
+                rows, block = waiting.pop()
+                try:
+                    found = schedule.search(block, asked.of(place, rows))
+                except TooWideError:
+                    for half in spans(block.shape[0], (block.shape[0] + 1) // 2)[::-1]:
+                        waiting.append(
+                            (slice(rows.start + half.start, rows.start + half.stop), block[half, :])
+                        )
+                    continue
+                deliver(rows, found if asked.k is None else padded(place, found, asked.k))
+                del found
+
+        def deliver(rows: slice, found: Any) -> None:
+            if own:
+                found = without_self(place, found, place.arange(rows.start, rows.stop), want.k)
+            try:
+                sink(rows, found)
+            except QueryError as error:
+                error.row += rows.start
+                raise
+
+        def step(rows: slice, block: Any) -> None:
+            answer(rows, block)
+            progress.advance(rows.stop - rows.start)
+
+        schedule = self.schedule(queries, asked, settings, row_bytes)
+        if count <= schedule.size:
+            answer(slice(0, count), self.load(queries, slice(0, count)))
+            return
+        batches, progress = spans(count, schedule.size), Progress(count, settings.progress)
+        try:
+            if schedule.threaded:
+                parallel_map(lambda rows: step(rows, self.load(queries, rows)), batches)
+            elif place.is_host or not isinstance(queries, np.ndarray):
+                for rows in batches:
+                    step(rows, self.load(queries, rows))
+            else:
+                for rows, block in self._streamed(queries, batches):
+                    step(rows, block)
+        finally:
+            progress.close()
+
+    def collect(
+        self,
+        queries: Any,
+        want: Want,
+        settings: Settings,
+        reduce: Reduce,
+        source: Place,
+        row_bytes: int = 0,
+    ) -> list[Array]:
+        """Arrays with a row for each query, as `reduce` makes them for a batch.
+
+        They are on the host if the queries' `source` is, and otherwise on the working device.
+        """
+        target = HOST if source.is_host else self.place
+        count = self.count if queries is None else queries.shape[0]
+        outputs: list[Array] = []
+        lock = threading.Lock()
+
+        def sink(rows: slice, found: Neighbors) -> None:
+            results = [_moved(result, target) for result in reduce(found)]
+            if rows.stop - rows.start == count:
+                outputs.extend(place_of(result).compact(result) for result in results)
+                return
+            with lock:
+                if not outputs:
+                    size = (
+                        sum(getattr(r, "nbytes", 8 * r.size) for r in results)
+                        * count
+                        / (rows.stop - rows.start)
+                    )
+                    require_room(target, size, f"The results for {count:,} queries", SMALLER)
+                    outputs.extend([_empty_like(result, count) for result in results])
+            for output, result in zip(outputs, results, strict=True):
+                output[rows, ...] = result
+
+        self.run(queries, want, settings, sink, row_bytes)
+        return outputs
+
+    def collect_ragged(self, queries: Any, want: Want, settings: Settings, source: Place) -> Ragged:
+        target = HOST if source.is_host else self.place
+        pieces: dict[int, Ragged] = {}
+        asking = self.own_queries if queries is None else queries
+
+        def found_for(positions: Array) -> int:
+            block = joined([self.load(asking, slice(i, i + 1)) for i in positions.tolist()])
+            sizes: list[int] = []
+            self.run(
+                block,
+                want.of(HOST, positions),
+                settings,
+                lambda _, f: sizes.append(int(self.place.xp.count_nonzero(f.indices != ABSENT))),
+            )
+            return sum(sizes)
+
+        watch = RadiusWatch(target, asking.shape[0], want, found_for)
+
+        def sink(rows: slice, found: Neighbors) -> None:
+            pieces[rows.start] = piece = flattened(self.place, found, target)
+            watch.note(rows.stop - rows.start, piece.indices.shape[0])
+
+        self.run(queries, want, settings, sink)
+        arrays = zip(*(pieces[start] for start in sorted(pieces)), strict=True)
+        return Ragged(*(target.xp.concat(list(parts)) for parts in arrays))
+
+
+def flattened(place: Place, found: Neighbors, target: Place) -> Ragged:
+    xp, present = place.xp, found.indices != ABSENT
+    counts = xp.astype(xp.count_nonzero(present, axis=1), xp.int64, copy=False)
+    return Ragged(*map(target.put, (counts, found.distances[present], found.indices[present])))
+
+
+def _moved(result: Array, target: Place) -> Array:
+    if isinstance(result, np.ndarray) and (target is HOST or result.dtype.kind not in "biuf"):
+        return result
+    return target.put(result)
+
+
+def _empty_like(result: Array, count: int) -> Array:
+    return place_of(result).empty((count, *result.shape[1:]), result.dtype)

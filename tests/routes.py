@@ -1,0 +1,166 @@
+"""Force every route, with every mix of short cuts, on data built to hurt, against the oracle.
+
+For a long random run:  python tests/routes.py --minutes 30 --seed 1000 [--device cuda]
+"""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import re
+import time
+from unittest import mock
+
+import numpy as np
+import oracle
+from strategies import EXACT_METRICS, KINDS, rows_of_kind
+
+import knn_array as ka
+from knn_array.planning import planner, short_cuts
+from knn_array.screens.integer import guide
+from knn_array.screens.profile import blur_of
+
+SHORT_CUTS = ("set", "repeats", "copies", "slices")
+
+
+def every_offer(task, profile, machine, history):
+    """As for a job so long that every probe pays."""
+    machine = machine._replace(would_obtain=lambda needs, saving: True)
+    situation = planner.situation_of(task, profile, machine, history)._replace(served=10**12)
+    if situation.norm is not None and not profile.has_space:
+        situation = situation._replace(norm=None)
+    elif situation.norm is not None and machine.is_cpu:
+        situation = situation._replace(blur=profile.fact(blur_of))
+    offers = planner.by_shape(situation)
+    if situation.norm is not None and profile.screened >= 64:
+        offers = planner.with_short_cuts(situation, offers)
+    return situation, offers + planner._direct(situation)
+
+
+def label(offer):
+    return re.sub(r" \d+ rotated", "", offer.name) + (
+        "" if offer.needs or offer.has_kernels else ", no kernels"
+    )
+
+
+@contextlib.contextmanager
+def forced(choose, short_cuts_taken=()):
+    """Every plan takes choose(offers). Yields the plans made."""
+    plans = []
+
+    def plan(task, profile, machine, history):
+        situation, offers = every_offer(task, profile, machine, history)
+        offer = choose(offers)
+        made = planner.detailed(situation, task, offer, offers, long=False)
+        sets = situation.job.as_set and offer.brackets and profile.screened == task.references
+        copies = history.distinct is None and task.k is not None
+        plans.append(
+            made._replace(
+                as_set="set" in short_cuts_taken and sets,
+                repeats="repeats" in short_cuts_taken and task.alike,
+                finds_copies="copies" in short_cuts_taken and copies,
+                slices=2 if "slices" in short_cuts_taken and machine.is_cpu else 1,
+                wish=None,
+            )
+        )
+        return plans[-1]
+
+    with (
+        mock.patch.object(planner, "plan", plan),
+        mock.patch.object(short_cuts, "FEWEST_GUIDED_ROWS", 0),
+        mock.patch.object(guide, "BLOCK_ROWS", (16, 16)),
+    ):
+        yield plans
+
+
+def named(name):
+    """For `forced`: the first offer whose name starts so, or else the last of all."""
+    return lambda offers: next((o for o in offers if o.name.startswith(name)), offers[-1])
+
+
+class Case:
+    def __init__(self, seed, most_rows, kind=None, metric=None, width=None):
+        self.rng = rng = np.random.default_rng(seed)
+        self.kind, self.metric = kind or rng.choice(KINDS), metric or str(rng.choice(EXACT_METRICS))
+        count, width = (
+            int(rng.integers(most_rows // 5, most_rows)),
+            width or int(rng.choice([1, 2, 3, 7, 20, 40, 70, 130])),
+        )
+        rows = rows_of_kind(self.kind, rng, count + 12, width)
+        self.references, self.queries = rows[:count], rows[[0, 1, 1, *range(count, count + 12)]]
+        self.k = int(np.exp(rng.uniform(0, np.log(count // 8))))
+        self.nearest = oracle.kneighbors(self.references, self.queries, self.k, self.metric)
+        self.radii = self.nearest[0][:, -1]
+        self.within = oracle.ranked(
+            oracle.distances(self.queries, self.references, self.metric), count
+        )
+        self.description = f"seed {seed}: {self.kind}, {count} x {width}, {self.metric}, k={self.k}"
+
+    def fitted(self, device):
+        model = ka.KNeighborsClassifier(self.k, metric=self.metric, device=device)
+        return model.fit(self.references, np.arange(len(self.references)))
+
+    def labels(self, device):
+        seen = []
+        with forced(lambda offers: seen.extend(map(label, offers)) or offers[-1]):
+            self.fitted(device).explain(self.queries)
+        return list(dict.fromkeys(seen))
+
+    def check(self, device, route, taken):
+        def choose(offers):
+            matching = [offer for offer in offers if label(offer) == route] or offers[-1:]
+            return matching[self.rng.integers(len(matching))]
+
+        with forced(choose, taken) as plans:
+            model = self.fitted(device)
+            oracle.assert_same(model.kneighbors(self.queries), self.nearest)
+            voters = np.nonzero(model.predict_proba(self.queries))[1].reshape(-1, self.k)
+            np.testing.assert_array_equal(voters, np.sort(self.nearest[1]))
+            searcher = ka.NearestNeighbors(metric=self.metric, device=device).fit(self.references)
+            found = searcher.radius_neighbors(self.queries, self.radii)
+        for ours, theirs in zip(found, self.within, strict=True):
+            oracle.assert_same(
+                ours,
+                (
+                    row[near]
+                    for row, near in zip(theirs, self.within[0] <= self.radii[:, None], strict=True)
+                ),
+            )
+        return label(plans[0].offer)
+
+    def run(self, device, tally, mixes):
+        """Each route, with so many random mixes of the short cuts."""
+        every = [c for n in range(5) for c in itertools.combinations(SHORT_CUTS, n)]
+        for route in self.labels(device):
+            for mix in self.rng.permutation(len(every))[:mixes]:
+                try:
+                    tally[self.check(device, route, every[mix]), every[mix]] += 1
+                except Exception as error:
+                    error.add_note(f"{self.description}, by {route} with {every[mix]}")
+                    raise
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
+    options, tally, failures = parser.parse_args(), collections.Counter(), 0
+    deadline, seed = time.monotonic() + 60 * options.minutes, options.seed
+    while time.monotonic() < deadline:
+        try:
+            Case(seed, (300, 2500, 9000)[seed % 3]).run(options.device, tally, 2)
+        except Exception as error:
+            failures += 1
+            print(repr(error)[:200], *getattr(error, "__notes__", [seed]), flush=True)
+        seed += 1
+    by_route = collections.Counter()
+    for (route, _), count in tally.items():
+        by_route[route] += count
+    print(*(f"{count:8,} {route}" for route, count in sorted(by_route.items())), sep="\n")
+    print(f"{seed - options.seed:,} data sets, {tally.total():,} cases, {failures} failures")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,118 @@
+"""The cache of CPU kernels, the process that fills it, and the trial that each kernel passes."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from test_long_jobs import python
+
+import knn_array as ka
+from knn_array.core import folds
+from knn_array.engines.host.cpu import family
+from knn_array.engines.host.kernels.vectors import Value, Vectors
+
+PACKAGE = Path(ka.__file__).parent
+# It needs one kernel, and prints whether the answer is right, and how many compilers it started.
+SEARCH = """
+import subprocess, sys, numpy as np, knn_array as ka
+started, Popen = [], subprocess.Popen
+subprocess.Popen = lambda *a, **k: started.append("compiler" in str(a)) or Popen(*a, **k)
+X = np.arange(60.0).reshape(20, 3)
+def search():
+    found = ka.kneighbors(X, X[7], 1, metric="canberra", algorithm="tuned")
+    print(found.indices[0] == 7 and "numba" not in sys.modules, sum(started), flush=True)
+"""
+
+
+def said(code, cache, **environment):
+    return (
+        python(code, NUMBA_CACHE_DIR=str(cache), **environment).communicate(timeout=300)[0].split()
+    )
+
+
+def test_processes_compile_at_once_and_the_next_loads_or_mends_the_file(tmp_path):
+    for process in [python(SEARCH + "search()", NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]:
+        assert process.communicate()[0].split()[0] == "True"
+    assert said(SEARCH + "search()", tmp_path) == ["True", "0"]
+    (stored,) = tmp_path.glob("*.kernel")
+    stored.write_bytes(stored.read_bytes()[:999])
+    assert said(SEARCH + "search()", tmp_path) == ["True", "1"]
+    assert said(SEARCH + "search()", tmp_path) == ["True", "0"]
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    assert said(SEARCH + "search(); search()", tmp_path / "file" / "cache") == ["True", "1"] * 2
+
+
+def test_importing_from_a_zip(tmp_path):
+    archive = shutil.make_archive(str(tmp_path / "app"), "zip", PACKAGE.parent, "knn_array")
+    code = (
+        f"import sys; sys.path.insert(0, {archive!r})"
+        + SEARCH
+        + "search(); print('zip' in ka.__file__)"
+    )
+    assert said(code, tmp_path) == ["True", "1", "True"]
+
+
+@pytest.mark.parametrize("delay", [0.003, 0.02, 0.4])
+def test_ctrl_c_during_the_first_search(tmp_path, delay):
+    code = f"""
+import signal
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+try:
+    signal.setitimer(signal.ITIMER_REAL, {delay})
+    search()
+except KeyboardInterrupt:
+    search()
+"""
+    assert said(SEARCH + code, tmp_path)[0] == "True"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+@pytest.mark.parametrize("delay", [0.01, 0.4])
+def test_a_fork_while_another_thread_compiles(tmp_path, delay):
+    code = f"""
+import os, threading, time
+threading.Thread(target=search).start()
+time.sleep({delay})
+if not os.fork():
+    search()
+    os._exit(0)
+os.wait()
+"""
+    assert said(SEARCH + code, tmp_path).count("True") == 2
+
+
+@pytest.mark.skipif(family() == "standard", reason="this CPU has no byte kernel")
+def test_a_tile_that_gives_wrong_totals_is_withdrawn_with_one_warning(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "knn_array", ignore=shutil.ignore_patterns("*.kernel"))
+    tiles = tmp_path / "knn_array/screens/integer/kernels/tiles.py"
+    tiles.write_text(
+        tiles.read_text().replace("v.loop(first, stop) as", "v.loop(first, stop - 1) as")
+    )
+    code = f"""
+import sys, warnings; sys.path.insert(0, {str(tmp_path)!r})
+import numpy as np, knn_array as ka
+from knn_array.engines.host import engine
+engine.WORTH_WAITING = engine.IMPORT_SECONDS = 0
+X = np.random.default_rng(0).standard_normal((20_000, 64))
+right = ka.kneighbors(X, X[:999] + 1, 5, metric="manhattan", algorithm="portable")
+with warnings.catch_warnings(record=True) as warned:
+    warnings.simplefilter("always")
+    for _ in range(2):
+        print(np.array_equal(right, ka.kneighbors(X, X[:999] + 1, 5, metric="manhattan")))
+print(*("did not reproduce" in str(warning.message) for warning in warned))
+""".replace("X[:999]", "X[:200]")
+    assert said(code, tmp_path / "cache") == ["True"] * 3
+
+
+def test_a_fold_fails_when_defined_if_no_kernel_could_run_it():
+    with pytest.raises(TypeError, match="compilable=False"):
+        folds.Fold("logs", lambda xp, a, b, w: (xp.log(a - b),))
+    with pytest.raises(TypeError, match="compilable=False"):
+        folds.Fold("cubes", lambda xp, a, b, w: ((a - b) ** 3,))
+    assert folds.Fold("squares", lambda xp, a, b, w: (xp.square(a - b),)).compilable
+    assert all(hasattr(Vectors, name) for name in folds.FUNCTIONS)
+    assert all(f"__{name}__" in vars(Value) for name in folds.OPERATORS)

@@ -1,0 +1,126 @@
+"""Working memory holds for every estimator, and nothing keeps more than it needs."""
+
+import pickle
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_hard_cases import peak_bytes
+
+import knn_array as ka
+from knn_array.devices.places import HOST
+from knn_array.search.shards import _fit_shard
+
+MIB, CAP = 2**20, 4
+
+
+def beyond_its_result(call):
+    call()  # which builds the index
+    results = []
+    peak = peak_bytes(lambda: results.append(call()))
+    return peak - sum(
+        array.nbytes for array in (results[0] if isinstance(results[0], list | tuple) else results)
+    )
+
+
+@pytest.mark.parametrize("algorithm", ["portable", "tuned"])
+@pytest.mark.parametrize(
+    "method",
+    [
+        *(
+            f"{size}Classifier.{name}"
+            for size in ("KNeighbors", "RadiusNeighbors")
+            for name in ("predict", "predict_proba")
+        ),
+        "KNeighborsRegressor.predict",
+        "RadiusNeighborsRegressor.predict",
+        "NearestNeighbors.kneighbors",
+    ],
+)
+@settings(max_examples=6)
+@given(seed=st.integers(0, 2**32))
+def test_working_memory_holds(method, algorithm, seed):
+    rng, (kind, name) = np.random.default_rng(seed), method.split(".")
+    k, outputs, classes = (int(rng.choice(it)) for it in ([1, 30, 500], [1, 3, 60], [2, 50, 900]))
+    X, Q = (rng.random((count, 8)) for count in (2000, 500))
+    y = rng.integers(0, 2 if outputs > 9 else classes, (2000, outputs)).squeeze()
+    options = {"working_memory": CAP, "algorithm": algorithm}
+    if kind != "NearestNeighbors":
+        options["weights"] = str(rng.choice(["uniform", "distance", "softmax"]))
+    size = float(rng.choice([1, 9])) if "Radius" in kind else k
+    model = getattr(ka, kind)(size, **options).fit(X, y)
+    assert beyond_its_result(lambda: getattr(model, name)(Q)) < 1.1 * CAP * MIB, (
+        k,
+        outputs,
+        classes,
+    )
+
+
+@pytest.mark.parametrize("scoring", [None, "neg_log_loss"])
+def test_cross_validation_with_a_large_k(rng, scoring):
+    X, y = rng.random((6000, 3)), rng.integers(0, 3, 6000)
+    model = ka.KNeighborsClassifierCV(range(1, 500, 12), cv=2, scoring=scoring, working_memory=CAP)
+    expected = ka.KNeighborsClassifierCV(range(1, 500, 12), cv=2, scoring=scoring).fit(X, y)
+    assert peak_bytes(lambda: model.fit(X, y)) < 1.1 * CAP * MIB + 8 * X.nbytes
+    np.testing.assert_array_equal(*(it.cv_results_["mean_test_score"] for it in (model, expected)))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "precomputed"])
+def test_a_map_is_never_copied(tmp_path, rng, metric):
+    np.save(tmp_path / "rows.npy", rng.random((1500, 1500)))
+    rows = np.load(tmp_path / "rows.npy", mmap_mode="r")
+
+    def work():
+        model = ka.NearestNeighbors(metric=metric, working_memory=CAP).fit(rows)
+        model = model if metric == "precomputed" else model.partial_fit(np.ones((1, 1500)))
+        model.set_params(working_memory=CAP + 1).kneighbors()
+
+    assert peak_bytes(work) < rows.nbytes / 2
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_rows_from_a_list_keep_a_models_dtype(rng, dtype):
+    rows = (255 * rng.random((500, 64))).astype(dtype)
+    model = ka.NearestNeighbors(1).fit(rows).partial_fit([rows[0].tolist()])
+    assert len(pickle.dumps(model)) < 1.1 * rows.nbytes
+    assert model.partial_fit([[0.1] * 64]).kneighbors([[0.1] * 64]).distances == 0
+
+
+def test_a_step_of_partial_fit_and_predict_does_not_touch_every_label(rng):
+    X, y = rng.random((200_000, 2)), rng.integers(0, 5, 200_000)
+    model = ka.KNeighborsClassifier(algorithm="tuned", class_weight="balanced").fit(X, y)
+    model.predict(X[:5000])
+    assert peak_bytes(lambda: model.partial_fit(X[:1], [9]).predict(X[:1])) < y.nbytes / 8
+
+
+def test_a_shard_tells_dask_its_true_size():
+    model = ka.NearestNeighbors().fit(rows := np.ones((1000, 128), np.uint8))
+    shard = _fit_shard(rows, model._fitted.searcher.metric, None, model._settings())
+    for copy in (shard, pickle.loads(pickle.dumps(shard))):
+        assert sys.getsizeof(copy) == pytest.approx(rows.nbytes, rel=0.01)
+
+
+def test_screens_stay_within_one_budget(rng):
+    rows = rng.standard_normal((30_000, 20), np.float32)
+    rows[::5] = 0
+    model = ka.NearestNeighbors(algorithm="portable").fit(rows)
+    index = model._fitted.searcher.parts[0].index
+    index.find_copies(tuned=False)
+    for k in (1, 2, 3, 5, 8, 13, 21):
+        model.kneighbors(rows[:200], k)
+    assert 0 < sum(screen.nbytes for screen in index.screens.values()) < 2.5 * rows.nbytes
+
+
+def test_results_that_cannot_fit_are_refused_early(monkeypatch, rng):
+    monkeypatch.setattr(HOST, "room", lambda: 20 * 10**9)
+    points = rng.random((200_000, 3))
+    model = ka.NearestNeighbors().fit(points)
+    for message, call in {
+        r"radius 1 .* GB.*lower the radius": lambda: model.radius_neighbors(points),
+        r"640.0 GB.*fewer queries": lambda: model.kneighbors(points, 200_000),
+        r"320.0 GB.*use kneighbors": lambda: ka.pairwise_distances(points),
+    }.items():
+        with pytest.raises(MemoryError, match=message):
+            call()

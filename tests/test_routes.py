@@ -1,0 +1,54 @@
+"""Every route gives the oracle's answer. routes.py has the machinery, and the long mode."""
+
+import collections
+
+import numpy as np
+import oracle
+import pytest
+from conftest import BACKENDS, Backend
+from routes import SHORT_CUTS, Case, forced, named
+from strategies import EXACT_METRICS, KINDS
+
+import knn_array as ka
+from knn_array.engines.host.cpu import family
+
+HAS_TILES = family() != "standard"
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_route_on_hard_data(name, kind):
+    device, tally, first = Backend(name).device, collections.Counter(), KINDS.index(kind)
+    metrics = EXACT_METRICS * 2 if name == "numpy" else (EXACT_METRICS * 4)[first : first + 2]
+    for seed, metric in enumerate(metrics, 100 * first):
+        Case(seed, 1500 if name == "numpy" else 400, kind, metric).run(device, tally, 1)
+    assert len(tally) >= len(metrics)
+
+
+@pytest.mark.skipif(family() not in ("avx2", "avx512"), reason="this CPU lacks some of the tiles")
+def test_every_mix_of_short_cuts_on_every_route():
+    tally = collections.Counter()
+    Case(3, 600, "low rank", "euclidean", width=70).run("cpu", tally, 2 ** len(SHORT_CUTS))
+    scans = [f"{kind} screen{on}" for kind in ("byte", "word") for on in ("", " on components")]
+    portable = [f"portable screen{on}" for on in ("", " on components")]
+    routes = {*scans, *(f"{scan}, skipping far blocks" for scan in scans), "k-d tree screen"}
+    routes |= {
+        f"{r}{bare}" for r in (*portable, "direct distances") for bare in ("", ", no kernels")
+    }
+    assert collections.Counter(route for route, _ in tally) == dict.fromkeys(routes, 16)
+
+
+@pytest.mark.skipif(not HAS_TILES, reason="this CPU has no byte kernel")
+@pytest.mark.parametrize("faint", [1e-3, 1e-13, 1e-40])
+@pytest.mark.parametrize("route", ["byte screen", "byte screen, skipping"])
+def test_manhattan_on_what_pca_leaves(rng, faint, route):
+    rows = rng.random((20_050, 64)) * np.where(np.arange(64) < 9, 1, faint)
+    references, queries = rows[:20_000], rows[20_000:]
+    model = ka.NearestNeighbors(metric="manhattan").fit(references)
+    with forced(named(route)) as plans:
+        oracle.assert_same(
+            model.kneighbors(queries), oracle.kneighbors(references, queries, 5, "manhattan")
+        )
+        found = model.radius_neighbors(queries, 0.9).indices
+    oracle.assert_same(found, oracle.within(references, queries, 0.9, "manhattan")[1])
+    assert plans[0].offer.name.startswith(route)
