@@ -28,6 +28,11 @@ class Measure:
             self.arithmetic = backend(place, metric.fold, metric.weights)
             self.underflow = Underflow(metric, place)
 
+    def prepare_references(self, values: Array) -> Rows:
+        rows = self.prepare(values)
+        rows.is_clear = self.metric.fold is None or self.underflow.is_clear(rows)
+        return rows
+
     def prepare(self, values: Array) -> Rows:
         rows = Rows(self.place, values)
         if not len(rows):

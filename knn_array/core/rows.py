@@ -20,6 +20,7 @@ class Rows:
     values: Array
     scaling: Array | None = None
     blank: Array | None = None
+    is_clear: bool = False  # whether no value is so near 0 that a term could underflow
 
     def __len__(self) -> int:
         return int(self.values.shape[0])
@@ -30,15 +31,16 @@ class Rows:
 
     def __getitem__(self, which: slice | Array) -> Rows:
         """The rows in a slice, as a view, or at integer positions, as a copy."""
+        return Rows(
+            self.place,
+            self._part(self.values, which),
+            None if self.scaling is None else self._part(self.scaling, which),
+            None if self.blank is None else self._part(self.blank, which),
+            self.is_clear,
+        )
 
-        def part(array: Array | None) -> Array | None:
-            if array is None:
-                return None
-            if isinstance(which, slice):
-                return array[which, ...]
-            return self.place.gather(array, which)
-
-        return Rows(self.place, part(self.values), part(self.scaling), part(self.blank))
+    def _part(self, array: Array, which: slice | Array) -> Array:
+        return array[which, ...] if isinstance(which, slice) else self.place.gather(array, which)
 
     def read(self) -> Array:
         values = self.place.widen(self.values)

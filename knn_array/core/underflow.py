@@ -19,6 +19,13 @@ from .rows import Rows
 SMALLEST = sys.float_info.min
 # No narrower dtype holds a value other than 0 below this.
 SMALLEST_NARROW = 2.0**-149
+# So many values are worth reading once for all the references, and for any call's queries.
+CHEAP_VALUES, FEW_VALUES = 1 << 18, 1 << 10
+
+
+def any_between(place: Place, values: Array, bound: float) -> bool:
+    sizes = place.xp.abs(values)
+    return bool(place.xp.count_nonzero(sizes < bound) > place.xp.count_nonzero(sizes == 0.0))
 
 
 class Underflow:
@@ -39,14 +46,20 @@ class Underflow:
         )
         self.gap = SMALLEST ** (1 / self.power) / lightest  # the largest whose term may underflow
 
-    def _is_possible(self, queries: Rows, references: Rows, pairs: int) -> bool:
-        """It takes a value near 0 that is not 0. The rows are read only if that is the cheaper."""
-        xp, sides = self.place.xp, (queries, references)
-        wide = [r for r in sides if self.gap > SMALLEST_NARROW or r.values.dtype == xp.float64]
-        if sum(len(rows) * rows.width for rows in wide) > pairs:
+    def _is_narrow(self, rows: Rows) -> bool:
+        return (
+            self.gap < SMALLEST_NARROW
+            and rows.values.dtype != self.place.xp.float64
+            and getattr(rows.values, "itemsize", 4) <= 8
+        )
+
+    def is_clear(self, rows: Rows, most: int = CHEAP_VALUES) -> bool:
+        """Whether no value is near 0 without being 0, if reading at most so many shows that."""
+        if rows.is_clear or not self.applies or self._is_narrow(rows):
             return True
-        sizes = (xp.abs(rows.read()) for rows in wide)
-        return any(xp.any((size > 0.0) & (size < 2.0**53 * self.gap)) for size in sizes)
+        return rows.values.size <= most and not any_between(
+            self.place, rows.read(), 2.0**53 * self.gap
+        )
 
     def mended(
         self, distances: Array, queries: Rows, references: Rows, ids: Array | None,
@@ -54,11 +67,13 @@ class Underflow:
     ) -> Array:  # fmt: skip
         """`distances` are to the rows `ids`, or to all. `outer` is the metric's last step."""
         place, xp = self.place, self.place.xp
-        if not (self.applies and self._is_possible(queries, references, distances.size)):
+        if self.is_clear(references, 0) and self.is_clear(queries, max(distances.size, FEW_VALUES)):
             return distances
         faint = (distances if self.has_root else xp.abs(distances)) < self.least
         count = int(xp.count_nonzero(faint))
-        if not count or not self._is_possible(queries, references, count * queries.width):
+        if not count or all(
+            self.is_clear(rows, 8 * count * rows.width) for rows in (queries, references)
+        ):
             return distances
         owners, columns = xp.nonzero(faint)
         chosen, values = columns if ids is None else ids[faint], []

@@ -157,6 +157,9 @@ class Host(Place):
     def map_blocks(self, function: Callable[[slice], R], count: int, width: int) -> list[R]:
         return parallel_map(function, spans(count, BLOCK_ELEMENTS // width))
 
+    def widen(self, values: Array) -> Array:
+        return values.astype(np.float64, copy=False)
+
     def compact(self, array: Array) -> Array:
         return array if array.flags.c_contiguous else array.copy(order="C")
 

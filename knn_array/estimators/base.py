@@ -24,7 +24,7 @@ from ..devices.threads import Lock
 from ..search.learning import learnt_parameters
 from ..search.precomputed import Precomputed
 from ..search.references import References
-from ..search.request import Settings, Want
+from ..search.request import Settings, Want, checked_settings
 from ..search.searcher import Searcher
 from . import storage
 from .fitted import Call, Fitted, is_dask
@@ -52,7 +52,7 @@ class NeighborsBase(BaseEstimator):
     progress: bool = True
 
     def _settings(self) -> Settings:
-        return Settings(self.algorithm, self.n_jobs, self.working_memory, self.progress)
+        return checked_settings(self.algorithm, self.n_jobs, self.working_memory, self.progress)
 
     def _check_parameters(self) -> None:
         """Subclasses add their own. The metric is checked once the data's width is known."""

@@ -35,6 +35,7 @@ class Fitted:
     device: str  # where the model belongs, though it may be loaded where that is missing
     origin: Origin = FROM_HOST  # of the fitted rows, whose kind results have when X is None
     attributes: dict[str, Any] = field(default_factory=dict)  # the estimator's public ones
+    predictions: dict[Any, tuple[Any, Any]] = field(default_factory=dict, init=False)  # a cache
 
     def rows(self) -> Any:
         with Boundary(self.searcher.place):

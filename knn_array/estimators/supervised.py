@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Self
@@ -81,9 +82,18 @@ class Supervised(MultiOutputMixin, NeighborsBase):
     def _wants(self) -> dict[str, Callable[[Call], Want]]:
         return super()._wants() | {"predict": lambda call: self._prediction(call, "predict").want}
 
+    def _recalled(self, call: Call, method: str) -> Prediction:
+        """Checking the parameters again would be much of the time of a call with one query."""
+        known, key = call.model.predictions, (method, call.queries is None)
+        parameters = [value for name, value in vars(self).items() if name != "_fitted"]
+        before, prediction = known.get(key, ((), None))
+        if prediction is None or not all(map(operator.is_, before, parameters)):
+            known[key] = parameters, (prediction := self._prediction(call, method))
+        return prediction
+
     def _predict(self, X: Any, method: str) -> Any:
         call = self._call(X)
-        want, reduce, result_bytes, is_list = self._prediction(call, method)
+        want, reduce, result_bytes, is_list = self._recalled(call, method)
         results = call.answer(want, reduce, vote_bytes(want, result_bytes))
         return results if is_list else results[0]
 

@@ -159,14 +159,24 @@ def guided(situation: Situation, offers: list[Offer]) -> list[Offer]:
     if unwanted or not scans or job.references < FEWEST_GUIDED_ROWS:
         return []
     if job.width < SKETCHED_WIDTH:
-        guide, share = profile.space, _share_by_shape(job)
-    elif _is_worth(situation, situation.choose(offers), 0, WORTH_SKETCH) and (
-        sketch := profile.fact(_sketch)
-    ):
-        guide, share = sketch, profile.fact(_share_by_sketch, job.k)
-    else:
+        return [_skipping(job, scan, profile.space, _share_by_shape(job)) for scan in scans]
+    rival = situation.choose(offers)
+    ideal = min(situation.seconds(o._replace(cost=_skipping_cost(job, o, 0, True))) for o in scans)
+    worth = ideal < situation.seconds(rival) and _is_worth(situation, rival, 0, WORTH_SKETCH)
+    if not (worth and (sketch := profile.fact(_sketch))):
         return []
-    return [_skipping(job, scan, guide, share) for scan in scans]
+    return [_skipping(job, scan, sketch, profile.fact(_share_by_sketch, job.k)) for scan in scans]
+
+
+def _skipping_cost(job: Job, scan: Offer, share: float, sketched: bool) -> Cost:
+    assert scan.skippable is not None
+    rates, (row_bytes, whole_pass) = job.rates(SKIPPING), scan.skippable
+    row = min(rates.sketch_row, rates.box_row + row_bytes * rates.sketch_byte * sketched)
+    tests = rates.query + job.references * row - (1 - share) * whole_pass / NS
+    cost = scan.cost.plus(
+        Cost.of(rates.build + job.references * rates.build_row, rates.call, tests)
+    )
+    return cost.plus(_projection(job, GUIDE_COMPONENTS)) if sketched else cost
 
 
 def _skipping(job: Job, scan: Offer, guide: Space, share: float) -> Offer:
@@ -176,15 +186,8 @@ def _skipping(job: Job, scan: Offer, guide: Space, share: float) -> Offer:
         assert inner is not None
         return inner(material._replace(guide=guide))
 
-    assert scan.skippable is not None
-    rates, (row_bytes, whole_pass) = job.rates(SKIPPING), scan.skippable
-    row = min(rates.sketch_row, rates.box_row + row_bytes * rates.sketch_byte * guide.loose)
-    tests = rates.query + job.references * row - (1 - share) * whole_pass / NS
-    cost = scan.cost.plus(
-        Cost.of(rates.build + job.references * rates.build_row, rates.call, tests)
-    )
     return scan._replace(
         name=f"{scan.name}, skipping far blocks", build=build, key=(scan.key, "guided"),
-        cost=cost.plus(_projection(job, GUIDE_COMPONENTS)) if guide.loose else cost,
+        cost=_skipping_cost(job, scan, share, guide.loose),
         needs=(*scan.needs, *BUILDERS), rescan=None, skippable=None,
     )  # fmt: skip

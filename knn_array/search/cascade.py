@@ -27,7 +27,7 @@ from ..screens.protocol import Request, Screen
 from .direct import search_directly
 from .index import Index
 from .membership import nearest_set
-from .request import ENTRY_BYTES, Want
+from .request import ENTRY_BYTES, VOTED_ENTRY_BYTES, Want
 
 # A retry is first tried on this many queries, and skipped if most of them fail.
 PILOT = 8
@@ -72,7 +72,7 @@ class Cascade:
             and (want.radius >= 1 if want.is_shared else xp.any(want.radius >= 1))
         )
         if self.plan.offer.build is None or reaches_blanks:
-            return self._directly(queries, slice(0, len(queries)))
+            return self._directly(queries, want)
         if queries.blank is None:
             return self._voters(queries) if self.plan.as_set else self._screened(queries)
         # A blank query is at distance 1 from every row, so the first rows are its answer.
@@ -85,11 +85,9 @@ class Cascade:
         rest = Cascade(self.index, self.plan, want.of(self.place, others), self.memory)
         return replaced(self.place, found, ~queries.blank, rest._screened(queries[others]))
 
-    def _directly(self, queries: Rows, which: slice | Array) -> Neighbors:
-        want, slices = self.want.of(self.place, which), self.plan.slices
-        return search_directly(
-            self.measure, queries[which], self.references, want, self.memory, slices
-        )
+    def _directly(self, queries: Rows, want: Want) -> Neighbors:
+        slices = self.plan.slices
+        return search_directly(self.measure, queries, self.references, want, self.memory, slices)
 
     def _primary(self) -> Screen:
         assert self.plan.offer.build is not None
@@ -144,7 +142,8 @@ class Cascade:
                 return found
             if k is not None:
                 bound = xp.minimum(bound, found.distances[:, -1])
-        better = self._directly(queries, xp.nonzero(~sure)[0])
+        rest = xp.nonzero(~sure)[0]
+        better = self._directly(queries[rest], self.want.of(place, rest))
         self.want.check_width(len(queries), better.indices.shape[1], self.memory)
         return replaced(place, found, ~sure, better)
 
@@ -176,7 +175,9 @@ class Cascade:
         self, screen: Screen, queries: Rows, bound: Array | None, room: int
     ) -> tuple[Neighbors, Array]:
         """An answer for each query, and whether it is proven. `bound` caps the distances wanted."""
-        size = max(1, self.memory // (room * ENTRY_BYTES))
+        size = max(
+            1, self.memory // (room * (ENTRY_BYTES if self.want.k else 2 * VOTED_ENTRY_BYTES))
+        )
         if len(queries) <= size:
             return self._attempt_at_once(screen, queries, bound, room)
         answers = []

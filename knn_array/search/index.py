@@ -66,7 +66,7 @@ class Index:
         return measure
 
     def rows(self, tuned: bool = True) -> Rows:
-        return self._once("rows", lambda: self.measure(tuned).prepare(self.values))
+        return self._once("rows", lambda: self.measure(tuned).prepare_references(self.values))
 
     def _marked(self, blank: bool) -> Array | None:
         marks = self.rows().blank

@@ -34,8 +34,8 @@ def _fill(a: Array, b: Array, metric: Metric, place: Place) -> Array:
     slow, fast = (count * costs.direct(job, tuned).query for tuned in (False, True))
     engine.prefer(engine.exact_needs(metric.folds), (slow - fast) / machine.threads)
     measure = Measure(metric, place, engine.arithmetic)
-    references = measure.prepare(b)
-    queries = references if a is b else measure.prepare(a)
+    references = measure.prepare_references(b)
+    queries = references if a is b else measure.prepare_references(a)
 
     threads = machine.threads if metric.function is None and fast > 4 * WORTH_THREADS else 1
     pairs = place.block_elements(HOST_TILE // max(width, 128))

@@ -150,6 +150,13 @@ class References(Searcher):
         self.check_files()
         self.engine.refresh()
         allowed, count, memory = self._allowed(want), queries.shape[0], CALL.memory
+        if len(self.parts) == 1 and want.among is None and (index := self.parts[0].index):
+            task = self._task(index, count, want, settings, True)
+            route = Route(index, task, functools.partial(self._draw, queries))
+            size, threads = batching([index], [route.plan], want, count, memory, row_bytes)
+            return Schedule(
+                size, threads > 1, functools.partial(route.search, memory=memory // threads)
+            )
         pieces = [(piece, start) for part, start in allowed for piece in part.pieces()]
         indexes = [part.index for part, _ in allowed if part.index is not None]
         if len(indexes) < len(allowed) or not allowed:

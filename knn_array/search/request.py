@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -78,3 +79,13 @@ class Settings:
 
     def boundary(self, place: Place, source: Place) -> Boundary:
         return Boundary(place, source, self.n_jobs, self.working_memory)
+
+
+_known = functools.lru_cache(maxsize=64, typed=True)(Settings)
+
+
+def checked_settings(*given: Any) -> Settings:
+    try:
+        return _known(*given)
+    except TypeError:  # one cannot be hashed, and the checks will say which
+        return Settings(*given)

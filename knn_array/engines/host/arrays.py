@@ -15,6 +15,8 @@ from ...devices.primitives import override, standard
 MIXER = 0x5851F42D4C957F2D
 # With fewer values, or shorter rows, calling BLAS costs more than the pass that it saves.
 BLAS_VALUES, BLAS_WIDTH = 1 << 14, 48
+# With so few, each call costs more than its pass.
+FEW_VALUES = 1 << 10
 
 
 @override("numpy", Place.gather)
@@ -25,6 +27,8 @@ def gather(place: Place, values: Array, ids: Array) -> Array:
 
 @override("numpy", Place.pick)
 def pick(place: Place, values: Array, columns: Array) -> Array:
+    if len(values) == 1:
+        return values[0].take(columns)
     if values.flags.c_contiguous:
         return standard(Place.pick)(place, values, columns)
     return values[np.arange(len(values))[:, None], columns]
@@ -92,4 +96,13 @@ def is_within(place: Place, values: Array, limit: float) -> bool:
         with np.errstate(all="ignore"):  # one pass, which clears ordinary rows
             if math.sqrt(np.vecdot(values, values).max()) < limit / 2:
                 return True
+    if values.size <= FEW_VALUES:
+        return (
+            float(
+                np.maximum.reduce(
+                    np.abs(values if values.dtype.kind == "f" else values * 1.0), axis=None
+                )
+            )
+            <= limit
+        )
     return bool(float(values.max()) <= limit and -float(values.min()) <= limit)

@@ -21,8 +21,11 @@ def least(place: Place, values: Array, k: int) -> Array:
 
 @override("numpy", selection.smallest)
 def smallest(place: Place, values: Array, k: int) -> Neighbors:
-    if k == 1 or values.size <= TINY:
+    if k == 1:
         return standard(selection.smallest)(place, values, k)
+    if values.size <= TINY:
+        columns = values.argsort(axis=1, kind="stable")[:, :k]
+        return Neighbors(place.pick(values, columns), columns)
     columns = _at_most_kth(values, k)
     chosen = place.pick(values, columns)
     if values.dtype == np.float64 and columns.size > TINY:

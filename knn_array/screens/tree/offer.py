@@ -40,7 +40,7 @@ VALUE_BYTES, ROW_BYTES = 10, 24  # while it is built
 IDEAL_SHARE, CLEAR_WIN = 0.01, 0.8
 # Splitting a feature prunes little once neighbours are this many of its deviations apart.
 HOPELESS = 2.5
-PROBE_ROWS, PROBE_LEAF = 4096, 32
+PROBE_ROWS, PROBE_LEAF = 2048, 16
 # A real search visits this many times the leaves that it must, before its limit is drawn in.
 DETOURS = 1.6
 
@@ -115,7 +115,7 @@ def _is_plausible(profile: Profile) -> bool:
 
 def _share_visited(profile: Profile, k: int) -> float:
     """Of the rows, by a query, as a tree over a sample shows. It needs no kernel."""
-    norm, most = profile.space.norm, 16 * SAMPLE_ELEMENTS // profile.space.width
+    norm, most = profile.space.norm, 8 * SAMPLE_ELEMENTS // profile.space.width
     points, probes, squares = _sampled(profile, max(2 * PROBE_LEAF, min(PROBE_ROWS, most)))
     thinning, depth = len(points) / len(profile.rows), int(math.log2(len(points) / PROBE_LEAF))
     rank = min(max(1, int(k * thinning)), len(points)) - 1

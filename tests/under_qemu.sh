@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Runs the screens' tests on Arm's real tiles, under QEMU, on Debian 12. It needs qemu-user,
+# and uv. Further arguments go to pytest. The first run downloads about 200 MB into $ARM_ROOT.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+root=${ARM_ROOT:-$HOME/.cache/knn_array_arm}
+
+if [[ ! -x $root/python ]]; then
+    mkdir -p "$root"/{lists/partial,debs/partial}
+    : >"$root/status"
+    apt=(apt-get -qq -oAPT::Architecture=arm64 -oAPT::Architectures=arm64 -oDebug::NoLocking=1
+        -oDir::State::Lists="$root/lists" -oDir::State::status="$root/status"
+        -oDir::Cache="$root" -oDir::Cache::Archives="$root/debs")
+    "${apt[@]}" update
+    "${apt[@]}" install --yes --download-only --no-install-recommends python3.11 libstdc++6 libgomp1
+    for package in "$root"/debs/*.deb; do dpkg -x "$package" "$root"; done
+    uv pip install --quiet --target "$root/site" --python-version 3.11 \
+        --python-platform aarch64-manylinux_2_28 -r pyproject.toml hypothesis pytest pytest-xdist
+    # Kernels are compiled by a second Python, which is started by this name.
+    cat >"$root/python" <<END
+#!/bin/sh
+exec qemu-aarch64 -cpu neoverse-n1 -L "$root" -0 "$root/python" "$root/usr/bin/python3.11" "\$@"
+END
+    chmod +x "$root/python"
+fi
+
+export PYTHONHOME=$root/usr PYTHONPATH=$root/site KNN_ARRAY_BACKENDS=numpy
+"$root/python" -c 'from knn_array.screens.integer.kernels.layout import runnable_tiles
+assert runnable_tiles("dot") == ["arm_dot"], "the tiles for Arm were not chosen"'
+"$root/python" -m pytest tests/test_screens.py -k "arm or (planned and byte) or (skipping and not words)" "$@"
