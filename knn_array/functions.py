@@ -24,6 +24,7 @@ from .core.validation import check_k, check_lengths, check_option
 from .devices.boundary import Boundary
 from .devices.origins import Origin, unwrap
 from .devices.places import Array, work_place
+from .engines import engine_of
 from .search.intake import taken
 from .search.pairwise import all_distances
 from .search.references import References
@@ -109,7 +110,7 @@ def top_k(values: Any, k: int, *, largest: bool = False) -> TopK:
     The lower index wins a tie. Values keep their dtype.
     """
     array, origin = as_numbers(values, "values")
-    place, xp = origin.place, origin.place.xp
+    place, xp = engine_of(origin.place).place, origin.place.xp  # the engine brings its overrides
     if not array.ndim:
         raise ValueError("values is a single number; pass an array with at least one axis.")
     check_option(largest, "largest", (True, False))
@@ -148,7 +149,7 @@ def _ballots(
         raise ValueError(
             f"labels has shape {array.shape}; pass (queries, k), or (k,) for one query."
         )
-    place, xp = origin.place, origin.place.xp
+    place, xp = engine_of(origin.place).place, origin.place.xp
     classes, codes = encode(array, place)
     ballots = _Queries(xp.reshape(codes, (-1, array.shape[-1])), origin, array.ndim == 1)
     if distances is None:

@@ -18,9 +18,9 @@ MUTATIONS = [
         "(self.squares + self._slack(horizon))",
         "portable",
     ),
-    ("screens/groups.py", "xp.where(hits.alive, horizon, -xp.inf)", "horizon", "portable"),
+    ("screens/portable/groups.py", "xp.where(hits.alive, horizon, -xp.inf)", "horizon", "portable"),
     (
-        "screens/groups.py",
+        "screens/portable/groups.py",
         "xp.where(hits.alive, horizon, -xp.inf)",
         "xp.where(hits.alive, 1.1 * horizon, -xp.inf)",
         "portable",

@@ -26,6 +26,7 @@ SHORT_CUTS = ("set", "repeats", "copies", "slices")
 def every_offer(task, profile, machine, history):
     """As for a job so long that every probe pays."""
     machine = machine._replace(would_obtain=lambda needs, saving: True)
+    task = task if machine.is_cpu else task._replace(queries=10**5)
     situation = planner.situation_of(task, profile, machine, history)._replace(served=10**12)
     if situation.norm is not None and not profile.has_space:
         situation = situation._replace(norm=None)
@@ -34,7 +35,20 @@ def every_offer(task, profile, machine, history):
     offers = planner.by_shape(situation)
     if situation.norm is not None and profile.screened >= 64:
         offers = planner.with_short_cuts(situation, offers)
+    if not machine.is_cpu and situation.tunable:
+        offers += planner._screens(situation._replace(tunable=False))
+        offers += [in_bytes(o) for o in offers if o.name == "GPU screen" and situation.norm == 2]
     return situation, offers + planner._direct(situation)
+
+
+def in_bytes(offer):
+    """As on a GPU where timing has chosen int8."""
+    from knn_array.screens.tensor.screen import DeviceScreen, Shape
+
+    def build(material):
+        return DeviceScreen(*material[:3], Shape(in_bytes=True))
+
+    return offer._replace(name="GPU screen in bytes", key="bytes", build=build)
 
 
 def label(offer):

@@ -19,12 +19,12 @@ EXPECTED = oracle.kneighbors(X, Q, 5)
 
 @pytest.mark.parametrize(
     ("count", "width", "k"),
-    [(33_001, 8, 1), (4200, 130, 1), (2100, 128, 2), (257, 33, 2), (129, 1, 16)],
+    [(33_001, 9, 1), (4200, 130, 1), (2100, 128, 2), (257, 33, 2), (9000, 9, 300), (40_000, 2, 40)],
 )
-def test_each_grouping_with_ragged_edges(gpu, rng, count, width, k):
+def test_ragged_edges(gpu, rng, count, width, k):
     references, queries = rng.standard_normal((count, width)), rng.standard_normal((129, width))
     model = ka.NearestNeighbors(k, algorithm="tuned").fit(gpu(references))
-    assert "GPU screen" in model.explain(gpu(queries))
+    assert ("GPU screen" if width > 3 else "GPU box screen") in model.explain(gpu(queries))
     oracle.assert_same(
         gpu.found(model.kneighbors(gpu(queries))), oracle.kneighbors(references, queries, k)
     )
@@ -55,6 +55,9 @@ def test_references_larger_than_the_device_are_searched_in_blocks(away, monkeypa
     oracle.assert_same(model.radius_neighbors(Q[:9], 2.5).indices, expected[1])
 
 
+SPOILED = {"exact": 5, "scan": 4, "reopen": 8, "rank": 3}  # an argument of each
+
+
 class Faulty:
     """The real runtime, with one kernel that crashes or writes nonsense."""
 
@@ -66,11 +69,12 @@ class Faulty:
             raise OSError("no kernel image")
         self.runtime.launch(launch)
         if launch.program.__name__ == self.program:
-            launch.arguments[3 if self.program == "group_minima" else 5].array[...] *= 1.5
+            spoiled = launch.values[SPOILED[self.program]]
+            spoiled[: 1 if self.program == "scan" else None] += 9
 
 
 @pytest.mark.parametrize("fault", ["crash", "nonsense"])
-@pytest.mark.parametrize("program", ["exact", "group_minima", "rescore"])
+@pytest.mark.parametrize("program", SPOILED)
 def test_a_faulty_kernel_gives_one_warning_and_the_right_answer(gpu, monkeypatch, program, fault):
     def install():
         monkeypatch.setitem(engines.ENGINES, gpu.place, engine := CudaEngine(gpu.place))
@@ -119,3 +123,46 @@ def test_an_old_triton_gives_one_warning_with_the_remedy(gpu, monkeypatch):
         answers = [ka.kneighbors(X, Q, 5, device="cuda") for _ in range(2)]
     assert len(warned) == 1
     oracle.assert_same(answers[1], EXPECTED)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("spoil", [np.nan, 0.0, 1e-200])
+def test_a_batch_whose_assumptions_fail_runs_again(gpu, metric, spoil):
+    queries = Q.astype("f8") + 1
+    queries[77] = spoil
+    model = ka.NearestNeighbors(metric=metric).fit(gpu(X - 1))
+    if np.isnan(spoil):
+        with pytest.raises(ValueError, match="NaN"):
+            model.kneighbors(gpu(queries))
+    else:
+        expected = ka.kneighbors(X - 1, queries, 5, metric=metric)
+        oracle.assert_same(gpu.found(model.kneighbors(gpu(queries))), expected)
+
+
+def test_a_long_job_times_the_shapes_once_for_each_gpu_model(gpu, monkeypatch, tmp_path, rng):
+    from knn_array.screens.tensor import offer, tuning
+
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
+    monkeypatch.setattr(tuning, "TRIAL_QUERIES", 9)
+    rows, timed, seconds = rng.standard_normal((2000, 64)), [], tuning._seconds
+    monkeypatch.setattr(
+        tuning, "_seconds", lambda *a: timed.append(seconds(*a)) or 2.0 - a[1].in_bytes
+    )
+
+    def shape_for(references):
+        model = ka.NearestNeighbors().fit(gpu(references))
+        oracle.assert_same(
+            gpu.found(model.kneighbors(gpu(references[:9]))),
+            oracle.kneighbors(references, references[:9], 5),
+        )
+        return next(iter(model._fitted.searcher.parts[0].index.screens.values())).shape
+
+    assert (shape_for(rows), timed) == (tuning.Shape(), [])
+    with monkeypatch.context() as patch:
+        patch.setattr(offer, "WORTH_TIMING", 0)
+        assert shape_for(rows).in_bytes
+        assert shape_for(rows).in_bytes
+    assert shape_for(rows).in_bytes
+    assert not shape_for(rows + 300 * rng.choice([-1, 1], (2000, 1))).in_bytes  # two tight clusters
+    assert len(timed) == len(tuning.SHAPES)
+    assert max(timed) < np.inf

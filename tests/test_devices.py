@@ -286,6 +286,6 @@ def test_a_missing_library_is_named(cuda, monkeypatch):
     def refuse(*_):
         raise DynamicLibNotFoundError('Failure finding "libcublas.so"')
 
-    monkeypatch.setattr(cuda.place, "product", refuse)
+    monkeypatch.setattr(type(cuda.place), "product", refuse)
     with pytest.raises(RuntimeError, match=r"libcublas.*pip install .knn_array\[cuda1[23]\]"):
         ka.kneighbors(X, Q, 1, device="cuda", algorithm="portable")

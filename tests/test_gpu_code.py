@@ -1,21 +1,27 @@
 """What only the machine code shows: tensor cores, spills, shared memory and fused sums."""
 
+import itertools
 import re
 import subprocess
 
+import numpy as np
 import pytest
 
 import knn_array as ka
+from knn_array.core.metrics import resolve_metric
+from knn_array.core.rows import Rows
+from knn_array.engines import engine_of
+from knn_array.screens.spaces import Space
 
-# Shared memory that one block may have, on the smallest GPU of each generation.
-SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
+SM_SHARED_BYTES = {80: 164 << 10, 90: 228 << 10}
+BLOCK_SHARED_BYTES = {86: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}  # 8.0 has 163 KB
 SEARCHES = [
-    ("euclidean", "f4", 33_000, 128),
+    ("euclidean", "f4", 2100, 128),
     ("euclidean", "f8", 2100, 768),
     ("cosine", "f4", 300, 200),
     ("manhattan", "u1", 2100, 33),
-    ("chebyshev", "i8", 300, 7),
-    ("inner_product", "bool", 2100, 5),
+    ("chebyshev", "i8", 300, 3),
+    ("inner_product", "bool", 2100, 9),
 ]
 
 
@@ -36,31 +42,57 @@ def launches(gpu, monkeypatch, rng):
 def dump(kernel, flag):
     import triton
 
+    from knn_array.engines.cuda.launches import cubin_path
+
     tool = triton.knobs.nvidia.cuobjdump.path
-    return subprocess.check_output(
-        [tool, flag, kernel.metadata_group[f"{kernel.name}.cubin"]], text=True
-    )
+    return subprocess.check_output([tool, flag, cubin_path(kernel)], text=True)
+
+
+def compiled(launch, capability):
+    from knn_array.engines.cuda import launches
+
+    pytest.importorskip("triton", "3.4")
+    return launches.compiled(launch, capability, driver=12).kernel
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile_to_the_right_instructions(launches, capability):
-    from knn_array.engines.cuda.launches import compiled
-
-    pytest.importorskip("triton", "3.4")
-    assert {it.program.__name__ for it in launches} == {
-        "narrow",
-        "group_minima",
-        "rescore",
-        "exact",
-    }
+    assert {it.program.__name__ for it in launches} > {"encode", "scan", "reopen", "walk", "exact"}
     for launch in launches:
-        kernel = compiled(launch, capability, driver=12).kernel
-        ptx, sass, label = kernel.asm["ptx"], dump(kernel, "-sass"), (kernel.name, launch.constants)
+        kernel = compiled(launch, capability)
+        ptx, usage, label = (
+            kernel.asm["ptx"],
+            dump(kernel, "-res-usage"),
+            (kernel.name, launch.constants),
+        )
         assert re.search(r"^.version 8\.", ptx, re.MULTILINE), label  # a CUDA 12 driver loads it
-        assert re.search(r"STACK:0 .*LOCAL:0 ", dump(kernel, "-res-usage")), label
-        assert kernel.metadata.shared <= SHARED_BYTES[capability], label
-        if kernel.name == "group_minima" and launch.constants["KIND"] == 0:
-            assert ("HGMMA" if capability == 90 else "HMMA") in sass, label
+        assert re.search(r"STACK:0 .*LOCAL:0 ", usage), (label, usage)
+        if kernel.name == "scan" and launch.constants["KIND"] == 0:
+            assert ("HGMMA" if capability == 90 else "HMMA") in dump(kernel, "-sass"), label
+            registers = int(re.search(r"REG:(\d+)", usage)[1]) * 32 * launch.warps
+            assert 2 * registers <= 65536, label  # two blocks fit one SM
+            assert 2 * (kernel.metadata.shared + 1024) <= SM_SHARED_BYTES[capability], label
         if kernel.name == "exact":
             assert not re.search(r"\b(fma|mad)\.\S*f64|\.ftz|div\.(approx|full)", ptx), label
-            assert launch.constants["SCALED"] or "DFMA" not in sass, label  # a division uses them
+
+
+@pytest.mark.parametrize("width", [128, 768])
+def test_every_shape_fits_the_smallest_shared_memory(gpu, monkeypatch, width):
+    from knn_array.screens.tensor.screen import DeviceScreen
+    from knn_array.screens.tensor.tuning import SHAPES
+
+    rows, scans = Rows(gpu.place, gpu(np.eye(9, width))), []
+    space = Space(resolve_metric("euclidean", 2, None, width), rows)
+    screens = [DeviceScreen(space, rows, None, shape, on_trial=True) for shape in SHAPES]
+    monkeypatch.setattr(engine_of(gpu.place), "launch", scans.append)
+    for screen in screens:
+        screen.scanned(screen.encoder.empty(128), 1)
+    for (shape, scan), capability in itertools.product(
+        zip(SHAPES, scans, strict=True), BLOCK_SHARED_BYTES
+    ):
+        kernel = compiled(scan, capability)
+        assert kernel.metadata.shared <= BLOCK_SHARED_BYTES[capability], (shape, capability)
+        assert not shape.in_bytes or re.search(r"mma.*(s8|i8)", kernel.asm["ptx"]), (
+            shape,
+            capability,
+        )

@@ -43,8 +43,16 @@ def ordered(rng):
     )
 
 
-def votes(rng):
+def every_function(xp, a, b):
+    sizes = xp.sqrt(xp.abs(a)) * 0.1 + xp.square(b) / 3.0 - 1.0 / b
+    return xp.where((a < b) ^ (a >= 1.0), xp.maximum(sizes, b), -xp.minimum(a, 0.5)), (a != b) & (
+        a > 0.0
+    )
+
+
+def votes(rng, least=0):
     weights, count = np.abs(table(rng, 50)).clip(0, 1e9), size(rng, 40)
+    weights[:, -1] += least
     return rng.integers(0, count, weights.shape), weights if rng.random() < 0.7 else None, count
 
 
@@ -57,6 +65,16 @@ def limited(rng):
 ARGUMENTS = {
     "gather": lambda rng: (whole(rng, 30, 4), rng.integers(0, 30, (size(rng, 9), 3))),
     "pick": lambda rng: (whole(rng, 5, 30), rng.integers(0, 30, (5, size(rng, 9)))),
+    "read": lambda rng: (
+        (whole(rng, 9, 7) * 1e-41).astype(rng.choice(["f4", "f8"])),
+        rng.random((9, 2)) if rng.random() < 0.5 else None,
+    ),
+    "elementwise": lambda rng: (
+        every_function,
+        values := table(rng).clip(-9, 1e12),
+        rng.random((len(values), 1)),
+    ),
+    "winners": lambda rng: (*votes(rng, least=0.1), str(rng.choice(["smallest", "nearest"]))),
     "clip": lambda rng: (table(rng), 0.1, 5.0),
     "squares": lambda rng: (whole(rng, 9, size(rng, 99)),),
     "product": lambda rng: (
@@ -81,6 +99,7 @@ ARGUMENTS = {
 # What a primitive promises, where that is less than every bit in its place.
 PROMISED = {
     "least": lambda values: [np.sort(values), values[:, -1]],
+    "is_within": lambda flags: [np.all(flags)],
     "by_hash": lambda order, keys: [sorted(order[keys == key].tolist() for key in set(keys))],
 }
 

@@ -21,7 +21,8 @@ def test_every_route_on_hard_data(name, kind):
     device, tally, first = Backend(name).device, collections.Counter(), KINDS.index(kind)
     metrics = EXACT_METRICS * 2 if name == "numpy" else (EXACT_METRICS * 4)[first : first + 2]
     for seed, metric in enumerate(metrics, 100 * first):
-        Case(seed, 1500 if name == "numpy" else 400, kind, metric).run(device, tally, 1)
+        width = None if name != "cupy" else (3, 40)[seed % 2]  # each width is another compile
+        Case(seed, 1500 if name == "numpy" else 400, kind, metric, width).run(device, tally, 1)
     assert len(tally) >= len(metrics)
 
 

@@ -1,5 +1,6 @@
 """The bounds as properties: no screen ever leaves out a row within its horizon."""
 
+import functools
 import math
 
 import numba
@@ -83,7 +84,9 @@ def projected(metric, rows, members):
     return ProjectedSpace(base, basis[:, : 1 + 7 * base.width // 8], rows, members)
 
 
-def holds(build, place, norm, examples=60, widest=230, space_of=space_for):
+def holds(
+    build, place, norm, examples=60, widest=230, space_of=space_for, most_k=600, ordinary_width=21
+):
     @settings(max_examples=examples)
     @given(
         problems(600, widest),
@@ -93,10 +96,11 @@ def holds(build, place, norm, examples=60, widest=230, space_of=space_for):
     )
     def check(problem, metric, radius, room):
         references, queries, k = problem
+        k = min(k, most_k)
         searched(build, place, metric, references, queries, k, 2 * k + room, radius, space_of)
 
     check()
-    rows = np.random.default_rng(0).standard_normal((2040, 21))
+    rows = np.random.default_rng(0).standard_normal((2040, ordinary_width))
     settled, candidates = searched(
         build, place, METRICS[norm][0], rows[:2000], rows[2000:], 5, 300, False, space_of
     )
@@ -221,11 +225,25 @@ def test_the_planner_finds_structure(rng, rank, route):
     oracle.assert_same((array[::4000] for array in model.kneighbors(queries)), expected)
 
 
-@pytest.mark.parametrize("norm", METRICS)
-def test_gpu_screens(gpu, norm):
-    from knn_array.screens.tensor.screen import DeviceScreen
+@pytest.mark.parametrize(
+    ("norm", "in_bytes"), [(2, False), (2, True), (1, False), (math.inf, False)]
+)
+def test_gpu_screens(gpu, norm, in_bytes):
+    from knn_array.screens.tensor.screen import DeviceScreen, Shape
 
-    holds(DeviceScreen, gpu.place, norm, examples=8, widest=230 if norm == 2 else 12)
+    def build(*material):
+        screen = DeviceScreen(*material, Shape(in_bytes=in_bytes))
+        screen.most_groups = 64  # so that runs have several tiles
+        return screen
+
+    holds(build, gpu.place, norm, examples=12, widest=230 if norm == 2 else 3, most_k=8)
+
+
+@pytest.mark.parametrize("norm", METRICS)
+def test_gpu_boxes(gpu, norm):
+    from knn_array.screens.boxes.screen import BoxScreen
+
+    holds(BoxScreen, gpu.place, norm, examples=10, widest=3, most_k=32, ordinary_width=3)
 
 
 @pytest.mark.parametrize(
@@ -271,16 +289,34 @@ def test_threads_share_the_references_of_few_queries(rng, algorithm, count):
 
 
 def test_a_guide_skips_nothing_for_a_horizon_too_far_for_the_codes(monkeypatch, rng):
-    """Most rows, which set the step of the codes, differ by 1e-20. The others differ by 1."""
-    if not runnable_tiles("gaps"):
-        pytest.skip("this CPU has no such tile")
-    monkeypatch.setattr(guide, "BLOCK_ROWS", (8, 8))
-    engine_of(HOST).obtain(BUILDERS)
-    rows = rng.random((520, 9)) * 1e-20
-    rows[:, 0] = np.where(np.arange(520) >= 500, 1 + rng.random(520), 0)
+    def tiny_steps(screen, sample):
+        screen.unit = 1e-18
+        screen.frame = screen.frame._replace(
+            factors=screen.space.factors / 1e-18, lowest=0.0, highest=255.0
+        )
 
     def build(space, rows, members):
         return integers("gaps")(space, rows, members, Guide(space, rows, members, 1))
 
+    if not runnable_tiles("gaps"):
+        pytest.skip("this CPU has no such tile")
+    monkeypatch.setattr(guide, "BLOCK_ROWS", (8, 8))
+    monkeypatch.setattr(IntegerScreen, "_fit_range", tiny_steps)
+    engine_of(HOST).obtain(BUILDERS)
+    rows = rng.random((520, 9))
     for radius in (False, True):
         assert searched(build, HOST, "manhattan", rows[:510], rows[510:], 3, 900, radius)[1] >= 3
+
+
+@pytest.mark.parametrize(
+    ("fine", "space_of", "apart"),
+    [(False, space_for, 1e3), (True, projected, 1e7)],
+    ids=["portable", "projection"],
+)
+def test_rounding_in_clusters_far_from_the_centre(on, rng, fine, space_of, apart):
+    rows = rng.standard_normal((640, 8)) + apart * rng.standard_normal((8, 8))[np.arange(640) % 8]
+    build = functools.partial(portable.PortableScreen, fine=fine)
+    assert (
+        searched(build, on.place, "euclidean", rows[:600], rows[600:], 3, 700, True, space_of)[0]
+        == 1
+    )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..devices.hoping import Test, holds
 from ..devices.places import HOST, Array, Place
 from ..devices.threads import checkpoint
 from .distances import Arithmetic, PortableArithmetic
@@ -28,30 +29,43 @@ class Measure:
             self.arithmetic = backend(place, metric.fold, metric.weights)
             self.underflow = Underflow(metric, place)
 
-    def prepare_references(self, values: Array) -> Rows:
-        rows = self.prepare(values)
-        rows.is_clear = self.metric.fold is None or self.underflow.is_clear(rows)
-        return rows
-
-    def prepare(self, values: Array) -> Rows:
+    def prepare(self, values: Array, test: Test = holds) -> Rows:
         rows = Rows(self.place, values)
         if not len(rows):
             return rows
         if self.metric.transform is not None:
-            transform = Rows(self.place, self.place.put(self.metric.transform))
-            products = self.backend(self.place, fold_named("inner_product"), None)
-            return Rows(self.place, self._by_block(rows, lambda b: products.dense(b, transform)))
+            return Rows(self.place, self._by_block(rows, self._transformed))
         if self.metric.lift == "sphere":
             return Rows(self.place, self._by_block(rows, self._on_sphere))
         if self.metric.normalise is None:
             return rows
-        xp = self.place.xp
-        scaling = self._by_block(rows, self._scaling)
-        blank = scaling[:, 1] == 0.0
-        if not xp.any(blank):
-            return Rows(self.place, values, scaling)
-        scaling[:, 1] = xp.where(blank, 1.0, scaling[:, 1])
-        return Rows(self.place, values, scaling, blank)
+        rows.scaling = self._by_block(rows, self._scaling)
+        return rows if test(rows.scaling[:, 1] >= FAINT) else self._with_short_rows(rows)
+
+    def cleared(self, rows: Rows, most: float, test: Test = holds) -> Rows:
+        """The rows, marked if no term can underflow, as reading at most so many values shows."""
+        rows.is_clear = self.metric.fold is None or self.underflow.is_clear(rows, most, test)
+        return rows
+
+    def _transformed(self, rows: Rows) -> Array:
+        transform = Rows(self.place, self.place.put(self.metric.transform))
+        return self.backend(self.place, fold_named("inner_product"), None).dense(rows, transform)
+
+    def _with_short_rows(self, rows: Rows) -> Rows:
+        place, xp, scaling = self.place, self.place.xp, rows.scaling
+        assert scaling is not None
+        lengths, faint = xp.asarray(scaling[:, 1], copy=True), scaling[:, 1] < FAINT
+        scaling[:, 1], ids = 1.0, xp.nonzero(faint)[0]
+
+        def enlarged(block: slice) -> Array:
+            return self._against_constant(
+                "euclidean", 0.0, Rows(place, rows[ids[block]].read() * ENLARGE)
+            )
+
+        lengths[faint] = xp.concat(place.map_blocks(enlarged, ids.shape[0], rows.width)) / ENLARGE
+        blank = lengths == 0.0
+        scaling[:, 1] = xp.where(blank, 1.0, lengths)
+        return Rows(place, rows.values, scaling, blank if xp.any(blank) else None)
 
     def _by_block(self, rows: Rows, function: Callable[[Rows], Array]) -> Array:
         blocks = self.place.map_blocks(lambda b: function(rows[b]), len(rows), rows.width)
@@ -73,17 +87,12 @@ class Measure:
         if self.metric.normalise == "mean_and_length":
             mean = self._against_constant("inner_product", -1.0, rows) / float(rows.width)
             # A constant row has no direction, even where its mean is rounded.
-            values = place.widen(rows.values)
+            values = rows.read()
             constant = xp.all(values == values[:, :1], axis=1)
             scaling[:, 0] = xp.where(constant, values[:, 0], mean)
             scaling[:, 1] = 1.0
             rows = Rows(place, rows.values, scaling)
-        length = self._against_constant("euclidean", 0.0, rows)
-        faint = length < FAINT
-        if xp.any(faint):
-            enlarged = Rows(place, rows[xp.nonzero(faint)[0]].read() * ENLARGE)
-            length[faint] = self._against_constant("euclidean", 0.0, enlarged) / ENLARGE
-        scaling[:, 1] = length
+        scaling[:, 1] = self._against_constant("euclidean", 0.0, rows)
         return scaling
 
     def dense(self, queries: Rows, references: Rows, out: Array | None = None) -> Array:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..devices.hoping import Test, holds
 from ..devices.places import HOST, Array, place_of
 from .factors import cholesky, not_positive_definite, whitening
 from .folds import Fold, fold_named
@@ -70,9 +71,9 @@ class Metric:
             else len(self.transform)
         )
 
-    def check(self, rows: Array, name: str) -> None:
+    def check(self, rows: Array, name: str, test: Test = holds) -> None:
         """Refuse a block of rows whose distances would be meaningless."""
-        check_values(rows, name, self.limit(rows.shape[1]), self.allows_nan)
+        check_values(rows, name, self.limit(rows.shape[1]), self.allows_nan, test)
         if self.lift == "sphere" and rows.shape[0]:
             place = place_of(rows)
             peaks = HOST.put(place.xp.max(place.xp.abs(place.widen(rows)), axis=0))

@@ -43,12 +43,7 @@ class Rows:
         return array[which, ...] if isinstance(which, slice) else self.place.gather(array, which)
 
     def read(self) -> Array:
-        values = self.place.widen(self.values)
-        if self.scaling is None:
-            return values
-        values = values - self.scaling[..., :1]
-        values /= self.scaling[..., 1:]
-        return values
+        return self.place.read(self.values, self.scaling)
 
     def among(self, members: Array | None, which: slice | Array) -> Rows:
         """The rows at those positions of `members`, where None stands for every row."""

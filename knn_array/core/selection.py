@@ -19,6 +19,8 @@ R = TypeVar("R")
 ABSENT = 1 << 62
 # Rows no longer than this many times k are sorted whole: grouping would not shorten them.
 SORT_WHOLE = 16
+# The largest k that a GPU's kernels select without sorting.
+MOST_SELECTED = 512
 
 
 class Neighbors(NamedTuple):

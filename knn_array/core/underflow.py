@@ -6,9 +6,12 @@ float64, they are refused.
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
+from ..devices.hoping import Test, assumed, holds
 from ..devices.places import Array, Place
 from ..devices.threads import spans
 from .distances import PortableArithmetic
@@ -23,9 +26,8 @@ SMALLEST_NARROW = 2.0**-149
 CHEAP_VALUES, FEW_VALUES = 1 << 18, 1 << 10
 
 
-def any_between(place: Place, values: Array, bound: float) -> bool:
-    sizes = place.xp.abs(values)
-    return bool(place.xp.count_nonzero(sizes < bound) > place.xp.count_nonzero(sizes == 0.0))
+def _is_ordinary(bound: float, xp: Any, values: Array) -> Array:
+    return (xp.abs(values) >= bound) | (values == 0.0) | (values != values)
 
 
 class Underflow:
@@ -45,6 +47,7 @@ class Underflow:
             1.0 if self.factors is None else float(self.factors[self.factors > 0].min(initial=1.0))
         )
         self.gap = SMALLEST ** (1 / self.power) / lightest  # the largest whose term may underflow
+        self.is_ordinary = functools.partial(_is_ordinary, 2.0**53 * self.gap)
 
     def _is_narrow(self, rows: Rows) -> bool:
         return (
@@ -53,13 +56,15 @@ class Underflow:
             and getattr(rows.values, "itemsize", 4) <= 8
         )
 
-    def is_clear(self, rows: Rows, most: int = CHEAP_VALUES) -> bool:
+    def is_clear(self, rows: Rows, most: float, test: Test = holds) -> bool:
         """Whether no value is near 0 without being 0, if reading at most so many shows that."""
         if rows.is_clear or not self.applies or self._is_narrow(rows):
             return True
-        return rows.values.size <= most and not any_between(
-            self.place, rows.read(), 2.0**53 * self.gap
-        )
+        if rows.values.size > most:
+            return False
+        blocks = spans(len(rows), self.place.block_elements() // rows.width)
+        parts = (rows,) if len(blocks) == 1 else (rows[block] for block in blocks)
+        return all(test(self.place.elementwise(self.is_ordinary, part.read())) for part in parts)
 
     def mended(
         self, distances: Array, queries: Rows, references: Rows, ids: Array | None,
@@ -67,7 +72,9 @@ class Underflow:
     ) -> Array:  # fmt: skip
         """`distances` are to the rows `ids`, or to all. `outer` is the metric's last step."""
         place, xp = self.place, self.place.xp
-        if self.is_clear(references, 0) and self.is_clear(queries, max(distances.size, FEW_VALUES)):
+        if self.is_clear(references, 0) and self.is_clear(
+            queries, max(distances.size, FEW_VALUES), assumed
+        ):
             return distances
         faint = (distances if self.has_root else xp.abs(distances)) < self.least
         count = int(xp.count_nonzero(faint))

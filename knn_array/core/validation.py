@@ -10,27 +10,30 @@ from typing import Any
 
 import numpy as np
 
+from ..devices.hoping import Test, holds
 from ..devices.places import Array, Place, place_of
 from ..devices.primitives import primitive
 from ..devices.threads import HOST_MEMORY
 
 
 @primitive
-def is_within(place: Place, values: Array, limit: float) -> bool:
-    """Whether no value is NaN, or of a magnitude above the limit."""
-    return bool(place.xp.all(_magnitudes(place, values) <= place.full((), limit)))
+def is_within(place: Place, values: Array, limit: float) -> Array:
+    """Flags, which are all true unless a value is NaN, or of a magnitude above the limit."""
+    return place.xp.all(_magnitudes(place, values) <= limit)
 
 
 def _magnitudes(place: Place, values: Array) -> Array:
     return place.xp.abs(place.xp.astype(values, place.xp.float64, copy=False))
 
 
-def check_values(values: Array, name: str, limit: float, allow_nan: bool = False) -> None:
+def check_values(
+    values: Array, name: str, limit: float, allow_nan: bool = False, test: Test = holds
+) -> None:
     """Refuse NaN, infinity, and magnitudes above `limit`, in one block of rows."""
     place = place_of(values)
-    if not values.size or is_within(place, values, min(limit, sys.float_info.max)):
+    xp, limit = place.xp, min(limit, sys.float_info.max)
+    if not values.size or (holds if allow_nan else test)(is_within(place, values, limit)):
         return
-    xp = place.xp
     with np.errstate(over="ignore"):
         sizes = _magnitudes(place, values)
     peak = float(xp.max(xp.where(xp.isnan(sizes), 0.0, sizes) if allow_nan else sizes))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ..devices.hoping import assumed
 from ..devices.places import Array, Place
 from ..devices.primitives import primitive
 from .distances import left_to_right
@@ -50,7 +52,9 @@ def neighbour_weights(
     if weights is None or weights == "uniform":
         return counted
     if callable(weights):
-        return shared_out(place, called_weights(place, distances, weights), counted)
+        return require_weight(
+            place, shared_out(place, called_weights(place, distances, weights), counted)
+        )
     if counted is not None:
         distances = xp.where(counted > 0.0, distances, xp.inf)
     if weights == "distance":
@@ -58,20 +62,29 @@ def neighbour_weights(
     else:
         nearest = xp.min(distances, axis=1, keepdims=True)
         with np.errstate(over="ignore", invalid="ignore"):
-            result = xp.exp(xp.where(distances == nearest, 0.0, nearest - distances) / temperature)
+            exponents = functools.partial(_exponents, float(temperature))
+            result = xp.exp(place.elementwise(exponents, distances, nearest))
     return result if counted is None else result * counted
 
 
 @primitive
 def inverse_distances(place: Place, distances: Array) -> Array:
     """1 / d. Exact matches share a query's vote, and so do neighbours all infinitely far."""
-    xp = place.xp
-    nearest = xp.min(distances, axis=1, keepdims=True)
     with np.errstate(over="ignore"):
-        enlarged = xp.where(nearest < NEAR, distances / NEAR, distances)
+        return place.elementwise(
+            _inverses, distances, place.xp.min(distances, axis=1, keepdims=True)
+        )
+
+
+def _inverses(xp: Any, distances: Array, nearest: Array) -> Array:
+    enlarged = xp.where(nearest < NEAR, distances / NEAR, distances)
     inverse = 1.0 / xp.where(distances == 0.0, 1.0, enlarged)
     tied = xp.astype(distances == nearest, xp.float64)
-    return xp.where((nearest == 0.0) | (nearest == xp.inf), tied, inverse)
+    return xp.where((nearest == 0.0) | (nearest == math.inf), tied, inverse)
+
+
+def _exponents(temperature: float, xp: Any, distances: Array, nearest: Array) -> Array:
+    return xp.where(distances == nearest, 0.0, nearest - distances) / temperature
 
 
 def called_weights(place: Place, distances: Array, function: Callable[[Array], Any]) -> Array:
@@ -113,20 +126,26 @@ class QueryError(ValueError):
         return QueryError, (self.message, self.row)
 
 
-def refuse_any(place: Place, failing: Array, message: str) -> None:
-    if place.xp.any(failing):
-        raise QueryError(message, int(place.xp.nonzero(failing)[0][0]))
+def require_all(place: Place, fine: Array, message: str) -> None:
+    if not assumed(fine):
+        raise QueryError(message, int(place.xp.nonzero(~fine)[0][0]))
 
 
-def total_weight(place: Place, weights: Array) -> Array:
-    total = left_to_right(place, weights)
-    refuse_any(
+def require_weight(place: Place, weights: Array) -> Array:
+    """The built-in weightings always pass, unless rows or classes have weights too."""
+    require_all(
         place,
-        ~((total > 0.0) & (total < place.xp.inf)),
+        place.elementwise(
+            lambda xp, total: (total > 0.0) & (total < math.inf), left_to_right(place, weights)
+        ),
         "The weights of the neighbours of {query} are all zero, or overflow; "
         "ask for more neighbours, or change the weighting, or the sample or class weights.",
     )
-    return total[:, None]
+    return weights
+
+
+def total_weight(place: Place, weights: Array) -> Array:
+    return left_to_right(place, weights)[:, None]
 
 
 def shares(place: Place, codes: Array, weights: Array | None, count: int) -> Array:
@@ -147,6 +166,7 @@ def add_by_code(place: Place, codes: Array, weights: Array | None, count: int) -
     return totals
 
 
+@primitive
 def winners(place: Place, codes: Array, weights: Array | None, count: int, tie_break: str) -> Array:
     """The code with the largest share, in memory that does not grow with the classes."""
     xp = place.xp

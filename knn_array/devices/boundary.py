@@ -26,12 +26,13 @@ class Boundary:
         source: Place | None = None,
         n_jobs: int | None = None,
         working_memory: float | None = None,
+        algorithm: str | None = None,
     ) -> None:
         self.place, self.source = place, source or place
-        self.n_jobs, self.working_memory = n_jobs, working_memory
+        self.n_jobs, self.working_memory, self.algorithm = n_jobs, working_memory, algorithm
 
     def __enter__(self) -> None:
-        self.outer = CALL.n_jobs, CALL.memory, CALL.blas
+        self.outer = CALL.n_jobs, CALL.memory, CALL.blas, CALL.algorithm, CALL.assumptions
         try:
             memory = self._memory()
             if self.source is not self.place:
@@ -42,6 +43,7 @@ class Boundary:
         self.device = self.place.active()
         self.device.__enter__()
         CALL.memory, CALL.blas = memory, CALL.blas or blas.Hold()
+        CALL.algorithm, CALL.assumptions = self.algorithm or CALL.algorithm, None
         if CALL.n_jobs != 1:  # a call made from inside a worker stays on its thread
             CALL.n_jobs = self.n_jobs
 
@@ -55,7 +57,7 @@ class Boundary:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         hold = CALL.blas
-        CALL.n_jobs, CALL.memory, CALL.blas = self.outer
+        CALL.n_jobs, CALL.memory, CALL.blas, CALL.algorithm, CALL.assumptions = self.outer
         try:
             if hold is not CALL.blas:
                 hold.release()

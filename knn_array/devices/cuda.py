@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -107,6 +108,16 @@ class Cuda(Place):
     def download(self, array: Array) -> Array:
         with self.active():
             return array.get()
+
+    def download_all(self, arrays: Sequence[Array]) -> list[Array]:
+        """With one wait."""
+        import cupyx
+
+        pinned = [cupyx.empty_pinned(array.shape, array.dtype) for array in arrays]
+        for array, target in zip(arrays, pinned, strict=True):
+            array.get(out=target, blocking=False)
+        self.wait()
+        return pinned
 
     @functools.cached_property
     def _copy_stream(self) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -74,6 +74,9 @@ class Place:
     def download(self, array: Array) -> Array:
         return np.from_dlpack(array)
 
+    def download_all(self, arrays: Sequence[Array]) -> list[Array]:
+        return [self.download(array) for array in arrays]
+
     def upload(self, array: Array) -> Array:
         """Like `put`, from any thread. Wait for the work on the result before dropping it."""
         return self.put(array)
@@ -125,6 +128,24 @@ class Place:
         if count > 1 and width:
             columns = columns + self.arange(0, count * width, width)[:, None]
         return self.gather(self.xp.reshape(values, (count * width,)), columns)
+
+    @primitive
+    def read(self, values: Array, scaling: Array | None) -> Array:
+        """Rows as float64, each less its scaling[0] and divided by its scaling[1]."""
+        values = self.widen(values)
+        if scaling is None:
+            return values
+        values = values - scaling[..., :1]
+        values /= scaling[..., 1:]
+        return values
+
+    @primitive
+    def elementwise(self, function: Callable[..., Any], *arrays: Array) -> Any:
+        """function(xp, *arrays), which an engine may fuse. It uses only what a fold may.
+
+        The arrays are float64, and have the first one's shape or are columns beside it.
+        """
+        return function(self.xp, *arrays)
 
     @primitive
     def clip(self, values: Array, low: float, high: float) -> Array:

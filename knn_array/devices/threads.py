@@ -24,6 +24,8 @@ class _Call(threading.local):
     n_jobs: int | None = None
     memory = HOST_MEMORY  # working bytes, across all the call's threads
     blas: Any = None
+    algorithm = "auto"  # "portable" forbids kernels, and "tuned" insists on them
+    assumptions: list[Any] | None = None  # flags on a device that have yet to be read
     stop: threading.Event | None = None
 
 

@@ -62,8 +62,9 @@ class Voting(NamedTuple):
             and counted is not None
             and xp.any(unheard := ~xp.any(counted > 0.0, axis=1))
         ):
-            return xp.where(unheard[:, None], 1.0, weights), unheard  # their result is overruled
-        return weights, None
+            weights = xp.where(unheard[:, None], 1.0, weights)  # their result is overruled
+            return votes.require_weight(place, weights), unheard
+        return weights if counted is None else votes.require_weight(place, weights), None
 
     def _row_by_row(self, place: Place, found: Neighbors) -> Array:
         """A user's function sees each query's own distances, and no padding."""
@@ -88,7 +89,7 @@ class Voting(NamedTuple):
                 )
             assert weighed is not None
             if weighed[1] is not None and self.outlier_labels is None:
-                votes.refuse_any(place, weighed[1], self.if_unheard)
+                votes.require_all(place, ~weighed[1], self.if_unheard)
             yield _Ballot(codes, *weighed)
 
     def labels(self, targets: Targets, found: Neighbors | Voters) -> tuple[Array]:
@@ -130,6 +131,6 @@ class Voting(NamedTuple):
             means = place.xp.stack([votes.average(place, c, weights) for c in columns], axis=1)
         if unheard is not None:
             if self.if_unheard != NONE_WITHIN:
-                votes.refuse_any(place, unheard, self.if_unheard)
+                votes.require_all(place, ~unheard, self.if_unheard)
             means = place.xp.where(unheard[:, None], place.xp.nan, means)
         return (means[:, 0] if targets.flat else means,)

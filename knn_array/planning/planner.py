@@ -30,6 +30,8 @@ REPEATING = 1.5e-4
 WIDEST_SCREEN, MOST_SCREENED_ROWS = 1 << 16, 1 << 30
 # Off a CPU, pairs times features below which one tile beats a screen's launches.
 SMALL_ON_DEVICE = 1 << 16
+# So many queries wait for memory there, with a screen or without.
+FEW_ON_DEVICE = 2
 # Assumed where the job is too small to look: the rows within a radius, and the dimension.
 ASSUMED_WITHIN, ASSUMED_DIMENSION = 32, 64
 # Room for a first attempt: so many candidates, and for each neighbour so many more, and so many
@@ -86,12 +88,9 @@ def situation_of(task: Task, profile: Profile, machine: Machine, history: Histor
     metric, size = task.metric, task.queries * task.references * task.width
     as_set = task.as_set and is_faithful(metric)
     job = Job(*task[1:4], task.k or ASSUMED_WITHIN, effort_of(metric), machine.family, as_set)
-    small = (
-        not machine.is_cpu
-        and size < SMALL_ON_DEVICE
-        and task.algorithm not in ("portable", "tuned")
-    )
-    tunable = not (small or machine.untuned or task.algorithm == "portable" or metric.fold is None)
+    tunable = not (machine.untuned or task.algorithm == "portable" or metric.fold is None)
+    small = size < SMALL_ON_DEVICE or (tunable and task.queries <= FEW_ON_DEVICE)
+    small = small and not machine.is_cpu and task.algorithm not in ("portable", "tuned")
     too_large = task.width >= WIDEST_SCREEN or task.references >= MOST_SCREENED_ROWS
     unscreened = small or too_large or math.isinf(task.radius)
     norm = None if unscreened or metric.norm is None else screen_norm(metric.norm)

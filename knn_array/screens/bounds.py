@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from typing import Any, Protocol
 
-from ..devices.places import Array, Place, place_of
+from ..devices.places import Array, Place
 
 FLOAT32 = 2.0**-24
 FLOAT64 = 2.0**-53
@@ -15,9 +16,34 @@ TENSOR_CORE = 2.0**-22
 # float16 values below this are stored as 0.
 HALF_FLUSH = 2.0**-14
 # Covers whatever underflows, or is flushed to zero, in a float32 sum of products.
-UNDERFLOW = 2.0**-80
+UNDERFLOW, ROOT_OF_UNDERFLOW = 2.0**-80, 2.0**-40
 # Stands in for an infinite horizon: farther than any two points of the box.
 BEYOND = 2.0**60
+# Padding scores infinity, and must pass no threshold. Float32 holds this.
+LARGEST_SCORE = 2.0**127
+
+
+class Bound(Protocol):
+    """How a batch of queries' scores relate to their distances in the space."""
+
+    def horizon(self, scores: Array) -> Array:
+        """A guess at a distance that covers a row with this score."""
+
+    def threshold(self, horizon: Array) -> Array:
+        """Proven: no row within the horizon scores more than this."""
+
+    def floors(self, scores: Array, horizon: Array) -> Array:
+        """Proven: a row within the horizon that has this score is at least this far away."""
+
+
+def aimed(
+    xp: Any, bound: Bound, kth: Array, reach: Array, hidden: Array | None = None
+) -> tuple[Array, Array]:
+    """The horizons, guessed from the k-th scores where there is no reach, and their thresholds."""
+    guess = bound.horizon(kth)
+    guess = guess if hidden is None else xp.sqrt(guess * guess + hidden)
+    horizon = xp.where(reach == math.inf, xp.where(kth == math.inf, kth, guess), reach)
+    return horizon, xp.minimum(bound.threshold(horizon), LARGEST_SCORE)
 
 
 def product_error(width: int, rounding: float, operands: float = 0.0) -> float:
@@ -29,10 +55,10 @@ class ProductBound:
     """For scores |x|^2 - 2 q.x that are wrong by at most error * |x| * (|x| + 2 |q|)."""
 
     def __init__(
-        self, squares: Array, own_error: float, error: float, longest: float = BEYOND
+        self, xp: Any, squares: Array, own_error: float, error: float, longest: float = BEYOND
     ) -> None:
         """`squares` are the queries' |q|^2, with a relative error of `own_error`."""
-        self.xp = place_of(squares).xp
+        self.xp = xp
         self.squares, self.lengths = squares, self.xp.sqrt(squares)
         self.error, self.longest = error, longest
         self.fine = own_error + 16 * FLOAT64
@@ -41,7 +67,7 @@ class ProductBound:
         # A row within the horizon is no longer than |q| + horizon, so outliers cost nothing.
         length = self.xp.minimum((self.lengths + horizon) * (1 + self.fine), self.longest)
         coarse = self.error * length * (length + 2.0 * self.lengths)
-        return coarse + self.fine * (length + self.lengths) ** 2 + UNDERFLOW
+        return coarse + self.fine * self.xp.square(length + self.lengths) + UNDERFLOW
 
     def horizon(self, scores: Array) -> Array:
         square = self.xp.abs(scores + self.squares)
@@ -62,7 +88,7 @@ class SumBound:
     def __init__(self, sizes: Array, width: int) -> None:
         """`sizes` are the queries' 1-norms."""
         self.relative = 1 + 4 * product_error(width, FLOAT32)
-        self.absolute = 4 * FLOAT32 * sizes + UNDERFLOW
+        self.absolute = 4 * FLOAT32 * sizes + ROOT_OF_UNDERFLOW
 
     def horizon(self, scores: Array) -> Array:
         return self.threshold(scores)
@@ -74,32 +100,44 @@ class SumBound:
         return scores / self.relative - self.absolute[:, None]
 
 
-class HalfBound:
-    """For products of float16 points, which are `gain` times the space's coordinates, rounded.
+class RoundedBound:
+    """For products of float16 or int8 points: `gain` times the space's coordinates, rounded.
 
     A reference's rounded point is within loss * (its length) + flush of its true one, and each
     query's loss is measured. The rest is the triangle inequality.
     """
 
-    def __init__(self, squares: Array, losses: Array, loss: float, width: int, gain: float) -> None:
+    def __init__(
+        self,
+        xp: Any,
+        squares: Array,
+        losses: Array,
+        loss: float,
+        width: int,
+        gain: float,
+        caution: float = 1.0,
+    ) -> None:
         self.rounded = ProductBound(
-            squares, product_error(width, FLOAT64), product_error(width, TENSOR_CORE)
+            xp, squares, product_error(width, FLOAT64), product_error(width, TENSOR_CORE)
         )
-        self.gain, self.loss = gain, 1.01 * loss + 2.0**-40
+        self.gain, self.caution, self.loss = gain, caution, 1.01 * loss + 2.0**-40
         own = self.rounded.xp.sqrt(losses) + math.sqrt(width) * HALF_FLUSH
         self.fixed = 1.01 * own + self.loss * self.rounded.lengths
 
     @staticmethod
     def relative_loss(place: Place, squares: Array, losses: Array, width: int) -> float:
-        xp, flush = place.xp, math.sqrt(width) * HALF_FLUSH
-        beyond = xp.maximum(xp.sqrt(losses) - flush, 0.0)
-        return float(xp.max(beyond / xp.maximum(xp.sqrt(squares), HALF_FLUSH)))
+        def ratios(xp: Any, squares: Array, losses: Array) -> Array:
+            beyond = xp.maximum(xp.sqrt(losses) - math.sqrt(width) * HALF_FLUSH, 0.0)
+            return beyond / xp.maximum(xp.sqrt(squares), HALF_FLUSH)
+
+        return float(place.xp.max(place.elementwise(ratios, squares, losses)))
 
     def _widened(self, distance: Array) -> Array:
         return distance * (1 + self.loss) + self.fixed
 
     def horizon(self, scores: Array) -> Array:
-        return self._widened(self.rounded.horizon(scores)) / self.gain
+        near = self.rounded.horizon(scores)
+        return (near + self.caution * (self._widened(near) - near)) / self.gain
 
     def threshold(self, horizon: Array) -> Array:
         return self.rounded.threshold(self._widened(horizon * self.gain))

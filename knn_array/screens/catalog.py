@@ -1,9 +1,10 @@
 """The screens that the planner asks for offers."""
 
+from .boxes import offer as boxes
 from .integer import offer as integer
 from .offers import Supplier
 from .portable import offer as portable
 from .tensor import offer as tensor
 from .tree import offer as tree
 
-SCREENS: tuple[Supplier, ...] = (portable, integer, tree, tensor)
+SCREENS: tuple[Supplier, ...] = (portable, integer, tree, tensor, boxes)

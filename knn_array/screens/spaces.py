@@ -137,21 +137,26 @@ class Space:
 
     def reach(self, distances: Array, queries: Rows) -> Array:
         with np.errstate(over="ignore"):
-            return self._radius(distances, queries) * (self.stretch * self.scale)
+            return self.place.elementwise(self._scaled, self._plain(distances, queries))
+
+    def _plain(self, distances: Array, queries: Rows) -> Array:
+        xp = self.place.xp
+        if self.metric.lift == "sphere":
+            return xp.where(distances < 3.14, 2.0 * xp.sin(xp.minimum(distances, 4.0) / 2), 4.0)
+        return distances
+
+    def _scaled(self, xp: Any, distances: Array) -> Array:
+        return self._radius(xp, distances) * (self.stretch * self.scale)
 
     def clear_of(self, floors: Array, queries: Rows) -> Array:
         """For a faithful metric: a row with a lower ceiling is nearer than any at these floors."""
         underflow = self.reach(self.place.full(len(queries), 0.0), queries)
         return self.place.xp.minimum(floors, UNCLIPPED) * (1 - 1e-6) - 4 * underflow
 
-    def _radius(self, distances: Array, queries: Rows) -> Array:
-        xp, metric = self.place.xp, self.metric
+    def _radius(self, xp: Any, distances: Array) -> Array:
+        metric = self.metric
         assert metric.norm is not None
-        if metric.lift == "sphere":
-            distances = xp.where(
-                distances < 3.14, 2.0 * xp.sin(xp.minimum(distances, 4.0) / 2), 4.0
-            )
-        elif metric.exponent == 2.0:
+        if metric.exponent == 2.0:
             distances = xp.sqrt(distances / metric.unit)
         power = 1.0 if math.isinf(metric.norm) else metric.norm
         heaviest = 1.0 if metric.weights is None else max(1.0, float(metric.weights.max()))
@@ -186,9 +191,11 @@ class InnerProductSpace(Space):
             rest = xp.sqrt(xp.abs(1.0 - self.place.squares(points)))
         return Rows(self.place, xp.concat([points, rest[:, None]], axis=1))
 
-    def _radius(self, distances: Array, queries: Rows) -> Array:
-        xp = self.place.xp
-        cosines = distances / _lengths(queries) / self.longest
+    def _plain(self, distances: Array, queries: Rows) -> Array:
+        return distances / _lengths(queries)
+
+    def _radius(self, xp: Any, distances: Array) -> Array:
+        cosines = distances / self.longest
         return xp.sqrt(xp.abs(2.0 + 2.0 * cosines) + (self.features + 8) * 2.0**-47)
 
 
@@ -205,8 +212,8 @@ class BinarySpace(Space):
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
         return Rows(self.place, self.place.clip(rows.read() + 0.0, 0.0, 1.0))
 
-    def _radius(self, distances: Array, queries: Rows) -> Array:
-        return self.place.xp.sqrt(distances * float(self.features)) * (1 + 1e-12)
+    def _radius(self, xp: Any, distances: Array) -> Array:
+        return xp.sqrt(distances * float(self.features)) * (1 + 1e-12)
 
 
 def space_for(metric: Metric, references: Rows, members: Array | None) -> Space | None:

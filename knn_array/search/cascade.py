@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 from ..core.duplicates import distinct
@@ -20,6 +21,7 @@ from ..core.selection import (
     smallest,
     stacked,
 )
+from ..devices.hoping import assumed, confirmed
 from ..devices.places import Array
 from ..devices.threads import spans
 from ..planning.planner import Plan
@@ -64,7 +66,9 @@ class Cascade:
         )
 
     def _search(self, values: Array) -> Neighbors | Voters:
-        queries, xp, want = self.measure.prepare(values), self.place.xp, self.want
+        queries, xp, want = self.measure.prepare(values, assumed), self.place.xp, self.want
+        if not self.place.is_host and self.references.is_clear:
+            self.measure.cleared(queries, math.inf, assumed)
         blanks = queries.blank is not None or self.references.blank is not None
         reaches_blanks = (
             blanks
@@ -87,7 +91,9 @@ class Cascade:
 
     def _directly(self, queries: Rows, want: Want) -> Neighbors:
         slices = self.plan.slices
-        return search_directly(self.measure, queries, self.references, want, self.memory, slices)
+        return search_directly(
+            self.measure, queries, self.references, want, self.memory, slices, self.plan.tuned
+        )
 
     def _primary(self) -> Screen:
         assert self.plan.offer.build is not None
@@ -118,7 +124,7 @@ class Cascade:
                 self.place.full(len(queries), want.radius) if want.is_shared else want.radius[:, 0]
             )
         found, sure = self._attempt_at_once(self._primary(), queries, bound, self.plan.room)
-        if xp.all(sure):
+        if confirmed(sure):
             return found
         bound = xp.asarray(found.distances[:, -1], copy=True) if bound is None else bound
         return self._retried(queries, found, sure, bound)

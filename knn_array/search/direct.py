@@ -8,6 +8,7 @@ from collections.abc import Callable
 from ..core.measure import Measure
 from ..core.rows import Rows
 from ..core.selection import (
+    MOST_SELECTED,
     Neighbors,
     marked,
     merged,
@@ -25,6 +26,8 @@ from .request import ENTRY_BYTES, VOTED_ENTRY_BYTES, Want
 CACHED_TILE = 1 << 18
 # Queries in a tile, where there are that many: they share each read of the references.
 TILE_QUERIES = 64
+# Working bytes for each distance, where a GPU's kernel selects the nearest.
+SELECTED_BYTES = 20
 
 
 def select(place: Place, distances: Array, want: Want) -> Neighbors:
@@ -35,10 +38,18 @@ def select(place: Place, distances: Array, want: Want) -> Neighbors:
 
 
 def search_directly(
-    measure: Measure, queries: Rows, references: Rows, want: Want, memory: int, slices: int = 1
+    measure: Measure,
+    queries: Rows,
+    references: Rows,
+    want: Want,
+    memory: int,
+    slices: int = 1,
+    tuned: bool = False,
 ) -> Neighbors:
     place, count, total = measure.place, len(queries), len(references)
     tile = max(1, min(memory // VOTED_ENTRY_BYTES // slices, place.block_elements(CACHED_TILE)))
+    if tuned and place.is_cuda and 0 < (want.k or 0) <= MOST_SELECTED:
+        tile = max(1, memory // SELECTED_BYTES)
     if count * total <= tile and slices == 1:
         return select(place, measure.dense(queries, references), want)
     least = min(total, 4 * (want.k or 1))
@@ -71,7 +82,7 @@ def _sweep(
         distances = distances_in(columns)
         if k is None:
             found = marked(place, distances, distances <= want.radius)
-        elif parts and parts[0].indices.shape[1] == k:
+        elif place.is_host and parts and parts[0].indices.shape[1] == k:
             better = distances < parts[0].distances[:, -1:]  # a later row loses a tie
             few = int(place.xp.count_nonzero(better)) <= 4 * k * distances.shape[0]
             found = marked(place, distances, better) if few else select(place, distances, want)

@@ -12,6 +12,7 @@ from ..core.folds import fold_named
 from ..core.measure import Measure
 from ..core.metrics import Metric
 from ..core.rows import Rows
+from ..core.underflow import CHEAP_VALUES
 from ..devices.places import Array, place_of
 from ..devices.threads import CALL, Lock
 from ..engines import engine_of
@@ -66,7 +67,11 @@ class Index:
         return measure
 
     def rows(self, tuned: bool = True) -> Rows:
-        return self._once("rows", lambda: self.measure(tuned).prepare_references(self.values))
+        def prepare() -> Rows:
+            measure, most = self.measure(tuned), CHEAP_VALUES if self.place.is_host else math.inf
+            return measure.cleared(measure.prepare(self.values), most)
+
+        return self.made.get("rows") or self._once("rows", prepare)
 
     def _marked(self, blank: bool) -> Array | None:
         marks = self.rows().blank

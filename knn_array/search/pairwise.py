@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..core.measure import Measure
 from ..core.metrics import Metric
+from ..core.underflow import CHEAP_VALUES
 from ..core.validation import require_room
 from ..devices.places import Array, Place
 from ..devices.threads import parallel_map, spans, using
@@ -34,8 +35,8 @@ def _fill(a: Array, b: Array, metric: Metric, place: Place) -> Array:
     slow, fast = (count * costs.direct(job, tuned).query for tuned in (False, True))
     engine.prefer(engine.exact_needs(metric.folds), (slow - fast) / machine.threads)
     measure = Measure(metric, place, engine.arithmetic)
-    references = measure.prepare_references(b)
-    queries = references if a is b else measure.prepare_references(a)
+    references = measure.cleared(measure.prepare(b), CHEAP_VALUES)
+    queries = references if a is b else measure.cleared(measure.prepare(a), CHEAP_VALUES)
 
     threads = machine.threads if metric.function is None and fast > 4 * WORTH_THREADS else 1
     pairs = place.block_elements(HOST_TILE // max(width, 128))

@@ -11,6 +11,7 @@ from ..core.maps import MappedFile
 from ..core.metrics import Metric
 from ..core.selection import ABSENT, Neighbors, kept, nobody, ordered, rectangle, renumbered
 from ..core.validation import check_values
+from ..devices.hoping import Test, holds
 from ..devices.places import HOST, Array, Place, place_of
 from ..devices.threads import CALL, thread_count
 from .direct import CACHED_TILE, select
@@ -39,7 +40,7 @@ class Precomputed(Searcher):
         self.file.check()
         return self.matrix
 
-    def check(self, block: Any) -> None:
+    def check(self, block: Any, test: Test = holds) -> None:
         distances = block.data if is_sparse(block) else block
         place = place_of(distances)
         check_values(distances, "The distance matrix", np.inf)

@@ -13,6 +13,7 @@ from ..core.metrics import Metric
 from ..core.rows import Rows
 from ..core.selection import Neighbors, Voters, merged, nobody, renumbered, split_and_merge, stacked
 from ..devices.boundary import Boundary
+from ..devices.hoping import Test, holds
 from ..devices.places import HOST, Array, Place, nearest_place, place_of
 from ..devices.threads import CALL, parallel_map, spans
 from ..engines import engine_of
@@ -48,8 +49,9 @@ class References(Searcher):
         *,
         copy: bool,
     ) -> References:
+        engine = engine_of(place)
         if settings.algorithm == "tuned":
-            engine_of(place).require_tuned(metric)
+            engine.require_tuned(metric)
         check = functools.partial(metric.check, name=name)
         uploads = place.is_cuda and isinstance(values, np.ndarray)  # which makes a copy anyway
         part = Part(taken(place, values, check, copy=copy and not uploads), metric, place)
@@ -101,8 +103,8 @@ class References(Searcher):
     def own_queries(self) -> Any:
         return Stack([part.values for part in self.parts]) if len(self.parts) > 1 else self.values
 
-    def check(self, block: Array) -> None:
-        self.metric.check(block, "The query array")
+    def check(self, block: Array, test: Test = holds) -> None:
+        self.metric.check(block, "The query array", test)
 
     def _allowed(self, want: Want) -> list[tuple[Part, int]]:
         """The parts, or those of their rows that may be found, and each one's first number."""

@@ -78,7 +78,7 @@ class Settings:
             )
 
     def boundary(self, place: Place, source: Place) -> Boundary:
-        return Boundary(place, source, self.n_jobs, self.working_memory)
+        return Boundary(place, source, self.n_jobs, self.working_memory, self.algorithm)
 
 
 _known = functools.lru_cache(maxsize=64, typed=True)(Settings)

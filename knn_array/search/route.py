@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ..core.selection import Neighbors, Voters
 from ..devices.places import Array
+from ..devices.threads import CALL
 from ..planning.planner import Plan, Task
 from .cascade import Cascade
 from .index import Index
@@ -25,7 +26,11 @@ class Route:
         if self.changes != self.engine.changes:
             if self.must_be_tuned:
                 self.engine.require_tuned(self.task.metric)
-            self.plan: Plan = self.index.ready(self.task, self.draw)
+            assumptions, CALL.assumptions = CALL.assumptions, None  # plans are kept
+            try:
+                self.plan: Plan = self.index.ready(self.task, self.draw)
+            finally:
+                CALL.assumptions = assumptions
             self.changes = self.engine.changes
         return self.plan
 

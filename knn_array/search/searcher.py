@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from ..core.metrics import Metric
 from ..core.selection import ABSENT, Neighbors, nobody, padded, without_self
 from ..core.validation import require_room
 from ..core.votes import QueryError
+from ..devices.hoping import MistakenError, Test, assumed, holds, hoping
 from ..devices.places import HOST, Array, Place, place_of
 from ..devices.threads import ahead, parallel_map, spans
 from .parts import joined
@@ -68,15 +70,18 @@ class Searcher(ABC):
     ) -> Schedule: ...
 
     @abstractmethod
-    def check(self, block: Any) -> None:
+    def check(self, block: Any, test: Test = holds) -> None:
         """Refuse queries whose values cannot be searched."""
 
     def load(self, queries: Any, rows: slice) -> Any:
         """Check a block of queries, and bring it to the working device."""
         block = queries[rows, :]
-        block = block if isinstance(block, np.ndarray) else self.place.put(block)
-        self.check(block)
-        return self.place.put(block)
+        if isinstance(block, np.ndarray):
+            self.check(block)
+            return self.place.put(block)
+        block = self.place.put(block)
+        self.check(block, assumed)
+        return block
 
     def _streamed(self, queries: Array, batches: list[slice]) -> Iterator[tuple[slice, Array]]:
         """Batches from the host, of which the next is copied while the device works on this one."""
@@ -95,7 +100,7 @@ class Searcher(ABC):
         """Pass each batch's neighbours to `sink`, which may use `row_bytes` for each query."""
         place, own = self.place, queries is None
         queries = self.own_queries if own else queries
-        count = queries.shape[0]
+        count, hopeful = queries.shape[0], not place.is_host and want.k is not None
         asked = want.with_self() if own else want
         if not count:
             sink(slice(0, 0), nobody(place, 0, want.k or 1))
@@ -125,21 +130,31 @@ class Searcher(ABC):
                 error.row += rows.start
                 raise
 
-        def step(rows: slice, block: Any) -> None:
-            answer(rows, block)
+        def attempt(rows: slice, block: Any = None) -> None:
+            nonlocal hopeful
+            if hopeful:
+                with contextlib.suppress(MistakenError):
+                    with hoping():
+                        answer(rows, self.load(queries, rows) if block is None else block)
+                    return
+                hopeful = False
+            answer(rows, self.load(queries, rows) if block is None else block)
+
+        def step(rows: slice, block: Any = None) -> None:
+            attempt(rows, block)
             progress.advance(rows.stop - rows.start)
 
         schedule = self.schedule(queries, asked, settings, row_bytes)
         if count <= schedule.size:
-            answer(slice(0, count), self.load(queries, slice(0, count)))
+            attempt(slice(0, count))
             return
         batches, progress = spans(count, schedule.size), Progress(count, settings.progress)
         try:
             if schedule.threaded:
-                parallel_map(lambda rows: step(rows, self.load(queries, rows)), batches)
+                parallel_map(step, batches)
             elif place.is_host or not isinstance(queries, np.ndarray):
                 for rows in batches:
-                    step(rows, self.load(queries, rows))
+                    step(rows)
             else:
                 for rows, block in self._streamed(queries, batches):
                     step(rows, block)
@@ -167,7 +182,7 @@ class Searcher(ABC):
         def sink(rows: slice, found: Neighbors) -> None:
             results = [_moved(result, target) for result in reduce(found)]
             if rows.stop - rows.start == count:
-                outputs.extend(place_of(result).compact(result) for result in results)
+                outputs[:] = [place_of(result).compact(result) for result in results]
                 return
             with lock:
                 if not outputs:

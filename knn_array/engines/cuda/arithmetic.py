@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 from ...core.folds import Fold
 from ...core.rows import Rows
-from ...core.selection import ABSENT
 from ...devices.places import Array, Place
 from ..trust import measures_right
 from . import programs
 from .engine import CudaEngine
-from .launches import Buffer, Launch, element_of
+from .launches import Launch
+from .tracing import function_of
 
-KINDS = {
-    "inner_product": programs.PRODUCTS,
-    "euclidean": programs.SQUARES,
-    "sqeuclidean": programs.SQUARES,
-    "half_squares": programs.SQUARES,
-    "manhattan": programs.GAPS,
-    "chebyshev": programs.LARGEST_GAP,
-}
 # Queries and references of one program: for chosen pairs, one query, and many queries.
-PAIR_TILE, ROW_TILE, DENSE_TILE = (16, 16), (1, 256), (32, 64)
+PAIR_TILE, ROW_TILE, DENSE_TILE = (8, 16), (1, 128), (32, 32)
+
+
+@functools.cache
+def _traced(fold: Fold) -> dict[str, Any]:
+    def add(xp: Any, first: Any, second: Any, a: Any, b: Any, w: Any) -> tuple[Any, Any]:
+        term, *more = fold.terms(xp, a, b, w)
+        return xp.maximum(first, term) if fold.largest else first + term, second + more[
+            0
+        ] if more else second
+
+    def finish(xp: Any, first: Any, second: Any, d: Any) -> tuple[Any]:
+        totals = len(fold.terms(xp, first, first, first))
+        return (fold.finish(xp, d, *(first, second)[:totals]),)
+
+    return {
+        "ADD": function_of(add, "first", "second", "a", "b", "w"),
+        "FINISH": function_of(finish, "first", "second", "d"),
+    }
 
 
 class DeviceArithmetic:
@@ -34,7 +45,7 @@ class DeviceArithmetic:
 
     def dense(self, queries: Rows, references: Rows, out: Array | None = None) -> Array:
         return self._verified(
-            queries, references, None, ROW_TILE if len(queries) == 1 else DENSE_TILE
+            queries, references, None, ROW_TILE if len(queries) < 8 else DENSE_TILE
         )
 
     def pairs(self, queries: Rows, references: Rows, ids: Array) -> Array:
@@ -44,43 +55,39 @@ class DeviceArithmetic:
         self, queries: Rows, references: Rows, ids: Array | None, tile: tuple[int, int]
     ) -> Array:
         dtype, scaled = references.values.dtype, references.scaling is not None
-
-        def untried(_: Place, fold: Fold, weights: Array | None) -> DeviceArithmetic:
-            return DeviceArithmetic(self.engine, fold, weights, on_trial=True)
-
         if not self.on_trial:
-            trial = functools.partial(measures_right, untried, self.place, self.fold, dtype, scaled)
+            trial = functools.partial(passes_trial, self.engine, self.fold, dtype, scaled)
             self.engine.trust.verify("the exact distance", (self.fold.name, dtype, scaled), trial)
-        return self._run(queries, references, ids, tile)
-
-    def _run(
-        self, queries: Rows, references: Rows, ids: Array | None, tile: tuple[int, int]
-    ) -> Array:
-        place, xp, (high, wide) = self.place, self.place.xp, tile
         count, columns = len(queries), len(references) if ids is None else ids.shape[1]
-        out = xp.empty((count, columns), dtype=xp.float64, device=place.device)
-        chosen = place.full(1, 0, xp.int64) if ids is None else xp.where(ids == ABSENT, -1, ids)
-        unused = place.full(1, 0.0)
+        out, (high, wide) = self.place.empty((count, columns)), tile
+        scaling, weights, chosen = (
+            out if a is None else a for a in (references.scaling, self.weights, ids)
+        )
         arguments = (
-            Buffer(queries.read(), "fp64"),
-            Buffer(references.values, element_of(references.values.dtype)),
-            *(
-                Buffer(unused if a is None else a, "fp64")
-                for a in (references.scaling, self.weights)
-            ),
-            Buffer(chosen, "i64"),
-            Buffer(out, "fp64"),
-            *(count, columns, references.width),
+            queries.read(),
+            references.values,
+            scaling,
+            weights,
+            chosen,
+            out,
+            count,
+            columns,
+            references.width,
         )
         constants = {
-            "KIND": KINDS[self.fold.name.removeprefix("weighted_")].value,
-            "SCALED": references.scaling is not None,
+            "SCALED": scaled,
             "WEIGHTED": self.fold.weighted,
             "CHOSEN": ids is not None,
             "HIGH": high,
             "WIDE": wide,
         }
         tiles = -(-count // high) * -(-columns // wide)
-        self.engine.launch(Launch(programs.exact, tiles, arguments, constants, fused=False))
-        distances = self.fold.finish(xp, float(references.width), out)
-        return distances if ids is None else xp.where(ids == ABSENT, xp.inf, distances)
+        self.engine.launch(Launch(programs.exact, tiles, arguments, _traced(self.fold) | constants))
+        return out
+
+
+def passes_trial(engine: CudaEngine, fold: Fold, dtype: Any, scaled: bool) -> bool:
+    def untried(_: Place, fold: Fold, weights: Array | None) -> DeviceArithmetic:
+        return DeviceArithmetic(engine, fold, weights, on_trial=True)
+
+    return measures_right(untried, engine.place, fold, dtype, scaled)

@@ -30,6 +30,7 @@ def _triton_problem() -> str | None:
 class CudaEngine(Engine):
     def __init__(self, place: Place) -> None:
         super().__init__(place)
+        self.agrees: dict[Fold, bool] = {}
         capability = int(place.device.compute_capability)
         if capability < OLDEST_CAPABILITY:
             self.untuned = f"the GPU's compute capability is {capability / 10}, below 8.0"
@@ -38,6 +39,7 @@ class CudaEngine(Engine):
             # Elsewhere there is no Triton to install.
             self.withdraw(KernelError(f"{problem}; {remedy}"), warn=sys.platform == "linux")
         else:
+            from . import overrides  # noqa: F401
             from .runtime import CupyRuntime
 
             self.untuned, self.runtime = None, CupyRuntime(capability)
@@ -47,15 +49,19 @@ class CudaEngine(Engine):
 
     def arithmetic(self, place: Place, fold: Fold, weights: Array | None) -> Arithmetic:
         if self.untuned is None:
-            from .arithmetic import KINDS, DeviceArithmetic
+            from .arithmetic import DeviceArithmetic, passes_trial
 
-            if fold.name.removeprefix("weighted_") in KINDS:
+            # `pow` is not correctly rounded, so Triton's may differ from CuPy's with no fault.
+            if not fold.compilable and fold not in self.agrees:
+                self.agrees[fold] = passes_trial(self, fold, "float64", False)
+            if fold.compilable or self.agrees[fold]:
                 return DeviceArithmetic(self, fold, weights)
         return super().arithmetic(place, fold, weights)
 
     def launch(self, launch: Launch) -> None:
         try:
-            self.runtime.launch(launch)
+            if launch.programs:
+                self.runtime.launch(launch)
         except MemoryError:
             raise
         except Exception as error:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.cache import get_cache_manager
 
 from ...devices.places import Array
 from ...devices.threads import Lock
@@ -17,27 +20,41 @@ from ...devices.threads import Lock
 _LOCK = Lock()
 
 
-class Buffer(NamedTuple):
-    """An array, and the Triton type of its elements."""
+class Aligned(NamedTuple):
+    """A whole allocation, which can be read 16 bytes at a time."""
 
     array: Array
-    element: str
-    aligned: bool = False  # a whole allocation, so that it can be read 16 bytes at a time
 
 
 class Launch(NamedTuple):
     program: Any
     programs: int
-    arguments: tuple[Buffer | int, ...]
-    constants: dict[str, Any]
+    arguments: tuple[Array | Aligned | int, ...]
+    constants: Mapping[str, Any] = MappingProxyType({})
     warps: int = 4
-    fused: bool = True  # whether a multiplication and an addition may round once
+    stages: int = 3
+    fused: bool = False  # whether a multiplication and an addition may round once
 
     @property
     def variant(self) -> tuple[Any, ...]:
         """Launches with equal variants share one compiled kernel."""
-        kinds = tuple(x[1:] if isinstance(x, Buffer) else None for x in self.arguments)
-        return self.program.__name__, kinds, tuple(self.constants.items()), self.warps, self.fused
+        kinds = tuple(
+            (type(x) is Aligned, getattr(_bare(x), "dtype", None)) for x in self.arguments
+        )
+        return self.program.__name__, kinds, tuple(self.constants.items()), *self[4:]
+
+    @property
+    def values(self) -> list[Any]:
+        return [_bare(argument) for argument in self.arguments]
+
+
+def _bare(argument: Any) -> Any:
+    return argument.array if type(argument) is Aligned else argument
+
+
+def bits_of(number: float) -> int:
+    """Every argument that is not an array is an int64."""
+    return int(np.float64(number).view(np.int64))
 
 
 def element_of(dtype: Any) -> str:
@@ -55,15 +72,21 @@ def compiled(launch: Launch, capability: int, driver: int) -> Binary:
     signature, attributes = {}, {}
     for position, argument in enumerate(launch.arguments):
         name = launch.program.arg_names[position]
-        signature[name] = f"*{argument.element}" if isinstance(argument, Buffer) else "i64"
-        if isinstance(argument, Buffer) and argument.aligned:
+        signature[name] = (
+            "i64" if isinstance(argument, int) else f"*{element_of(_bare(argument).dtype)}"
+        )
+        if isinstance(argument, Aligned):
             attributes[(position,)] = [["tt.divisibility", 16]]
     signature |= dict.fromkeys(launch.constants, "constexpr")
     with _LOCK, _assembler_for(driver):
         kernel = triton.compile(
-            ASTSource(launch.program, signature, launch.constants, attributes),
+            ASTSource(launch.program, signature, dict(launch.constants), attributes),
             target=GPUTarget("cuda", capability, 32),
-            options={"num_warps": launch.warps, "enable_fp_fusion": launch.fused},
+            options={
+                "num_warps": launch.warps,
+                "num_stages": launch.stages,
+                "enable_fp_fusion": launch.fused,
+            },
         )
     return Binary(kernel, _spare_parameters(kernel, len(launch.arguments)))
 
@@ -91,3 +114,7 @@ def _spare_parameters(kernel: Any, passed: int) -> int:
     if sizes != ["64"] * (passed + len(scratch)):
         raise RuntimeError(f"{kernel.name} takes parameters of {sizes} bits, not {passed} of 64")
     return len(scratch)
+
+
+def cubin_path(kernel: Any) -> str:
+    return str(get_cache_manager(kernel.hash).get_file(f"{kernel.name}.cubin"))

@@ -1,57 +1,203 @@
-"""The Triton kernels. Every offset is 64-bit, and none uses an atomic.
+"""Triton kernels for exact distances, selection and votes. Every offset is 64-bit.
 
-Triton reads the annotations as argument types, so each says what the launcher must pass.
+Those that do float64 arithmetic must be compiled with fusion off.
 """
 
 import triton
 import triton.language as tl
 
-# What a kernel adds up, or takes the largest of, over the features.
-PRODUCTS = tl.constexpr(0)
-SQUARES = tl.constexpr(1)
-GAPS = tl.constexpr(2)
-LARGEST_GAP = tl.constexpr(3)
+from ...core import selection
+
+ABSENT = tl.constexpr(selection.ABSENT)
+LAST_KEY = tl.constexpr(2**63 - 1)
+BLOCK = tl.constexpr(1024)  # values that one program of a plain pass takes at a time
+
+
+@triton.jit
+def program() -> tl.tensor:
+    return tl.program_id(0).to(tl.int64)
+
+
+@triton.jit
+def key_of(values: tl.tensor) -> tl.tensor:
+    """Integers that order as float64 values do, with -0 as 0."""
+    bits = values.to(tl.int64, bitcast=True)
+    return tl.where(bits < 0, -(bits & LAST_KEY), bits)
+
+
+@triton.jit
+def kth_of(keys: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """By halving. Both ends move to keys that are there, so ties end the search early."""
+    low, high = tl.min(keys), tl.max(keys)
+    while low < high:
+        below = keys <= (low >> 1) + (high >> 1) + (low & high & 1)
+        if tl.sum(below.to(tl.int32)) >= k:
+            high = tl.max(tl.where(below, keys, low))
+        else:
+            low = tl.min(tl.where(below, high, keys))
+    return high
+
+
+@triton.jit
+def read(
+    values: tl.tensor,
+    scaling: tl.tensor,
+    out: tl.tensor,
+    size: tl.int64,
+    width: tl.int64,
+    SCALED: tl.constexpr,
+) -> None:
+    cells = program() * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(values + cells, cells < size, 0).to(tl.float64)
+    if SCALED:
+        row = scaling + cells // width * 2
+        x = (x - tl.load(row, cells < size, 0.0)) / tl.load(row + 1, cells < size, 1.0)
+    tl.store(out + cells, x, cells < size)
+
+
+@triton.jit
+def within(
+    values: tl.tensor, flags: tl.tensor, size: tl.int64, each: tl.int64, limit: tl.int64
+) -> None:
+    """A flag for `each` values. `limit` holds the bits of a float64; those of NaN are higher."""
+    highest = tl.zeros((BLOCK,), tl.int64)
+    for start in range(program() * each, tl.minimum(size, (program() + 1) * each), BLOCK):
+        cells = start + tl.arange(0, BLOCK)
+        x = tl.load(values + cells, cells < size, 0).to(tl.float64)
+        highest = tl.maximum(highest, x.to(tl.int64, bitcast=True) & LAST_KEY)
+    tl.store(flags + program(), (tl.max(highest) <= limit).to(tl.uint8))
 
 
 @triton.jit
 def exact(
     queries: tl.tensor, references: tl.tensor, scaling: tl.tensor, weights: tl.tensor,
     ids: tl.tensor, out: tl.tensor, count: tl.int64, columns: tl.int64, width: tl.int64,
-    KIND: tl.constexpr, SCALED: tl.constexpr, WEIGHTED: tl.constexpr, CHOSEN: tl.constexpr,
-    HIGH: tl.constexpr, WIDE: tl.constexpr,
+    ADD: tl.constexpr, FINISH: tl.constexpr, SCALED: tl.constexpr, WEIGHTED: tl.constexpr,
+    CHOSEN: tl.constexpr, HIGH: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The contract's float64 totals, feature by feature, for the rows `ids` if CHOSEN, or for all.
+    """The contract's distance, feature by feature, for the rows `ids` if CHOSEN, or for all.
 
-    A negative id is skipped. It must be compiled with floating-point fusion off.
+    ADD and FINISH are traced from a fold, which has one total or two.
     """
-    program, across = tl.program_id(0).to(tl.int64), (columns + WIDE - 1) // WIDE
-    query = program // across * HIGH + tl.arange(0, HIGH)[:, None]
-    column = program % across * WIDE + tl.arange(0, WIDE)[None, :]
+    across = (columns + WIDE - 1) // WIDE
+    query = program() // across * HIGH + tl.arange(0, HIGH)[:, None]
+    column = program() % across * WIDE + tl.arange(0, WIDE)[None, :]
     inside = (query < count) & (column < columns)
     if CHOSEN:
-        row = tl.load(ids + query * columns + column, inside, -1)
-        wanted = row >= 0
+        row = tl.load(ids + query * columns + column, inside, ABSENT)
+        wanted = row != ABSENT
     else:
         row = column
         wanted = column < columns
     if SCALED:
         shift = tl.load(scaling + 2 * row, wanted, 0.0)
         divisor = tl.load(scaling + 2 * row + 1, wanted, 1.0)
-    total = tl.zeros((HIGH, WIDE), tl.float64)
-    feature = width * 0
-    while feature < width:
+    first, second = tl.zeros((HIGH, WIDE), tl.float64), tl.zeros((HIGH, WIDE), tl.float64)
+    for feature in range(width * tl.max(wanted.to(tl.int64))):  # most of a row of ids is padding
         a = tl.load(queries + query * width + feature, query < count, 0.0)
         b = tl.load(references + row * width + feature, wanted, 0).to(tl.float64)
         if SCALED:
             b = (b - shift) / divisor
-        if KIND == PRODUCTS:
-            term = a * b
-        elif KIND == SQUARES:
-            term = (a - b) * (a - b)
-        else:
-            term = tl.abs(a - b)
-        if WEIGHTED:
-            term = tl.load(weights + feature) * term
-        total = tl.maximum(total, term) if KIND == LARGEST_GAP else total + term
-        feature += 1
-    tl.store(out + query * columns + column, total, inside)
+        weight = tl.load(weights + feature) if WEIGHTED else a
+        first, second = ADD(first, second, a, b, weight)
+    distances = tl.where(wanted, FINISH(first, second, width.to(tl.float64)), float("inf"))
+    tl.store(out + query * columns + column, distances, inside)
+
+
+@triton.jit
+def keep_smallest(
+    values: tl.tensor, ids: tl.tensor, kept: tl.tensor, kept_ids: tl.tensor, length: tl.int64,
+    k: tl.int64, NUMBERED: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """The k smallest of each CHUNK of each row, in the order that they stand in, then padding.
+
+    The earlier wins a tie. Unless NUMBERED, the ids are the columns.
+    """
+    chunks, slots = (length + CHUNK - 1) // CHUNK, tl.arange(0, CHUNK)
+    columns = program() % chunks * CHUNK + slots
+    cells, inside = program() // chunks * length + columns, columns < length
+    x = tl.load(values + cells, inside, float("inf"))
+    numbers = (
+        tl.load(ids + cells, inside, ABSENT) if NUMBERED else tl.where(inside, columns, ABSENT)
+    )
+    keys = tl.where(numbers == ABSENT, LAST_KEY, key_of(x))
+    kth = kth_of(keys, k)
+    room = k - tl.sum((keys < kth).to(tl.int32))
+    keep = (keys < kth) | ((keys == kth) & (tl.cumsum((keys == kth).to(tl.int32)) <= room))
+    targets = program() * k + tl.cumsum(keep.to(tl.int32)) - 1
+    tl.store(kept + targets, x, keep)
+    tl.store(kept_ids + targets, numbers, keep)
+
+
+@triton.jit
+def rank(
+    values: tl.tensor, ids: tl.tensor, ranked: tl.tensor, ranked_ids: tl.tensor, width: tl.int64,
+    k: tl.int64, SIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """The first k of one row by (value, id). Each entry counts those before it."""
+    row, slots = program() * width, tl.arange(0, SIDE)
+    used = width * 0
+    for start in range(0, width, SIDE):
+        present = tl.load(ids + row + start + slots, start + slots < width, ABSENT) != ABSENT
+        used = tl.maximum(used, tl.max(tl.where(present, start + slots + 1, 0)))
+    for start in range(0, tl.maximum(used, k), SIDE):
+        own = start + slots
+        x = tl.load(values + row + own, own < width, float("inf"))
+        numbers, keys = tl.load(ids + row + own, own < width, ABSENT), key_of(x)
+        before = tl.zeros((SIDE,), tl.int64)
+        for j in range(used):
+            key, number = key_of(tl.load(values + row + j)), tl.load(ids + row + j)
+            earlier = (number < numbers) | ((number == numbers) & (j < own))
+            before += ((key < keys) | ((key == keys) & earlier)).to(tl.int64)
+        before = tl.where(own < used, before, own)
+        tl.store(ranked + program() * k + before, x, before < k)
+        tl.store(ranked_ids + program() * k + before, numbers, before < k)
+
+
+@triton.jit
+def add_in_order(terms: tl.tensor, totals: tl.tensor, count: tl.int64, width: tl.int64) -> None:
+    rows = program() * 128 + tl.arange(0, 128)
+    total = tl.load(terms + rows * width, rows < count)
+    for j in range(1, width):
+        total += tl.load(terms + rows * width + j, rows < count)
+    tl.store(totals + rows, total, rows < count)
+
+
+@triton.jit
+def totals_for(
+    codes: tl.tensor, weights: tl.tensor, wanted: tl.tensor, k: tl.int64, WEIGHTED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """One query's weight for each wanted code, and its whole weight, added in neighbour order."""
+    totals, whole = tl.zeros(wanted.shape, tl.float64), tl.zeros((), tl.float64)
+    for j in range(k):
+        weight = tl.load(weights + j) if WEIGHTED else tl.full((), 1.0, tl.float64)
+        totals += tl.where(wanted == tl.load(codes + j), weight, 0.0)
+        whole += weight
+    return totals, whole
+
+
+@triton.jit
+def add_by_code(
+    codes: tl.tensor, weights: tl.tensor, out: tl.tensor, k: tl.int64, count: tl.int64,
+    WEIGHTED: tl.constexpr,
+) -> None:  # fmt: skip
+    across = (count + 31) // 32
+    query, wanted = program() // across, program() % across * 32 + tl.arange(0, 32)
+    totals, _ = totals_for(codes + query * k, weights + query * k, wanted, k, WEIGHTED)
+    tl.store(out + query * count + wanted, totals, wanted < count)
+
+
+@triton.jit
+def winners(
+    codes: tl.tensor, weights: tl.tensor, out: tl.tensor, k: tl.int64, nearest: tl.int64,
+    WEIGHTED: tl.constexpr, SLOTS: tl.constexpr,
+) -> None:  # fmt: skip
+    row, slots = program() * k, tl.arange(0, SLOTS)
+    own, heard = tl.load(codes + row + slots, slots < k, 0), slots < k
+    totals, whole = totals_for(codes + row, weights + row, own, k, WEIGHTED)
+    if WEIGHTED:
+        heard &= tl.load(weights + row + slots, slots < k, 0.0) > 0.0
+    shares = tl.where(heard, totals / whole, 0.0)
+    best = heard & (shares == tl.max(shares))
+    best &= (nearest == 0) | (slots == tl.min(tl.where(best, slots, SLOTS)))
+    tl.store(out + program(), tl.min(tl.where(best, own, tl.max(own))))

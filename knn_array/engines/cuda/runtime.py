@@ -7,7 +7,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .launches import Buffer, Launch, compiled
+from .launches import Launch, compiled, cubin_path
 
 # A kernel must ask for more shared memory than this.
 DEFAULT_SHARED_BYTES = 47 << 10
@@ -23,19 +23,18 @@ class CupyRuntime:
     def _load(self, launch: Launch) -> tuple[Any, Any, int]:
         driver = cupy.cuda.runtime.driverGetVersion() // 1000
         kernel, spare = compiled(launch, self.capability, driver)
-        module = cupy.RawModule(path=kernel.metadata_group[f"{launch.program.__name__}.cubin"])
+        module = cupy.RawModule(path=cubin_path(kernel))
         function = module.get_function(kernel.name)
         if kernel.metadata.shared > DEFAULT_SHARED_BYTES:
             function.max_dynamic_shared_size_bytes = kernel.metadata.shared
         return function, kernel.metadata, spare
 
     def launch(self, launch: Launch) -> None:
-        if launch.variant not in self.loaded:
-            self.loaded[launch.variant] = self._load(launch)
-        function, metadata, spare = self.loaded[launch.variant]
+        if (variant := launch.variant) not in self.loaded:
+            self.loaded[variant] = self._load(launch)
+        function, metadata, spare = self.loaded[variant]
         arguments = [
-            cupy.ascontiguousarray(x.array) if isinstance(x, Buffer) else np.int64(x)
-            for x in launch.arguments
+            np.int64(x) if isinstance(x, int) else cupy.ascontiguousarray(x) for x in launch.values
         ]
         function(
             (launch.programs,),

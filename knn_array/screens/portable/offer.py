@@ -92,7 +92,9 @@ def offers(situation: Situation, rival: Offer | None) -> Iterator[Offer]:
     job = situation.job
     if situation.norm != 2 or rival is not None:
         return
-    if situation.machine.is_cpu or ROWS_PER_NEIGHBOUR * job.k <= job.references:
+    if situation.machine.is_cpu or (
+        not situation.tunable and ROWS_PER_NEIGHBOUR * job.k <= job.references
+    ):
         surplus = max(1.0, situation.blur.float_twins * job.references / job.k)
         yield _offer(situation, False, None, surplus)
         if situation.exact:

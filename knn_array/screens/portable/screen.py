@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from ...core.rows import Rows
 from ...devices.places import Array
 from ...devices.threads import spans
-from ..bounds import BEYOND, FLOAT32, FLOAT64, TF32, ProductBound, product_error
-from ..groups import Bound, Chunk, GroupScreen
+from ..bounds import BEYOND, FLOAT32, FLOAT64, TF32, Bound, ProductBound, product_error
 from ..protocol import Request
 from ..spaces import Space
+from .groups import Chunk, GroupScreen
 
 # Scores held at once on the host: they are read again, so they should stay in the cache.
 HOST_SCORES = 1 << 21
@@ -71,7 +71,7 @@ class PortableScreen(GroupScreen):
         left = place.full((len(queries), points.shape[1] + 1), 1.0, self.dtype)
         left[:, :-1] = points
         squares = xp.astype(place.squares(points), xp.float64)
-        bound = ProductBound(squares, self.own_error, self.error, self.longest)
+        bound = ProductBound(xp, squares, self.own_error, self.error, self.longest)
         return bound, self._chunks(left, request, turn)
 
     def _chunks(self, left: Array, request: Request, part: int) -> Iterator[Chunk]:
@@ -100,8 +100,8 @@ class PortableScreen(GroupScreen):
         minima = xp.min(xp.reshape(scores, (count, size, groups)), axis=1)
         offsets = place.arange(0, length, groups)
 
-        def open_groups(owners: Array, chosen: Array, _: Array) -> tuple[Array, Array, Array]:
+        def open_groups(owners: Array, chosen: Array) -> tuple[Array, Array]:
             cells = (owners * length + chosen)[:, None] + offsets
-            return owners, place.gather(xp.reshape(scores, (-1,)), cells), chosen + rows.start
+            return place.gather(xp.reshape(scores, (-1,)), cells), chosen + rows.start
 
         return Chunk(minima, size, groups, open_groups)

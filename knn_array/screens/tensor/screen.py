@@ -1,182 +1,160 @@
-"""The GPU screens: float16 tensor cores for the 2-norm, and float32 sums for the other two.
+"""The GPU screen: tensor cores for the 2-norm, and float32 sums for the other two.
 
-A scan stores only minima: of groups of references, and of runs of groups. Selection reads the
-coarsest, and the few groups that pass are scored again, member by member.
+After the scan, one kernel finds each query's k-th best group, and another reopens the cells that
+pass. Candidates have a fixed room, so nothing waits for the device.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 from ...core.rows import Rows, scattered
+from ...core.selection import ABSENT
 from ...devices.places import Array
 from ...devices.threads import spans
-from ...engines import engine_of
-from ...engines.cuda.engine import CudaEngine
-from ...engines.cuda.launches import Buffer, Launch
-from ...engines.cuda.programs import GAPS, LARGEST_GAP, PRODUCTS
-from ..bounds import HalfBound, SumBound
-from ..groups import Bound, Chunk, GroupScreen
-from ..protocol import Request
+from ...engines.cuda.launches import Aligned, Launch
+from ..bounds import Bound, RoundedBound, SumBound, aimed
+from ..protocol import Candidates, Request
 from ..spaces import Space
 from ..trial import finds_all
 from . import programs
+from .tables import BYTES, GAIN, GAPS, HALVES, LARGEST_GAP, STEP, WIDEST_WHOLE, Encoder, Table
 
-TILE: int = programs.TILE.value
-KINDS = {2.0: PRODUCTS, 1.0: GAPS, math.inf: LARGEST_GAP}
-# Typical coordinates are near 1. This lifts small ones clear of float16's underflow.
-GAIN = 16.0
-HALF_BOX = 2.0**15 / GAIN
-# Selection wants this many minima for each neighbour, so that the k-th best is a tight guess.
-MINIMA_PER_NEIGHBOUR = 8
-
-
-class Grouping(NamedTuple):
-    group: int  # references with one fine minimum
-    run: int  # tiles with one coarse minimum; 1 if there are none
+LANES: int = programs.LANES.value
+# With this many groups for each neighbour, few hold two candidates. More would cost more to store.
+GROUPS_PER_NEIGHBOUR, GROUPS = 64, (1024, 4096)
+GROUP_BYTES = 12
+# The rounding of bytes mostly cancels, so a guess allows for this share of it. More rows pass.
+BYTE_CAUTION, BYTE_ROOM = 0.5, 2
 
 
-GROUPINGS = (
-    Grouping(TILE, 32),
-    Grouping(TILE, 4),
-    Grouping(TILE, 1),
-    Grouping(16, 1),
-    Grouping(4, 1),
-)
+class Shape(NamedTuple):
+    """How a scan is tiled. No answer depends on it."""
+
+    high: int = 128  # queries
+    wide: int = 64  # references
+    warps: int = 4
+    stages: int = 2
+    in_bytes: bool = False
 
 
-def padded_width(width: int, norm: float) -> int:
-    if norm != 2:
-        return width
-    step = programs.STEP.value
-    return max(32, 1 << (width - 1).bit_length()) if width <= TILE else -(-width // step) * step
+def groups_for(k: int) -> int:
+    return GROUPS[k * GROUPS_PER_NEIGHBOUR > GROUPS[0]]
 
 
-class DeviceScreen(GroupScreen):
+class DeviceScreen:
     def __init__(
-        self,
-        space: Space,
-        references: Rows,
-        members: Array | None,
-        grouping: Grouping | None = None,
-    ) -> None:
-        super().__init__(space, references, members)
-        place, xp = self.place, self.place.xp
-        order = scattered(place, self.count, self.count)  # sorted data would crowd into few groups
-        self.members = order if members is None else place.gather(members, order)
-        self.engine, self.forced = cast(CudaEngine, engine_of(place)), grouping
-        self.width, self.halves = padded_width(space.width, space.norm), space.norm == 2
-        self.groupings = [
-            g for g in GROUPINGS if g.group * g.run * MINIMA_PER_NEIGHBOUR <= self.count
+        self, space: Space, references: Rows, members: Array | None, shape: Shape | None = None,
+        on_trial: bool = False,
+    ) -> None:  # fmt: skip
+        self.space, self.place, self.shape = space, space.place, shape or Shape()
+        products = BYTES if self.shape.in_bytes else HALVES
+        self.encoder = Encoder(space, {2: products, 1: GAPS, math.inf: LARGEST_GAP}[space.norm])
+        self.engine, self.kind, self.width = (
+            self.encoder.engine,
+            self.encoder.kind,
+            self.encoder.width,
+        )
+        if not on_trial:
+            build = functools.partial(DeviceScreen, shape=self.shape, on_trial=True)
+            trial = functools.partial(finds_all, build, self.place, space.norm, space.width, 384)
+            self.engine.trust.verify("the GPU screen", (self.kind, self.width, self.shape), trial)
+        self.most_groups = 4 * LANES if on_trial else GROUPS[-1]
+        count = len(references) if members is None else len(members)
+        order = scattered(self.place, count, count)  # sorted data would crowd into few groups
+        self.members = order if members is None else self.place.gather(members, order)
+        self.tiles = -(-count // self.shape.wide)
+        self.table = self.encoder.empty(self.tiles * self.shape.wide)
+        self.loss = max(
+            RoundedBound.relative_loss(self.place, sums[0], sums[1], self.width)
+            if self.kind < GAPS
+            else 0.0
+            for sums in self.encoder.references(references, self.members, self.table)
+        )
+        self.nbytes = sum(part.array.nbytes for part in self.table) + self.members.nbytes
+
+    def _bound(self, xp: Any, first: Array, second: Array) -> Bound:
+        if self.kind >= GAPS:
+            return SumBound(second, self.width)
+        caution = BYTE_CAUTION if self.kind == BYTES else 1.0
+        return RoundedBound(xp, first, second, self.loss, self.width, GAIN, caution)
+
+    def candidates(self, queries: Rows, request: Request) -> Candidates:
+        lifted, xp = self.space.lift(queries, as_queries=True), self.place.xp
+        groups = min(self.most_groups, groups_for(request.k or request.room // 8))
+        size = max(self.shape.high, request.memory // (GROUP_BYTES * groups))
+        parts = [
+            self._some(
+                lifted[rows],
+                request,
+                None if request.reach is None else request.reach[rows],
+                groups,
+            )
+            for rows in spans(len(lifted), size)
         ]
-        longest_run = max([(grouping or GROUPINGS[-1]).run, *(g.run for g in self.groupings)])
-        self.tiles = -(-self.count // (TILE * longest_run)) * longest_run
-        self.table = self._empty_table(self.tiles)
-        bases = place.full(self.tiles * TILE, xp.inf, xp.float32)
-
-        def fill(block: slice) -> float:
-            squares, losses = self._write(
-                space.lift(references.among(self.members, block), False), self.table, block
-            )
-            bases[block] = xp.astype(squares, xp.float32)
-            return (
-                HalfBound.relative_loss(place, squares, losses, self.width) if self.halves else 0.0
-            )
-
-        self.loss = max(place.map_blocks(fill, self.count, references.width))
-        self.bases = Buffer(bases, "fp32", True)
-        self.nbytes = self.table.array.nbytes + bases.nbytes + order.nbytes
-
-    def _empty_table(self, tiles: int) -> Buffer:
-        xp = self.place.xp
-        if self.halves:
-            return Buffer(self.place.full((tiles * TILE, self.width), 0, xp.float16), "fp16", True)
-        return Buffer(self.place.full((self.width, tiles * TILE), 0.0, xp.float32), "fp32", True)
-
-    def _write(self, rows: Rows, table: Buffer, block: slice) -> tuple[Array, Array]:
-        """Fill a table. Returns the rows' squares and squared losses, or zeros and 1-norms."""
-        place, xp, count = self.place, self.place.xp, len(rows)
-        if not self.halves:
-            points = self.space.framed(rows)
-            table.array[:, block] = xp.astype(points, xp.float32).T
-            return place.full(count, 0.0), xp.sum(xp.abs(points), axis=1)
-        points = self.space.framed(rows, HALF_BOX) * GAIN
-        sums = place.full((2, count), 0.0)
-        arguments = (
-            Buffer(points, "fp64"),
-            table,
-            Buffer(sums, "fp64"),
-            block.start,
-            count,
-            points.shape[1],
+        if len(parts) == 1:
+            return parts[0]
+        return Candidates(
+            *(None if it[0] is None else xp.concat(it) for it in zip(*parts, strict=True))
         )
-        self.engine.launch(
-            Launch(programs.narrow, -(-count // TILE), arguments, {"PADDED": self.width}, 8)
-        )
-        return sums[0, :], sums[1, :]
 
-    def scan(self, queries: Rows, request: Request, turn: int) -> tuple[Bound, Iterator[Chunk]]:
-        grouping = self.forced
-        if grouping is None:
-            wanted = MINIMA_PER_NEIGHBOUR * (request.k or request.room // 8)
-            fitting = (g for g in self.groupings if g.group * g.run * wanted <= self.count)
-            grouping = next(fitting, GROUPINGS[-1])
-            build, (group, run) = functools.partial(DeviceScreen, grouping=grouping), grouping
-            shape = self.space.norm, self.space.width, max(3 * group * run, TILE)
-            trial = functools.partial(finds_all, build, self.place, *shape)
-            self.engine.trust.verify("the GPU screen", (shape[0], self.width, grouping), trial)
-        table = self._empty_table(-(-len(queries) // TILE))
-        first, second = self._write(queries, table, slice(0, len(queries)))
-        bound: Bound = (
-            HalfBound(first, second, self.loss, self.width, GAIN)
-            if self.halves
-            else SumBound(second, self.width)
-        )
-        # The fine minima, and selection among the coarsest, share the memory.
-        per_run = (
-            len(queries) * (TILE // grouping.group) * (4 * grouping.run + 48) + 8 * TILE * TILE
-        )
-        runs = spans(self.tiles // grouping.run, request.memory // 2 // per_run)
-        return bound, (self._chunk(table, len(queries), grouping, part) for part in runs)
-
-    def _chunk(self, queries: Buffer, count: int, grouping: Grouping, runs: slice) -> Chunk:
-        place, xp, (group, run) = self.place, self.place.xp, grouping
-        query_tiles, length, first = -(-count // TILE), runs.stop - runs.start, runs.start * run
-        fine, coarse = (
-            xp.empty((rows, query_tiles * TILE), dtype=xp.float32, device=place.device)
-            for rows in (length * run * TILE // group, length if run > 1 else 1)
-        )
-        operands = queries, self.table, self.bases
-        constants = {"KIND": KINDS[self.space.norm].value, "WIDTH": self.width, "GROUP": group}
-        outputs = Buffer(fine, "fp32", True), Buffer(coarse, "fp32", True)
-        arguments = (*operands, *outputs, first, query_tiles, self.tiles)
+    def scanned(self, table: Table, run_tiles: int) -> Array:
+        shape, count = self.shape, table.terms.array.shape[1]
+        runs, step = -(-self.tiles // run_tiles), self.width if self.width <= WIDEST_WHOLE else STEP
+        bests = self.place.empty((3, count, runs * LANES), self.place.xp.float32)
+        arguments = *table, *self.table, Aligned(bests), count // shape.high, self.tiles, run_tiles
+        constants = {
+            "KIND": self.kind,
+            "WIDTH": self.width,
+            "HIGH": shape.high,
+            "WIDE": shape.wide,
+            "STEP": step,
+        }
         self.engine.launch(
             Launch(
-                programs.group_minima, length * query_tiles, arguments, constants | {"RUN": run}, 8
+                programs.scan,
+                runs * count // shape.high,
+                arguments,
+                constants,
+                shape.warps,
+                shape.stages,
+                True,
             )
         )
+        return bests
 
-        def open_groups(
-            owners: Array, chosen: Array, threshold: Array
-        ) -> tuple[Array, Array, Array]:
-            if run > 1:
-                groups = chosen[:, None] * run + place.arange(0, run)
-                minima = place.gather(
-                    xp.reshape(fine, (-1,)), groups * fine.shape[1] + owners[:, None]
-                )
-                passing = minima <= place.gather(threshold, owners)[:, None]
-                owners, chosen = place.gather(owners, xp.nonzero(passing)[0]), groups[passing]
-            starts = chosen * group + first * TILE
-            scores = xp.empty((starts.shape[0], group), dtype=xp.float32, device=place.device)
-            if scores.size:
-                pairs = Buffer(owners, "i64"), Buffer(starts, "i64"), Buffer(scores, "fp32")
-                arguments = (*operands, *pairs, scores.size, query_tiles, self.tiles)
-                self.engine.launch(
-                    Launch(programs.rescore, -(-scores.size // TILE), arguments, constants)
-                )
-            return owners, scores, starts
+    def _some(self, lifted: Rows, request: Request, reach: Array | None, groups: int) -> Candidates:
+        place, xp, count = self.place, self.place.xp, len(lifted)
+        table, sums = self.encoder.queries(lifted, self.shape.high)
+        run_tiles = -(-self.tiles * LANES // groups)
+        bests, kth = self.scanned(table, run_tiles), place.empty(count)
+        arguments: tuple[Any, ...] = bests, kth, bests.shape[2], request.k
+        self.engine.launch(
+            Launch(programs.kth_best, count, arguments, {"SLOTS": max(groups, GROUPS[0])})
+        )
 
-        return Chunk((coarse if run > 1 else fine)[:, :count].T, group, 1, open_groups)
+        def aim(xp: Any, first: Array, second: Array, *rest: Array) -> tuple[Array, Array]:
+            return aimed(xp, self._bound(xp, first, second), *rest)
+
+        reach = place.full(count, math.inf) if reach is None else reach
+        hidden = [self.space.hidden(lifted)] if self.space.loose else []
+        horizon, threshold = place.elementwise(aim, sums[0], sums[1], kth, reach, *hidden)
+        room = request.room * (BYTE_ROOM if self.kind == BYTES else 1)
+        ids, scores = place.empty((count, room), xp.int64), place.empty((count, room), xp.float32)
+        self.opened = place.empty(count, xp.int64)  # cells, for each of the last queries
+        arguments = (
+            *table, *self.table, bests, self.members, threshold, horizon, ids, scores, self.opened,
+            bests.shape[1], self.tiles, run_tiles, room,
+        )  # fmt: skip
+        constants = {"KIND": self.kind, "WIDTH": self.width, "WIDE": self.shape.wide}
+        self.engine.launch(
+            Launch(programs.reopen, count, arguments, constants, warps=1, fused=True)
+        )
+        if not self.space.loose:
+            return Candidates(ids, horizon)
+        floors = self._bound(xp, sums[0], sums[1]).floors(
+            place.widen(scores), xp.maximum(horizon, 0.0)
+        )
+        return Candidates(ids, horizon, xp.where(ids == ABSENT, xp.inf, floors))

@@ -1,4 +1,4 @@
-"""Screening by the minima of groups of scores, shared by the portable and the CUDA screens.
+"""Screening by the minima of groups of scores.
 
 Selection looks only at each group's minimum. The few groups that pass are then opened.
 """
@@ -8,43 +8,28 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from ..core.rows import Rows
-from ..core.selection import least, rectangle, renumbered, split_and_merge
-from ..devices.places import Array, Place
-from ..devices.threads import checkpoint, parallel_map, spans
-from .protocol import Candidates, Request, united
-from .spaces import Space
+from ...core.rows import Rows
+from ...core.selection import least, rectangle, renumbered, split_and_merge
+from ...devices.places import Array, Place
+from ...devices.threads import checkpoint, parallel_map, spans
+from ..bounds import Bound
+from ..protocol import Candidates, Request, united
+from ..spaces import Space
 
 # Minima sorted for each neighbour: the k-th best of so many is nearly the k-th best of all.
 POOL_PER_NEIGHBOUR = 16
 OPENED_BYTES = 256  # of working memory, for each score of an opened group
 
 
-class Bound(Protocol):
-    """How a batch of queries' scores relate to their distances in the space."""
-
-    def horizon(self, scores: Array) -> Array:
-        """A guess at a distance that covers a row with this score."""
-
-    def threshold(self, horizon: Array) -> Array:
-        """Proven: no row within the horizon scores more than this."""
-
-    def floors(self, scores: Array, horizon: Array) -> Array:
-        """Proven: a row within the horizon that has this score is at least this far away."""
-
-
 class Chunk(NamedTuple):
-    """`open(queries, groups, threshold)` gives (queries, scores, each group's first row).
-
-    It may split the groups, and leave out those parts whose minimum is above the threshold.
-    """
+    """`open(queries, groups)` gives the groups' scores, and each one's first row."""
 
     minima: Array  # (queries, groups)
     size: int  # the most rows that opening one group scores
     stride: int  # between the rows of a group's members
-    open: Callable[[Array, Array, Array], tuple[Array, Array, Array]]
+    open: Callable[[Array, Array], tuple[Array, Array]]
 
 
 class Hits:
@@ -70,7 +55,8 @@ class Hits:
 
     def _open(self, chunk: Chunk, cells: Array, threshold: Array) -> None:
         xp, gather, groups = self.place.xp, self.place.gather, chunk.minima.shape[1]
-        owners, scores, starts = chunk.open(cells // groups, cells % groups, threshold)
+        owners = cells // groups
+        scores, starts = chunk.open(owners, cells % groups)
         size, flat = scores.shape[1], (scores.size,)
         passed = xp.nonzero(xp.reshape(scores <= gather(threshold, owners)[:, None], flat))[0]
         ids = gather(starts, passed // size) + passed % size * chunk.stride

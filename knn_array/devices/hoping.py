@@ -1,0 +1,60 @@
+"""Reading a flag from a GPU waits for all its work. So a batch first runs in the hope that its
+checks pass, and reads them together. If one has failed, the batch runs again without hope."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from .places import Array, place_of
+from .threads import CALL
+
+
+class MistakenError(Exception):
+    """Something that was assumed is false."""
+
+
+def holds(flags: Array) -> bool:
+    """Whether all are true, now."""
+    return (
+        flags
+        if isinstance(flags, bool)
+        else bool(place_of(flags).xp.count_nonzero(flags) == flags.size)
+    )
+
+
+def assumed(flags: Array) -> bool:
+    """The same, but while hoping it is taken on trust."""
+    if CALL.assumptions is None or isinstance(flags, bool):
+        return holds(flags)
+    CALL.assumptions.append(flags)
+    return True
+
+
+def confirmed(flags: Array) -> bool:
+    """Like `holds`, and with the same wait it tests what has been assumed so far."""
+    if not CALL.assumptions:
+        return holds(flags)
+    *earlier, last = place_of(flags).download_all([*CALL.assumptions, flags])
+    CALL.assumptions.clear()
+    if not all(assumption.all() for assumption in earlier):
+        raise MistakenError
+    return bool(last.all())
+
+
+@contextlib.contextmanager
+def hoping() -> Iterator[None]:
+    before, CALL.assumptions = CALL.assumptions, []
+    try:
+        try:
+            yield
+        except ValueError as error:  # it may only follow from a false assumption
+            raise MistakenError from error
+        if CALL.assumptions and not confirmed(CALL.assumptions[-1]):
+            raise MistakenError
+    finally:
+        CALL.assumptions = before
+
+
+Test: TypeAlias = Callable[[Array], bool]  # `holds` or `assumed`

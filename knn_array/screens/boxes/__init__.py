@@ -1,0 +1,1 @@
+"""Rows in spatial order, under three levels of boxes, on a GPU."""

@@ -1,0 +1,125 @@
+"""The box screen's kernel: one warp walks the boxes for one query."""
+
+import triton
+import triton.language as tl
+
+from ...engines.cuda.programs import program
+from ..tensor.programs import append, close
+
+FAN = tl.constexpr(32)  # rows in a leaf, and boxes in a node
+
+
+@triton.jit
+def _measures(
+    lows: tl.tensor, highs: tl.tensor, total: tl.int64, first: tl.tensor, point: tl.tensor,
+    count: tl.int64, NORM: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """From the point to FAN boxes, or to rows, which are their own corners."""
+    slots, measure = first + tl.arange(0, FAN), tl.zeros((FAN,), tl.float32)
+    for j in tl.static_range(WIDTH):
+        x = tl.load(point + j * count)
+        low, high = (
+            tl.load(lows + j * total + slots, slots < total),
+            tl.load(highs + j * total + slots, slots < total),
+        )
+        gap = tl.abs(tl.minimum(tl.maximum(x, low), high) - x)
+        measure = (
+            measure + gap * gap
+            if NORM == 2
+            else measure + gap
+            if NORM == 1
+            else tl.maximum(measure, gap)
+        )
+    return tl.where(slots < total, tl.sqrt_rn(measure) if NORM == 2 else measure, float("inf"))
+
+
+@triton.jit
+def _take_nearest(measures: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The least, its position, and the others."""
+    least = tl.min(measures)
+    position = tl.min(
+        tl.where(measures == least, tl.arange(0, measures.shape[0]), measures.shape[0] - 1)
+    )
+    return (
+        least,
+        position,
+        tl.where(tl.arange(0, measures.shape[0]) == position, float("inf"), measures),
+    )
+
+
+@triton.jit
+def walk(
+    queries: tl.tensor, order: tl.tensor, points: tl.tensor, leaves: tl.tensor, nodes: tl.tensor,
+    tops: tl.tensor, members: tl.tensor, limits: tl.tensor, horizons: tl.tensor, ids: tl.tensor,
+    visited: tl.tensor, stride: tl.int64, total: tl.int64, k: tl.int64, room: tl.int64,
+    NORM: tl.constexpr, WIDTH: tl.constexpr, SLOTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """With SLOTS, set the query's limit to its k-th measure. Without, collect the rows within its
+    limit. Nearer boxes come first, and `visited` counts the leaves."""
+    query = tl.load(order + program())
+    point, found, held, seen = queries + query, ids + query * room, room * 0, room * 0
+    n_leaves = (total + FAN - 1) // FAN
+    n_nodes = (n_leaves + FAN - 1) // FAN
+    n_tops = (n_nodes + FAN - 1) // FAN
+    if SLOTS:  # the k least so far, negated; only what is below the limit can change them
+        best = tl.where(tl.arange(0, SLOTS) < k, float("-inf"), float("inf"))
+        limit = tl.full((), 2.0**127, tl.float32)
+    else:  # the next float32, so that a test for "below" includes the limit
+        limit = (tl.load(limits + query).to(tl.float32).to(tl.int32, bitcast=True) + 1).to(
+            tl.float32, bitcast=True
+        )
+    start, nearest = room * 0, tl.full((), float("inf"), tl.float32)
+    for first in range(0, n_tops, FAN):
+        gap = tl.min(
+            _measures(tops, tops + WIDTH * n_tops, n_tops, first, point, stride, NORM, WIDTH)
+        )
+        start, nearest = tl.where(gap < nearest, first, start), tl.minimum(gap, nearest)
+    for turn in range(0, n_tops, FAN):
+        first = (start + turn) % ((n_tops + FAN - 1) // FAN * FAN)
+        top_gap, top, other_tops = _take_nearest(
+            _measures(tops, tops + WIDTH * n_tops, n_tops, first, point, stride, NORM, WIDTH)
+        )
+        while top_gap < limit:
+            below = (first + top) * FAN
+            node_gap, node, other_nodes = _take_nearest(
+                _measures(
+                    nodes, nodes + WIDTH * n_nodes, n_nodes, below, point, stride, NORM, WIDTH
+                )
+            )
+            while node_gap < limit:
+                lowest = (below + node) * FAN
+                leaf_gap, leaf, others = _take_nearest(
+                    _measures(
+                        leaves,
+                        leaves + WIDTH * n_leaves,
+                        n_leaves,
+                        lowest,
+                        point,
+                        stride,
+                        NORM,
+                        WIDTH,
+                    )
+                )
+                while leaf_gap < limit:
+                    rows, seen = (lowest + leaf) * FAN, seen + 1
+                    measures = _measures(points, points, total, rows, point, stride, NORM, WIDTH)
+                    if SLOTS:
+                        least, _, measures = _take_nearest(measures)
+                        while least < limit:
+                            _, worst, best = _take_nearest(best)
+                            best = tl.where(tl.arange(0, SLOTS) == worst, -least, best)
+                            limit = tl.minimum(limit, -tl.min(best))
+                            least, _, measures = _take_nearest(measures)
+                    else:
+                        held, _slots = append(
+                            measures < limit, members + rows + tl.arange(0, FAN), found, held, room
+                        )
+                        limit = tl.where(held > room, 0.0, limit)
+                    leaf_gap, leaf, others = _take_nearest(others)
+                node_gap, node, other_nodes = _take_nearest(other_nodes)
+            top_gap, top, other_tops = _take_nearest(other_tops)
+    if SLOTS:
+        tl.store(limits + query, -tl.min(best).to(tl.float64))
+    else:
+        close(found, horizons + query, held, room)
+    tl.store(visited + query, seen)
