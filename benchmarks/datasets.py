@@ -33,6 +33,17 @@ def fashion_mnist():
     )
 
 
+def definitions(shuffled=True):
+    """Princeton WordNet's definitions of nouns, with their examples."""
+    if not WORDNET.exists():
+        raise SystemExit("WordNet is missing: install wordnet-base, or set WNSEARCHDIR.")
+    lines = (WORDNET / "data.noun").read_text().splitlines()
+    texts = [line.split("|", 1)[1].strip() for line in lines if "|" in line]
+    return (
+        [texts[i] for i in np.random.default_rng(0).permutation(len(texts))] if shuffled else texts
+    )
+
+
 def text_embeddings():
     """54,000 definitions of Princeton WordNet nouns, embedded, and their lexicographer files."""
     stored = CACHE / "wordnet-minilm.npz"

@@ -23,7 +23,7 @@ from .core.selection import Neighbors, Voters, smallest
 from .core.validation import check_k, check_lengths, check_option
 from .devices.boundary import Boundary
 from .devices.origins import Origin, unwrap
-from .devices.places import Array, work_place
+from .devices.places import Array, is_sparse, work_place
 from .engines import engine_of
 from .search.intake import taken
 from .search.pairwise import all_distances
@@ -57,7 +57,7 @@ class _Queries(NamedTuple):
 def _as_queries(given: Any, name: str, references: Any, width: int, metric: Any) -> _Queries:
     check_same_columns(column_names(references), given)
     values, origin = as_rows(given, name, metric)
-    single = values.ndim == 1 and values.shape[0] > 0
+    single = (values.ndim == 1 and values.shape[0] > 0) or (is_sparse(given) and given.ndim == 1)
     if values.ndim == 1:
         values = origin.place.xp.reshape(values, (1, -1) if single else (0, width))
     check_shape(values.shape, name, may_be_empty=True)
@@ -95,9 +95,7 @@ def pairwise_distances(
     bound, place = _metric(metric, p, metric_params, b.shape[1]), work_place(device, home.place)
 
     def ready(values: Array, name: str) -> Array:
-        return place.put(
-            taken(place, values, functools.partial(bound.check, name=name), copy=False)
-        )
+        return taken(place, values, functools.partial(bound.check, name=name), copy=False)
 
     with Boundary(place, a.origin.place):
         left = ready(a.values, "A")

@@ -11,7 +11,12 @@ ROOT = Path(__file__).parents[1]
 INTEGER, TREE = "screens/integer/kernels", "screens/tree/kernels/search.py"
 # The file, what is replaced, by what, and which tests should notice.
 MUTATIONS = [
-    ("screens/bounds.py", "return coarse + self.fine", "return 0 * coarse + self.fine", "portable"),
+    (
+        "screens/bounds.py",
+        "return coarse + self.fine",
+        "return 0 * coarse + 0 * self.fine",
+        "portable",
+    ),
     (
         "screens/bounds.py",
         "(self.squares - self._slack(horizon))",

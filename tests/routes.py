@@ -13,6 +13,7 @@ from unittest import mock
 
 import numpy as np
 import oracle
+import scipy.sparse
 from strategies import EXACT_METRICS, KINDS, rows_of_kind
 
 import knn_array as ka
@@ -71,7 +72,9 @@ def forced(choose, short_cuts_taken=()):
         plans.append(
             made._replace(
                 as_set="set" in short_cuts_taken and sets,
-                repeats="repeats" in short_cuts_taken and task.alike,
+                repeats="repeats" in short_cuts_taken
+                and task.alike
+                and task.metric.form == "dense",
                 finds_copies="copies" in short_cuts_taken and copies,
                 slices=2 if "slices" in short_cuts_taken and machine.is_cpu else 1,
                 wish=None,
@@ -93,7 +96,7 @@ def named(name):
 
 
 class Case:
-    def __init__(self, seed, most_rows, kind=None, metric=None, width=None):
+    def __init__(self, seed, most_rows, kind=None, metric=None, width=None, sparse=False):
         self.rng = rng = np.random.default_rng(seed)
         self.kind, self.metric = kind or rng.choice(KINDS), metric or str(rng.choice(EXACT_METRICS))
         count, width = (
@@ -101,6 +104,14 @@ class Case:
             width or int(rng.choice([1, 2, 3, 7, 20, 40, 70, 130])),
         )
         rows = rows_of_kind(self.kind, rng, count + 12, width)
+        if sparse:  # some rows are empty, some columns full, and most of the rest is 0
+            rows = np.hstack(
+                [
+                    rows * (rng.random(rows.shape) < np.where(np.arange(width) < 2, 1, 0.15)),
+                    np.zeros((len(rows), 40 + width), rows.dtype),
+                ]
+            )
+            rows[rng.random(len(rows)) < rng.choice([0, 0.3])] = 0
         self.references, self.queries = rows[:count], rows[[0, 1, 1, *range(count, count + 12)]]
         self.k = int(np.exp(rng.uniform(0, np.log(count // 8))))
         self.nearest = oracle.kneighbors(self.references, self.queries, self.k, self.metric)
@@ -110,9 +121,14 @@ class Case:
         )
         self.description = f"seed {seed}: {self.kind}, {count} x {width}, {self.metric}, k={self.k}"
 
+        if sparse:
+            self.references, self.queries = map(
+                scipy.sparse.csr_array, (self.references, self.queries)
+            )
+
     def fitted(self, device):
         model = ka.KNeighborsClassifier(self.k, metric=self.metric, device=device)
-        return model.fit(self.references, np.arange(len(self.references)))
+        return model.fit(self.references, np.arange(self.references.shape[0]))
 
     def labels(self, device):
         seen = []
@@ -163,7 +179,9 @@ def main():
     deadline, seed = time.monotonic() + 60 * options.minutes, options.seed
     while time.monotonic() < deadline:
         try:
-            Case(seed, (300, 2500, 9000)[seed % 3]).run(options.device, tally, 2)
+            Case(seed, (300, 2500, 9000)[seed % 3], sparse=seed % 4 == 0).run(
+                options.device, tally, 2
+            )
         except Exception as error:
             failures += 1
             print(repr(error)[:200], *getattr(error, "__notes__", [seed]), flush=True)

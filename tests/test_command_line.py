@@ -80,7 +80,7 @@ def test_devices_are_compared(away):
     assert [result["identical"] for result in results] == [None, True]
 
 
-@pytest.mark.parametrize("name", ["choose_k", "embeddings"])
+@pytest.mark.parametrize("name", ["choose_k", "embeddings", "text"])
 def test_examples(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")

@@ -75,6 +75,8 @@ ARGUMENTS = {
         rng.random((len(values), 1)),
     ),
     "winners": lambda rng: (*votes(rng, least=0.1), str(rng.choice(["smallest", "nearest"]))),
+    "unpacked": lambda rng: (rng.integers(0, 256, (3, 4, size(rng, 20)), np.uint8),),
+    "ones_in": lambda rng: (rng.integers(0, 256, (3, 4, size(rng, 20)), np.uint8),),
     "clip": lambda rng: (table(rng), 0.1, 5.0),
     "squares": lambda rng: (whole(rng, 9, size(rng, 99)),),
     "product": lambda rng: (

@@ -23,7 +23,12 @@ def test_every_route_on_hard_data(name, kind):
     for seed, metric in enumerate(metrics, 100 * first):
         width = None if name != "cupy" else (3, 40)[seed % 2]  # each width is another compile
         Case(seed, 1500 if name == "numpy" else 400, kind, metric, width).run(device, tally, 1)
+        if name == "numpy":
+            Case(seed, 600, kind, metric, sparse=True).run(device, tally, 1)
     assert len(tally) >= len(metrics)
+    assert name != "numpy" or {"sparse screen", "sparse screen, no kernels"} < {
+        route for route, _ in tally
+    }
 
 
 @pytest.mark.skipif(family() not in ("avx2", "avx512"), reason="this CPU lacks some of the tiles")

@@ -3,8 +3,6 @@ copies of a query have one answer."""
 
 from __future__ import annotations
 
-import numpy as np
-
 from ..core.distances import PortableArithmetic
 from ..core.folds import fold_named
 from ..core.measure import Backend
@@ -19,22 +17,18 @@ def _sorted_copies(rows: Rows, backend: Backend) -> tuple[Array, Array, Array]:
     Copies stay in their own order. Some may be missed, but unequal rows never share a run.
     """
     place, xp = rows.place, rows.place.xp
-    raw = Rows(place, rows.values)
-    probe = np.random.default_rng(0).uniform(0.5, 1, (1, rows.width)) / rows.width
-    products = backend(place, fold_named("inner_product"), None)
-    hashes = products.dense(Rows(place, place.put(probe)), raw)[0, :]
-    order, hashes = by_hash(place, hashes)
+    raw = type(rows)(place, rows.values)
+    order, hashes = by_hash(place, raw.hashes(backend(place, fold_named("inner_product"), None)))
     no = place.full(1, False, xp.bool)
     repeats = xp.concat([no, hashes[1:] == hashes[:-1]])
     involved = repeats | xp.concat([repeats[1:], no])
     suspects = order[involved]
 
     def equals_the_last(block: slice) -> Array:
-        values = raw[suspects[block.start : block.stop + 1]].read()
-        return xp.all(place.compact((values[1:, :] == values[:-1, :]).T), axis=0)
+        return raw[suspects[block.start : block.stop + 1]].equals_the_last()
 
     if suspects.shape[0]:
-        verdicts = place.map_blocks(equals_the_last, suspects.shape[0] - 1, rows.width)
+        verdicts = place.map_blocks(equals_the_last, suspects.shape[0] - 1, rows.stored_width)
         repeats[involved] = xp.concat([no, *verdicts])
     runs = xp.cumulative_sum(xp.astype(~repeats, xp.int64))
     runs -= 1

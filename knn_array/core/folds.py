@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from ..devices.places import Array
 
@@ -46,6 +49,19 @@ class Fold:
                 f"{', '.join(FUNCTIONS)} and operators, or pass compilable=False."
             ) from error
 
+    def terms_at(self, a: float, b: float) -> list[float]:
+        return [float(t[0]) for t in self.terms(np, np.full(1, a), np.full(1, b), np.ones(1))]
+
+    def from_counts(self, xp: Any, d: Any, first: Array, second: Array, both: Array) -> Array:
+        """The distance between rows of zeros and ones, from each one's ones and those in both."""
+        counts = {(1, 1): lambda: both, (1, 0): lambda: first - both, (0, 1): lambda: second - both}
+        columns = zip(*(self.terms_at(*pair) for pair in counts), strict=True)
+        chosen = (
+            [count() for count, term in zip(counts.values(), terms, strict=True) if term]
+            for terms in columns
+        )
+        return self.finish(xp, d, *(functools.reduce(operator.add, parts) for parts in chosen))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return fold_named, (self.name,)
 
@@ -69,9 +85,25 @@ def _gaps(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array]:
     return (xp.abs(a - b),)
 
 
-def _jaccard(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array, Array]:
+def _overlap(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array, Array]:
+    """The features that are true in just one row, and in both."""
     a, b = a != 0.0, b != 0.0
-    return _count(xp, a ^ b), _count(xp, a | b)
+    return _count(xp, a ^ b), _count(xp, a & b)
+
+
+def _table(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array, Array, Array]:
+    """Those true only in the first row, only in the second, and in both."""
+    first, second = a != 0.0, b != 0.0
+    return (
+        _count(xp, first & (b == 0.0)),
+        _count(xp, second & (a == 0.0)),
+        _count(xp, first & second),
+    )
+
+
+def _yule(xp: Any, d: Array, first: Array, second: Array, both: Array) -> Array:
+    crossed = first * second
+    return _ratio(xp, crossed * 2.0, both * (d - first - second - both) + crossed)
 
 
 def _present_squares(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array, Array]:
@@ -102,7 +134,16 @@ _FOLDS = {
         Fold("chebyshev", _gaps, largest=True),
         Fold("inner_product", lambda xp, a, b, w: (a * b,), lambda xp, d, total: 0.0 - total),
         Fold("hamming", lambda xp, a, b, w: (_count(xp, a != b),), lambda xp, d, n: n / d),
-        Fold("jaccard", _jaccard, _quotient),
+        Fold("jaccard", _overlap, lambda xp, d, one, both: _ratio(xp, one, one + both)),
+        Fold("dice", _overlap, lambda xp, d, one, both: _ratio(xp, one, both * 2.0 + one)),
+        Fold("rogerstanimoto", _overlap, lambda xp, d, one, both: one * 2.0 / (d + one)),
+        Fold("russellrao", _overlap, lambda xp, d, one, both: (d - both) / d),
+        Fold(
+            "sokalsneath",
+            _overlap,
+            lambda xp, d, one, both: _ratio(xp, one * 2.0, both + one * 2.0),
+        ),
+        Fold("yule", _table, _yule),
         Fold("canberra", lambda xp, a, b, w: (_ratio(xp, xp.abs(a - b), xp.abs(a) + xp.abs(b)),)),
         Fold("braycurtis", lambda xp, a, b, w: (xp.abs(a - b), xp.abs(a) + xp.abs(b)), _quotient),
         Fold("nan_euclidean", _present_squares, _scaled_root),

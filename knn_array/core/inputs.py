@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..devices.origins import Origin, unwrap
-from ..devices.places import HOST, Array, Place, is_array, is_from, place_of
+from ..devices.places import HOST, Array, Place, is_array, is_from, is_sparse, place_of
+from .sparse_inputs import canonical, from_sparse_columns, has_sparse_columns
 from .validation import check_values
 
 # Above this, float64 does not hold every integer.
@@ -45,13 +46,9 @@ def _not_numbers(name: str, found: str) -> str:
     return f"{name} holds {found}, but must be numeric; encode or drop those columns."
 
 
-def is_sparse(value: object) -> bool:
-    return hasattr(value, "tocsr") and hasattr(value, "nnz")
-
-
 def _from_container(value: Any, name: str) -> Array:
     if is_sparse(value):
-        raise TypeError(f"{name} is sparse, and sparse input is not supported; call .toarray().")
+        raise TypeError(f"{name} is sparse, which only rows of features may be; call .toarray().")
     if hasattr(value, "kneighbors") or hasattr(value, "query_radius"):
         raise TypeError(f"{name} is a {type(value).__name__}; pass the rows that it was built on.")
     if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
@@ -109,6 +106,8 @@ def as_matrix(
 
 def as_rows(value: Any, name: str, metric: Any) -> tuple[Array, Origin]:
     """Like `as_numbers`, with the checks that need the container which the rows came in."""
+    if type(value) is not np.ndarray and (is_sparse(value) or has_sparse_columns(value)):
+        return _as_sparse_rows(value, name, metric)
     array, origin = as_numbers(value, name)
     if metric in ("hamming", "matching"):
         _refuse_rounded_codes(value, array, name)
@@ -119,6 +118,23 @@ def as_rows(value: Any, name: str, metric: Any) -> tuple[Array, Origin]:
         for j in suspects:
             check_values(array[:, j], f"Column {columns[j]!r} of {name}", math.inf, allows_nan)
     return array, origin
+
+
+def _as_sparse_rows(value: Any, name: str, metric: Any) -> tuple[Any, Origin]:
+    if not is_sparse(value):
+        value = from_sparse_columns(
+            value,
+            lambda column: np.asarray(
+                as_rows(
+                    column.astype(object) if has_sparse_columns(column) else column, name, metric
+                )[0]
+            ),
+        )
+    if value.ndim != 1:
+        check_shape(value.shape, name, may_be_empty=True)
+    matrix, origin = canonical(value)
+    as_rows(matrix.data, name, metric)
+    return matrix, origin
 
 
 def _refuse_rounded_codes(value: Any, array: Array, name: str) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..devices.origins import unwrap
-from ..devices.places import HOST, Array, Place, is_array, place_of
+from ..devices.places import HOST, Array, Place, is_array, is_sparse, place_of
 from ..devices.primitives import primitive
-from .inputs import EXACT_INTEGERS, is_missing, is_sparse
+from .inputs import EXACT_INTEGERS, is_missing
 
 _MISSING = "contains NaN or missing labels; drop those rows or give them a label."
 
@@ -20,7 +20,7 @@ _MISSING = "contains NaN or missing labels; drop those rows or give them a label
 def as_labels(value: Any, name: str, place: Place = HOST) -> Array:
     """Labels with none missing, and of the types given. Any that are on a device go to `place`."""
     if is_sparse(value):
-        raise TypeError(f"{name} is sparse, and sparse input is not supported; call .toarray().")
+        raise TypeError(f"{name} is sparse, which only rows of features may be; call .toarray().")
     given, xp = unwrap(value)[0], place.xp
     if is_array(given) and not isinstance(given, np.ndarray | np.generic):
         given = place.put(given)

@@ -9,11 +9,13 @@ import numpy as np
 from ..devices.hoping import Test, holds
 from ..devices.places import HOST, Array, Place
 from ..devices.threads import checkpoint
+from .bits import BitArithmetic
 from .distances import Arithmetic, PortableArithmetic
 from .folds import Fold, fold_named
 from .metrics import Metric
 from .rows import Rows
 from .selection import ABSENT
+from .sparse import Entries, SparseArithmetic, SparseRows
 from .underflow import Underflow
 
 Backend = Callable[[Place, Fold, Array | None], Arithmetic]
@@ -23,14 +25,24 @@ ENLARGE = 2.0**600
 
 
 class Measure:
-    def __init__(self, metric: Metric, place: Place, backend: Backend = PortableArithmetic) -> None:
-        self.metric, self.place, self.backend = metric, place, backend
+    def __init__(self, metric: Metric, place: Place, backend: Backend | None = None) -> None:
+        self.metric, self.place = metric, place
+        self.backend: Backend = backend or (
+            SparseArithmetic if metric.form == "sparse" else PortableArithmetic
+        )
         if metric.fold is not None:
-            self.arithmetic = backend(place, metric.fold, metric.weights)
+            self.arithmetic: Arithmetic = (
+                BitArithmetic(place, metric.fold, metric.bits)
+                if metric.form == "bits"
+                else self.backend(place, metric.fold, metric.weights)
+            )
             self.underflow = Underflow(metric, place)
 
     def prepare(self, values: Array, test: Test = holds) -> Rows:
-        rows = Rows(self.place, values)
+        if self.metric.form == "sparse":
+            rows: Rows = SparseRows(self.place, Entries.of(values))
+        else:
+            rows = Rows(self.place, values)
         if not len(rows):
             return rows
         if self.metric.transform is not None:
@@ -40,7 +52,9 @@ class Measure:
         if self.metric.normalise is None:
             return rows
         rows.scaling = self._by_block(rows, self._scaling)
-        return rows if test(rows.scaling[:, 1] >= FAINT) else self._with_short_rows(rows)
+        return (
+            rows if test(rows.scaling[:, 1] >= FAINT) else self._with_short_rows(rows)
+        ).settled()
 
     def cleared(self, rows: Rows, most: float, test: Test = holds) -> Rows:
         """The rows, marked if no term can underflow, as reading at most so many values shows."""
@@ -58,17 +72,17 @@ class Measure:
         scaling[:, 1], ids = 1.0, xp.nonzero(faint)[0]
 
         def enlarged(block: slice) -> Array:
-            return self._against_constant(
-                "euclidean", 0.0, Rows(place, rows[ids[block]].read() * ENLARGE)
-            )
+            return self._against_constant("euclidean", 0.0, rows[ids[block]].times(ENLARGE))
 
-        lengths[faint] = xp.concat(place.map_blocks(enlarged, ids.shape[0], rows.width)) / ENLARGE
+        lengths[faint] = (
+            xp.concat(place.map_blocks(enlarged, ids.shape[0], rows.stored_width)) / ENLARGE
+        )
         blank = lengths == 0.0
         scaling[:, 1] = xp.where(blank, 1.0, lengths)
-        return Rows(place, rows.values, scaling, blank if xp.any(blank) else None)
+        return type(rows)(place, rows.values, scaling, blank if xp.any(blank) else None)
 
     def _by_block(self, rows: Rows, function: Callable[[Rows], Array]) -> Array:
-        blocks = self.place.map_blocks(lambda b: function(rows[b]), len(rows), rows.width)
+        blocks = self.place.map_blocks(lambda b: function(rows[b]), len(rows), rows.stored_width)
         return blocks[0] if len(blocks) == 1 else self.place.xp.concat(blocks)
 
     def _on_sphere(self, rows: Rows) -> Array:
@@ -78,8 +92,9 @@ class Measure:
         return xp.stack(axes, axis=1)
 
     def _against_constant(self, fold: str, value: float, rows: Rows) -> Array:
-        constant = Rows(self.place, self.place.full((1, rows.width), value))
-        return self.backend(self.place, fold_named(fold), None).dense(constant, rows)[0, :]
+        return self.backend(self.place, fold_named(fold), None).dense(rows.constant(value), rows)[
+            0, :
+        ]
 
     def _scaling(self, rows: Rows) -> Array:
         place, xp = self.place, self.place.xp

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..devices.hoping import Test, holds
-from ..devices.places import HOST, Array, place_of
+from ..devices.places import HOST, Array, is_sparse, place_of
 from .factors import cholesky, not_positive_definite, whitening
 from .folds import Fold, fold_named
 from .inputs import as_numbers, as_weights
@@ -24,7 +25,10 @@ ALIASES = {
     "infinity": "chebyshev",
     "p": "minkowski",
     "matching": "hamming",
+    "tanimoto": "jaccard",
 }
+# They count features, so they can be measured on bits.
+BOOLEAN = "hamming", "jaccard", "dice", "rogerstanimoto", "russellrao", "sokalsneath", "yule"
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +51,9 @@ class Metric:
     transform: Array | None = None  # rows are multiplied by its transpose
     root: float | None = None  # the fold's result is raised to 1 / root
     function: Callable[[Array, Array], float] | None = None
+    form: Literal["dense", "sparse", "bits"] = "dense"  # in which the rows are held
+    bits: int = 0  # in a row of that form
+    packed: bool = False  # whether the user's rows are in that form too
     _limits: dict[int, float] = field(default_factory=dict, init=False)
 
     @property
@@ -56,12 +63,21 @@ class Metric:
     @property
     def folds(self) -> list[Fold]:
         """Those that preparing rows and measuring them take."""
-        folds = [] if self.fold is None else [self.fold]
+        folds = [] if self.fold is None or self.form == "bits" else [self.fold]
         if self.normalise is not None:
             folds.append(fold_named("euclidean"))
         if self.normalise == "mean_and_length" or self.transform is not None:
             folds.append(fold_named("inner_product"))
         return folds
+
+    @property
+    def needs_dense_rows(self) -> bool:
+        """Whether a feature that is 0 in both rows still takes work."""
+        rewrites = self.transform is not None or self.lift == "sphere" or self.packed
+        return self.fold is None or rewrites or self.normalise == "mean_and_length"
+
+    def on_bits(self, bits: int) -> Metric:
+        return replace(self, form="bits", bits=bits, norm=None, lift=None)
 
     def coordinates(self, width: int) -> int:
         """Of a row in the metric's space."""
@@ -73,7 +89,20 @@ class Metric:
 
     def check(self, rows: Array, name: str, test: Test = holds) -> None:
         """Refuse a block of rows whose distances would be meaningless."""
-        check_values(rows, name, self.limit(rows.shape[1]), self.allows_nan, test)
+        limit, sparse = self.limit(rows.shape[1]), is_sparse(rows)
+        if sparse and (self.packed or self.lift == "sphere"):
+            rows, sparse = rows.toarray(), False
+        check_values(rows.data if sparse else rows, name, limit, self.allows_nan, test)
+        if self.packed:
+            place = place_of(rows)
+            whole = rows.dtype == place.xp.uint8 or place.xp.isdtype(rows.dtype, "integral")
+            if not whole or (
+                rows.dtype != place.xp.uint8
+                and not place.xp.all((rows >= 0) & (place.widen(rows) < 256.0))
+            ):
+                raise ValueError(
+                    f"{name} must hold bytes for packed=True; pass np.packbits(X, axis=1)."
+                )
         if self.lift == "sphere" and rows.shape[0]:
             place = place_of(rows)
             peaks = HOST.put(place.xp.max(place.xp.abs(place.widen(rows)), axis=0))
@@ -91,7 +120,7 @@ class Metric:
         return self._limits[width]
 
     def _limit(self, width: int) -> float:
-        if self.name in ("hamming", "jaccard", "precomputed") or self.function is not None:
+        if self.name in (*BOOLEAN, "precomputed") or self.function is not None:
             return sys.float_info.max
         power = self.norm or (2 if self.allows_nan else 1)
         heaviest = 1.0 if self.weights is None else max(1.0, float(self.weights.max()))
@@ -158,6 +187,14 @@ def _haversine(width: int) -> Metric:
     return Metric("haversine", fold_named("euclidean"), 2.0, lift="sphere")
 
 
+def _boolean(name: str, width: int, packed: Any = False) -> Metric:
+    check_option(packed, "packed", (True, False))
+    metric = Metric(name, fold_named(name))
+    if packed:
+        return replace(metric.on_bits(8 * width), packed=True)
+    return replace(metric, norm=2.0, lift="binary") if name == "hamming" else metric
+
+
 def _plain(name: str, fold: str | None = None, **geometry: Any) -> Callable[[int], Metric]:
     metric = Metric(name, fold_named(fold or name), **geometry)
     return lambda width: metric
@@ -175,8 +212,7 @@ _METRICS: dict[str, tuple[Callable[..., Metric], tuple[str, ...]]] = {
     "inner_product": (_plain("inner_product", norm=2.0, lift="inner_product"), ()),
     "seuclidean": (_seuclidean, ("V",)),
     "mahalanobis": (_mahalanobis, ("V", "VI")),
-    "hamming": (_plain("hamming", norm=2.0, lift="binary"), ()),
-    "jaccard": (_plain("jaccard"), ()),
+    **{name: (functools.partial(_boolean, name), ("packed",)) for name in BOOLEAN},
     "canberra": (_plain("canberra"), ()),
     "braycurtis": (_plain("braycurtis"), ()),
     "nan_euclidean": (_plain("nan_euclidean"), ()),

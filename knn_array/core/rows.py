@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from ..devices.places import Array, Place
 
@@ -29,6 +32,11 @@ class Rows:
     def width(self) -> int:
         return int(self.values.shape[1])
 
+    @property
+    def stored_width(self) -> int:
+        """The values that a typical row takes."""
+        return self.width
+
     def __getitem__(self, which: slice | Array) -> Rows:
         """The rows in a slice, as a view, or at integer positions, as a copy."""
         return Rows(
@@ -44,6 +52,34 @@ class Rows:
 
     def read(self) -> Array:
         return self.place.read(self.values, self.scaling)
+
+    def stored(self) -> Array:
+        """The values that may be other than 0, as float64."""
+        return self.read()
+
+    def constant(self, value: float) -> Rows:
+        return Rows(self.place, self.place.full((1, self.width), value))
+
+    def times(self, factor: float) -> Rows:
+        return Rows(self.place, self.read() * factor)
+
+    def settled(self) -> Rows:
+        """Once the scaling is final."""
+        return self
+
+    def beside(self, other: Rows) -> tuple[Array, Array, Array | slice]:
+        """Both as dense float64, over columns that hold all that is not 0, and those columns."""
+        return self.read(), other.read(), slice(None)
+
+    def hashes(self, products: Any) -> Array:
+        """Equal for equal rows. `products` is the arithmetic of the inner product."""
+        probe = np.random.default_rng(0).uniform(0.5, 1, (1, self.width)) / self.width
+        return products.dense(Rows(self.place, self.place.put(probe)), self)[0, :]
+
+    def equals_the_last(self) -> Array:
+        """For each row but the first."""
+        values = self.read()
+        return self.place.xp.all(self.place.compact((values[1:, :] == values[:-1, :]).T), axis=0)
 
     def among(self, members: Array | None, which: slice | Array) -> Rows:
         """The rows at those positions of `members`, where None stands for every row."""

@@ -62,9 +62,9 @@ class Underflow:
             return True
         if rows.values.size > most:
             return False
-        blocks = spans(len(rows), self.place.block_elements() // rows.width)
+        blocks = spans(len(rows), self.place.block_elements() // rows.stored_width)
         parts = (rows,) if len(blocks) == 1 else (rows[block] for block in blocks)
-        return all(test(self.place.elementwise(self.is_ordinary, part.read())) for part in parts)
+        return all(test(self.place.elementwise(self.is_ordinary, part.stored())) for part in parts)
 
     def mended(
         self, distances: Array, queries: Rows, references: Rows, ids: Array | None,
@@ -79,24 +79,26 @@ class Underflow:
         faint = (distances if self.has_root else xp.abs(distances)) < self.least
         count = int(xp.count_nonzero(faint))
         if not count or all(
-            self.is_clear(rows, 8 * count * rows.width) for rows in (queries, references)
+            self.is_clear(rows, 8 * count * rows.stored_width) for rows in (queries, references)
         ):
             return distances
         owners, columns = xp.nonzero(faint)
         chosen, values = columns if ids is None else ids[faint], []
-        for part in spans(count, place.block_elements() // queries.width):
-            a, b = queries[owners[part]].read(), references[chosen[part]].read()
+        for part in spans(count, max(16, place.block_elements() // queries.width)):
+            a, b, features = queries[owners[part]].beside(references[chosen[part]])
             if self.has_root:
-                values.append(self._enlarged(a, b, outer))
+                values.append(self._enlarged(a - b, features, outer))
             else:
                 self._refuse(a, b)
         if self.has_root:
             distances[faint] = xp.concat(values)
         return distances
 
-    def _enlarged(self, a: Array, b: Array, outer: Callable[[Array], Array]) -> Array:
+    def _enlarged(
+        self, gaps: Array, features: Array | slice, outer: Callable[[Array], Array]
+    ) -> Array:
         place, xp = self.place, self.place.xp
-        gaps = a - b if self.factors is None else (a - b) * place.put(self.factors)
+        gaps = gaps if self.factors is None else gaps * place.put(self.factors[features])
         largest = xp.max(xp.where(xp.isnan(gaps), 0.0, xp.abs(gaps)), axis=1)
         ratios = Rows(place, gaps / xp.where(largest > 0.0, largest, 1.0)[:, None])
         origin = Rows(place, place.full((1, ratios.width), 0.0))

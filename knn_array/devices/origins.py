@@ -30,7 +30,7 @@ class Origin(NamedTuple):
     def give(self, result: Array) -> Array:
         """Labels that are not numbers stay in NumPy."""
         if isinstance(result, np.ndarray) and (
-            self is FROM_HOST or result.dtype.kind not in "biuf"
+            self == FROM_HOST or result.dtype.kind not in "biuf"
         ):
             return result
         with self.place.active():

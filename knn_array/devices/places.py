@@ -197,6 +197,10 @@ def is_array(value: object) -> bool:
     return hasattr(value, "__array_namespace__") or is_from(value, "cupy", "ndarray")
 
 
+def is_sparse(value: object) -> bool:
+    return hasattr(value, "tocsr") and hasattr(value, "nnz")
+
+
 _other_place = functools.cache(Place)
 
 
@@ -205,6 +209,8 @@ def place_of(array: Array) -> Place:
         return HOST
     if is_from(array, "cupy", "ndarray"):
         return cuda_place(array.device.id)
+    if is_sparse(array):
+        return place_of(array.data) if array.format in ("csr", "csc", "coo") else HOST
     return _other_place(array.__array_namespace__(), array.device)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ..core.distances import Arithmetic, PortableArithmetic
 from ..core.folds import Fold
+from ..core.measure import Backend
 from ..core.metrics import Metric
 from ..devices.places import Array, Place
 from .trust import KernelError, Trust
@@ -34,8 +35,12 @@ class Engine:
     def machine(self) -> Machine:
         return Machine(False, "standard", 1, self.untuned, lambda needs, saving: True)
 
-    def exact_needs(self, folds: Sequence[Fold]) -> Needs:
+    def exact_needs(self, folds: Sequence[Fold], form: str = "dense") -> Needs:
         return ()
+
+    def backend(self, form: str) -> Backend:
+        """The arithmetic for rows of that form."""
+        return self.arithmetic
 
     def arithmetic(self, place: Place, fold: Fold, weights: Array | None) -> Arithmetic:
         """The fastest that is at hand."""

@@ -14,12 +14,12 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
-from ..core.inputs import as_matrix, check_same_columns, check_shape, column_names, is_sparse
+from ..core.inputs import as_matrix, check_same_columns, check_shape, column_names
 from ..core.metrics import resolve_metric, unused_p
 from ..core.validation import check_k, check_option
 from ..devices.boundary import Boundary
 from ..devices.origins import FROM_HOST, Origin, on_host
-from ..devices.places import HOST, Place, nearest_place, work_place
+from ..devices.places import HOST, Place, is_sparse, nearest_place, work_place
 from ..devices.threads import Lock
 from ..search.learning import learnt_parameters
 from ..search.precomputed import Precomputed
@@ -105,7 +105,9 @@ class NeighborsBase(BaseEstimator):
             with self._settings().boundary(place, home.place):
                 spec = self.metric, self.p, learnt_parameters(self.metric, params, values)
                 searcher = self._searcher(values, spec, place, copy=self.copy)
-                targets = self._make_targets(y, sample_weight, searcher.count, place, adding)
+                targets = self._make_targets(
+                    y, sample_weight, searcher.count, searcher.place, adding
+                )
             return self._publish(
                 Fitted(searcher, targets, spec, column_names(X), place.name, home), X
             )
@@ -115,7 +117,7 @@ class NeighborsBase(BaseEstimator):
         return _WRITING.setdefault(self, Lock())
 
     def _add(self, X: Any, y: Any, sample_weight: Any) -> Self:
-        old, values, _, settings = call = self._call(X)
+        old, values = (call := self._call(X))[:2]
         if not isinstance(old.searcher, References) or is_dask(values):
             raise TypeError(
                 "partial_fit takes neither Dask arrays nor precomputed distances; use fit."
@@ -125,7 +127,7 @@ class NeighborsBase(BaseEstimator):
         if not values.shape[0]:
             return self
         with call.boundary():
-            searcher = old.searcher.extended(values, settings, copy=self.copy)
+            searcher = old.searcher.extended(values, copy=self.copy)
             targets = self._make_targets(y, sample_weight, call.size, searcher.place, adding=True)
             if old.targets is not None and targets is not None:
                 targets = old.targets.extended(targets)
@@ -262,8 +264,7 @@ class NeighborsBase(BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         precomputed = self.metric == "precomputed"
-        tags.input_tags.pairwise = tags.input_tags.positive_only = tags.input_tags.sparse = (
-            precomputed
-        )
+        tags.input_tags.pairwise = tags.input_tags.positive_only = precomputed
+        tags.input_tags.sparse = True
         tags.input_tags.allow_nan = self.metric == "nan_euclidean"
         return tags

@@ -22,11 +22,11 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from ..core import votes
-from ..core.inputs import as_numbers, column_names, is_sparse
+from ..core.inputs import as_numbers, column_names
 from ..core.labels import as_labels, encode
 from ..core.validation import check_k, check_option
 from ..devices.origins import unwrap
-from ..devices.places import HOST, Array, is_array
+from ..devices.places import HOST, Array, is_array, is_sparse, place_of
 from . import storage
 from .classifiers import KNeighborsClassifier
 from .fitted import is_dask
@@ -105,6 +105,8 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
             raise ValueError("scoring names several scores; pass one name or one scorer.")
         if not (is_array(unwrap(X)[0]) or is_sparse(X) or column_names(X) or isinstance(X, list)):
             X = np.asarray(X)
+        elif is_sparse(X):
+            X = X.tocsr() if place_of(X).is_host else X.get().tocsr()
         preprocessor, model = self._fit_all(X, y, sample_weight)
         count = model.n_samples_fit_
         y, sample_weight = to_host(y)[0], row_weights(to_host(sample_weight)[0], count, HOST)

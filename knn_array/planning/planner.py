@@ -81,18 +81,24 @@ def effort_of(metric: Metric) -> float:
         return EFFORTS["callable"]
     if not metric.fold.compilable:
         return EFFORTS["power"]
-    return 1.0 if metric.norm is not None else EFFORTS["branching"]
+    return 1.0 if metric.norm is not None or metric.form != "dense" else EFFORTS["branching"]
+
+
+def family_of(metric: Metric, machine: Machine) -> str:
+    return machine.family if metric.form == "dense" else metric.form
 
 
 def situation_of(task: Task, profile: Profile, machine: Machine, history: History) -> Situation:
     metric, size = task.metric, task.queries * task.references * task.width
     as_set = task.as_set and is_faithful(metric)
-    job = Job(*task[1:4], task.k or ASSUMED_WITHIN, effort_of(metric), machine.family, as_set)
+    job = Job(
+        *task[1:4], task.k or ASSUMED_WITHIN, effort_of(metric), family_of(metric, machine), as_set
+    )
     tunable = not (machine.untuned or task.algorithm == "portable" or metric.fold is None)
     small = size < SMALL_ON_DEVICE or (tunable and task.queries <= FEW_ON_DEVICE)
     small = small and not machine.is_cpu and task.algorithm not in ("portable", "tuned")
     too_large = task.width >= WIDEST_SCREEN or task.references >= MOST_SCREENED_ROWS
-    unscreened = small or too_large or math.isinf(task.radius)
+    unscreened = small or too_large or metric.form != "dense" or math.isinf(task.radius)
     norm = None if unscreened or metric.norm is None else screen_norm(metric.norm)
     return Situation(
         job, metric, task.algorithm, machine, profile, norm, tunable, task.exact if tunable else (),
@@ -178,7 +184,13 @@ def detailed(
     spare = (LOOSE_ROOM_PER_SURPLUS if best.loose else ROOM_PER_SURPLUS) * best.surplus
     room = int(min(job.k * (ROOM_PER_NEIGHBOUR + spare), 2 * job.references)) + ROOM
     entries = room if task.k is None else job.k if best.build is None else best.held or room
-    many = long and machine.is_cpu and task.alike and job.queries >= 4 * REPEAT_ROWS
+    many = (
+        long
+        and machine.is_cpu
+        and task.alike
+        and task.metric.form == "dense"
+        and job.queries >= 4 * REPEAT_ROWS
+    )
     offers = sorted(offers, key=situation.seconds)
     saving = situation.saving(offers[0], best)
     return Plan(

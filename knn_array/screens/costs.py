@@ -24,7 +24,7 @@ class Job(NamedTuple):
     queries: int  # in one call
     k: int  # or the number expected within a radius
     effort: float  # of one term of the metric, where Euclidean is 1
-    family: str  # of the machine
+    family: str  # of the machine, or the form of rows that are not dense
     as_set: bool = False  # whether the neighbours may come without order or distances
 
     def rates(self, table: Mapping[str, R]) -> R:
@@ -80,8 +80,11 @@ class Copies(NamedTuple):
 COMPILED = {
     "default": Measuring(20e3, 0.09, 2.0, 0.3, 150, 40, 3, 0.3, 0.17, 22),
     "cuda": Measuring(1e6, 1e-3, 0.1, 0, 0, 0, 0, 0.01, 0.01, 0),  # from data sheets
+    "sparse": Measuring(20e3, 3.0, 8, 0, 150, 40, 3, 3.5, 3.5, 40),  # for each entry of a row
 }
 PORTABLE = {
+    "sparse": Measuring(150e3, 70, 60, 0, 150, 40, 3, 70, 70, 60),
+    "bits": Measuring(100e3, 0.2, 8, 6, 150, 40, 3, 0.5, 0.5, 40),  # for each byte
     "default": Measuring(20e3, 0.9, 2.0, 2.5, 150, 40, 3, 3.0, 3.0, 90),
     "cuda": Measuring(1e6, 1e-3, 0.1, 0, 0, 0, 0, 0.1, 0.1, 0),
 }

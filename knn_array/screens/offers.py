@@ -22,7 +22,7 @@ EFFICIENT_BATCH = 1280
 class Material(NamedTuple):
     """What a screen is built from."""
 
-    space: Space
+    space: Space  # of dense rows
     rows: Rows
     members: Array | None  # the rows that it holds, where None stands for all
     allowance: float  # bytes that it may keep
@@ -66,7 +66,7 @@ class Situation(NamedTuple):
     algorithm: str
     machine: Machine
     profile: Profile
-    norm: float | None  # of the metric's space, or None where no screen can serve it
+    norm: float | None  # of the metric's space, or None where no screen of dense rows can serve it
     tunable: bool  # whether kernels may be used
     exact: Needs  # the kernels of the exact distance
     blur: Blur

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..core.rows import Rows
 from ..devices.places import Array, place_of
-from .spaces import Space
 
 
 class Request(NamedTuple):
@@ -39,7 +38,10 @@ def united(parts: Sequence[Candidates]) -> Candidates:
 
 
 class Screen(Protocol):
-    space: Space
+    @property
+    def space(self) -> Any:
+        """Its reach(distances, queries) is the horizon that covers every row so near."""
+
     nbytes: int
 
     def candidates(self, queries: Rows, request: Request) -> Candidates: ...

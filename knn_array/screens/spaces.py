@@ -154,15 +154,19 @@ class Space:
         return self.place.xp.minimum(floors, UNCLIPPED) * (1 - 1e-6) - 4 * underflow
 
     def _radius(self, xp: Any, distances: Array) -> Array:
-        metric = self.metric
-        assert metric.norm is not None
-        if metric.exponent == 2.0:
-            distances = xp.sqrt(distances / metric.unit)
-        power = 1.0 if math.isinf(metric.norm) else metric.norm
-        heaviest = 1.0 if metric.weights is None else max(1.0, float(metric.weights.max()))
-        rounding = (1e-12 + self.features * 2.0**-50) / min(1.0, power)
-        underflow = (self.features * heaviest * 2.0**-1020) ** (1 / power)
-        return distances * (1 + rounding) + underflow
+        return radius_of(xp, self.metric, distances, self.features)
+
+
+def radius_of(xp: Any, metric: Metric, distances: Array, terms: int) -> Array:
+    """The norm of the difference that a distance allows, with the contract's own rounding."""
+    assert metric.norm is not None
+    if metric.exponent == 2.0:
+        distances = xp.sqrt(distances / metric.unit)
+    power = 1.0 if math.isinf(metric.norm) else metric.norm
+    heaviest = 1.0 if metric.weights is None else max(1.0, float(metric.weights.max()))
+    rounding = (1e-12 + terms * 2.0**-50) / min(1.0, power)
+    underflow = (terms * heaviest * 2.0**-1020) ** (1 / power)
+    return distances * (1 + rounding) + underflow
 
 
 class InnerProductSpace(Space):

@@ -10,7 +10,7 @@ from ..core.measure import Measure
 from ..core.metrics import resolve_metric
 from ..core.rows import Rows
 from ..core.selection import ABSENT
-from ..devices.places import HOST, Place
+from ..devices.places import HOST, Array, Place
 from .protocol import Request, Screen
 from .spaces import Space
 
@@ -20,16 +20,22 @@ QUERIES, K = 11, 2
 def finds_all(
     build: Callable[..., Screen], place: Place, norm: float, width: int, count: int
 ) -> bool:
-    """Far from the origin, with twins and ragged edges: nothing within a horizon is missed, most
-    horizons reach k rows, and most rows are left out."""
+    """Far from the origin, with twins and ragged edges."""
     rng, count = np.random.default_rng(0), count + 37
     values = 1000 + rng.standard_normal((count, width))
     values[-3:] = values[:3] + 1e-6
     references, queries = (Rows(place, place.put(a)) for a in (values, values[:QUERIES] + 0.01))
     metric = resolve_metric("minkowski", norm, None, width)
     space, distances = Space(metric, references), Measure(metric, place).dense(queries, references)
-    found = build(space, references, None).candidates(queries, Request(K, None, count, 1 << 26))
-    reach = space.reach(place.xp.reshape(distances, (-1,)), queries)
+    return holds_the_nearest(build(space, references, None), queries, distances)
+
+
+def holds_the_nearest(screen: Screen, queries: Rows, distances: Array) -> bool:
+    """Nothing within a horizon is missed, most horizons reach k rows, and most rows are out."""
+    place, (count, total) = queries.place, distances.shape
+    found = screen.candidates(queries, Request(K, None, total, 1 << 26))
+    repeated = queries[place.arange(0, count * total) // total]
+    reach = screen.space.reach(place.xp.reshape(distances, (-1,)), repeated)
     needed = HOST.put(place.xp.reshape(reach, distances.shape) <= found.horizon[:, None])
     ids = HOST.put(found.ids)
     complete = all(

@@ -42,15 +42,18 @@ def batching(
         // threads
         // (
             row_bytes
-            + QUERY_VALUE_BYTES * first.width
+            + QUERY_VALUE_BYTES * first.stored_width
             + (ENTRY_BYTES if want.k else VOTED_ENTRY_BYTES) * entries
         )
     )
     if first.place.is_host:
         efficient = min(plans[0].offer.batch, max(FEWEST_QUERIES, LONGEST_BATCH_SECONDS / seconds))
-        if sum(index.count for index in indexes) * first.width < CACHED_ELEMENTS:
+        if (
+            first.metric.form == "dense"
+            and sum(index.count for index in indexes) * first.stored_width < CACHED_ELEMENTS
+        ):
             efficient = FEWEST_QUERIES
-            size = min(size, max(FEWEST_CACHED_QUERIES, CACHED_ELEMENTS // 4 // first.width))
+            size = min(size, max(FEWEST_CACHED_QUERIES, CACHED_ELEMENTS // 4 // first.stored_width))
         size = min(size, int(max(BATCH_SECONDS / seconds, efficient)))
     else:
         size = min(size, DEVICE_BATCH)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ..core.distances import PortableArithmetic
 from ..core.duplicates import copy_numbers
 from ..core.folds import fold_named
@@ -13,7 +15,7 @@ from ..core.measure import Measure
 from ..core.metrics import Metric
 from ..core.rows import Rows
 from ..core.underflow import CHEAP_VALUES
-from ..devices.places import Array, place_of
+from ..devices.places import Array, is_sparse, place_of
 from ..devices.threads import CALL, Lock
 from ..engines import engine_of
 from ..planning import planner
@@ -22,6 +24,7 @@ from ..screens import costs
 from ..screens.offers import Material
 from ..screens.profile import Profile
 from ..screens.protocol import Screen
+from .forms import stored_width
 
 T = TypeVar("T")
 # All of an index's screens together may keep this much for each value, and for each row.
@@ -36,8 +39,13 @@ class Index:
         self.values, self.metric, self.allowance = values, metric, allowance
         self.place, (self.count, self.width) = place_of(values), values.shape
         self.engine, self.lock = engine_of(self.place), Lock()
-        self.exact = self.engine.exact_needs(metric.folds)
-        self.budget = min(allowance, self.count * (VALUE_BYTES * self.width + ROW_BYTES))
+        self.exact = self.engine.exact_needs(metric.folds, metric.form)
+        self.stored_width = stored_width(values)
+        self.budget = min(
+            allowance,
+            self.count
+            * (VALUE_BYTES * self.stored_width * (1 + 2 * is_sparse(values)) + ROW_BYTES),
+        )
         self.made: dict[Hashable, Any] = {}
         self.facts: dict[Hashable, Any] = {}  # the profile's
         self.screens: dict[tuple[Hashable, int | None], Screen] = {}  # the oldest first
@@ -57,7 +65,7 @@ class Index:
 
     def measure(self, tuned: bool = True) -> Measure:
         """Tuned, it uses whichever kernels are at hand. The bits are the same."""
-        backend = self.engine.arithmetic if tuned else PortableArithmetic
+        backend = self.engine.backend(self.metric.form) if tuned else None
         stamp, measure = self.made.get(("measure", tuned), (None, None))
         if stamp != self.engine.changes:
             stamp, measure = self.engine.changes, Measure(self.metric, self.place, backend)
@@ -68,7 +76,10 @@ class Index:
 
     def rows(self, tuned: bool = True) -> Rows:
         def prepare() -> Rows:
-            measure, most = self.measure(tuned), CHEAP_VALUES if self.place.is_host else math.inf
+            measure, most = (
+                self.measure(tuned),
+                CHEAP_VALUES if isinstance(self.values, np.ndarray) else math.inf,
+            )
             return measure.cleared(measure.prepare(self.values), most)
 
         return self.made.get("rows") or self._once("rows", prepare)
@@ -89,7 +100,7 @@ class Index:
 
     def find_copies(self, tuned: bool) -> None:
         backend = self.engine.arithmetic if tuned else PortableArithmetic
-        if tuned and "copies" not in self.made:
+        if tuned and "copies" not in self.made and self.metric.form != "sparse":
             hashing = self.engine.exact_needs([fold_named("inner_product")])
             job = costs.Job(self.count, self.width, 1, 1, 1.0, self.engine.machine().family)
             self.engine.prefer(
@@ -114,7 +125,8 @@ class Index:
         return self.place.xp.nonzero(keep if blank is None else keep & ~blank)[0]
 
     def material(self, k: int | None) -> Material:
-        space = Profile(self, lambda _: None, self.facts).space
+        dense = self.metric.form == "dense"
+        space: Any = Profile(self, lambda _: None, self.facts).space if dense else None
         return Material(space, self.rows(), self.members(self.copies_for(k)), self.allowance)
 
     def screen(self, key: Hashable, build: Callable[[Material], Screen], k: int | None) -> Screen:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..core.maps import is_read_only_map
-from ..devices.places import HOST, Array, Place, place_of
+from ..devices.places import HOST, Array, Place, is_sparse, place_of
 
 
 def taken(place: Place, values: Array, check: Callable[[Array], None], *, copy: bool) -> Array:
@@ -15,6 +15,9 @@ def taken(place: Place, values: Array, check: Callable[[Array], None], *, copy: 
 
     NumPy arrays stay on the host, and others move to `place`. A read-only map is never copied.
     """
+    if is_sparse(values):
+        check(values)
+        return values.copy() if copy else values
     if not isinstance(values, np.ndarray):
         moved = place.put(values)
         shares_memory = moved is values or not (place.is_cuda or place_of(values).is_cuda)

@@ -10,8 +10,8 @@ import numpy as np
 from ..core.distances import left_to_right
 from ..core.factors import whitening
 from ..core.metrics import resolve_metric
-from ..core.validation import check_values
-from ..devices.places import HOST, Array
+from ..core.validation import check_values, require_room
+from ..devices.places import HOST, Array, is_sparse
 from ..devices.threads import spans
 from .pairwise import all_distances
 
@@ -23,6 +23,8 @@ def learnt_parameters(metric: Any, given: Mapping[str, Any] | None, rows: Any) -
     """`given`, unless it lacks what seuclidean or mahalanobis needs. Constants get no say."""
     if metric not in ("seuclidean", "mahalanobis") or given:
         return given
+    if metric == "mahalanobis":
+        require_room(HOST, 32 * rows.shape[1] ** 2, "The covariance of X", "use fewer columns")
     count, first = rows.shape[0], next(_blocks(rows, 0.0))[:, :1].copy()
     # Measured from the first row, a constant column is exactly 0.
     mean = sum(left_to_right(HOST, block)[:, None] for block in _blocks(rows, first)) / count
@@ -47,9 +49,16 @@ def _blocks(rows: Any, origin: Array | float) -> Iterator[Array]:
     for part in spans(rows.shape[0], 32 * ROWS):
         loaded = rows[part, :]
         loaded = HOST.put(loaded.compute() if hasattr(loaded, "compute") else loaded)
-        for block in spans(len(loaded), ROWS):
-            check_values(loaded[block], "X", 1e70)
-            yield np.array(loaded[block].T, np.float64, order="C") - origin
+        for block in spans(loaded.shape[0], ROWS):
+            require_room(
+                HOST,
+                32 * (block.stop - block.start) * rows.shape[1],
+                "Learning the scales",
+                "pass V, or fewer columns",
+            )
+            dense = loaded[block].toarray() if is_sparse(loaded) else loaded[block]
+            check_values(dense, "X", 1e70)
+            yield np.array(dense.T, np.float64, order="C") - origin
 
 
 def _products(vectors: Array) -> Array:

@@ -11,8 +11,9 @@ import numpy as np
 
 from ..core.maps import MappedFile, is_read_only_map
 from ..core.metrics import Metric
-from ..devices.places import HOST, Array, Place, place_of
+from ..devices.places import HOST, Array, Place, is_sparse, place_of
 from ..devices.threads import CALL, spans
+from .forms import gathered, restored
 from .index import Index
 
 # For each value, the most that a screen on a device takes, and the least on the host; and what
@@ -41,31 +42,36 @@ class Part:
         self.index: Index | None = None
         self.subset: tuple[Array, Part] | None = None
         free, allowance = place.free_bytes(), math.inf
+        self.is_expanded = is_sparse(values) and metric.form != "sparse"  # into dense blocks
         if free is not None:
             fits = self._bytes(DEVICE_INDEX_BYTES) <= RESIDENT_SHARE * free
-        elif place.is_host and self.file is not None:
+        elif place.is_host and (self.file is not None or self.is_expanded):
             fits = self._bytes(HOST_INDEX_BYTES) <= (allowance := CALL.memory // 2)
         else:
             fits = True
         if fits:
             piece = self._piece(slice(0, self.count), allowance)
             self.index, self.numbers = piece.load(), piece.numbers
-            if chosen is None and self.index.values is not values:
+            if chosen is None and not self.is_expanded and self.index.values is not values:
                 self.values, self.file = self.index.values, None
 
     def _bytes(self, index_bytes: int) -> int:
-        copied = self.chosen is not None or place_of(self.values) is not self.place
+        copied = (
+            self.is_expanded or self.chosen is not None or place_of(self.values) is not self.place
+        )
         rewritten = self.metric.transform is not None or self.metric.lift == "sphere"
         each = index_bytes + copied * self.values.dtype.itemsize + rewritten * REWRITTEN_BYTES
         return int(self.count * (self.values.shape[1] * each + ROW_BYTES))
 
     def _piece(self, rows: slice, allowance: float = math.inf) -> Piece:
         def index() -> Index:
-            home, whole = place_of(self.values), rows.stop - rows.start == self.values.shape[0]
-            if self.chosen is None:
-                values = self.place.put(self.values if whole else self.values[rows, :])
+            if self.chosen is not None:
+                values = gathered(self.values, self.chosen[rows])
             else:
-                values = self.place.put(home.gather(self.values, home.put(self.chosen[rows])))
+                values = (
+                    self.values if rows.stop - rows.start == self.count else self.values[rows, :]
+                )
+            values = self.place.put(values.toarray() if self.is_expanded else values)
             return Index(
                 self.place.compact(values) if self.place.is_cuda else values, self.metric, allowance
             )
@@ -77,7 +83,11 @@ class Part:
     def pieces(self) -> list[Piece]:
         if (index := self.index) is not None:
             return [Piece(lambda: index, self.numbers)]
-        rows = CALL.memory // 2 // (BLOCK_BYTES * self.values.shape[1] + ROW_BYTES)
+        rows = (
+            CALL.memory
+            // 2
+            // ((BLOCK_BYTES + 8 * self.is_expanded) * self.values.shape[1] + ROW_BYTES)
+        )
         return [self._piece(block) for block in spans(self.count, rows)]
 
     def among(self, mask: Array) -> Part | None:
@@ -96,6 +106,10 @@ def joined(arrays: Sequence[Array]) -> Array:
     """On the host, if any of them is there."""
     if len(arrays) == 1:
         return arrays[0]
+    if any(map(is_sparse, arrays)):
+        import scipy.sparse
+
+        return scipy.sparse.vstack([scipy.sparse.csr_array(HOST.put(a)) for a in arrays], "csr")
     places = {place_of(array) for array in arrays}
     place = HOST if HOST in places else places.pop()
     arrays = [place.put(array) for array in arrays]
@@ -107,18 +121,17 @@ def joined(arrays: Sequence[Array]) -> Array:
 class Stack:
     """Arrays end to end, of which runs of rows can be read without joining them all."""
 
-    def __init__(self, arrays: Sequence[Array]) -> None:
-        self.arrays = arrays
+    def __init__(self, arrays: Sequence[Array], metric: Metric) -> None:
+        self.arrays, self.metric = arrays, metric
         self.starts = np.cumsum([0, *(array.shape[0] for array in arrays)]).tolist()
-        self.shape = self.starts[-1], arrays[0].shape[1]
+        self.shape = self.starts[-1], restored(arrays[0][:1, :], metric).shape[1]
 
     def __getitem__(self, where: tuple[slice, slice]) -> Array:
         (first, stop), ends = (where[0].start, where[0].stop), itertools.pairwise(self.starts)
         pairs = zip(self.arrays, ends, strict=True)
-        return joined(
-            [
-                a[max(first, i) - i : min(stop, j) - i, :]
-                for a, (i, j) in pairs
-                if first < j and i < stop
-            ]
-        )
+        runs = [
+            a[max(first, i) - i : min(stop, j) - i, :]
+            for a, (i, j) in pairs
+            if first < j and i < stop
+        ]
+        return restored(joined(runs), self.metric)

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core.inputs import is_sparse
 from ..core.maps import MappedFile
 from ..core.metrics import Metric
 from ..core.selection import ABSENT, Neighbors, kept, nobody, ordered, rectangle, renumbered
 from ..core.validation import check_values
 from ..devices.hoping import Test, holds
-from ..devices.places import HOST, Array, Place, place_of
+from ..devices.places import HOST, Array, Place, is_sparse, place_of
 from ..devices.threads import CALL, thread_count
 from .direct import CACHED_TILE, select
 from .intake import taken
@@ -46,12 +45,6 @@ class Precomputed(Searcher):
         check_values(distances, "The distance matrix", np.inf)
         if place.xp.any(place.widen(distances) < 0):
             raise ValueError("Negative values in data passed as distances; they must be 0 or more.")
-
-    def load(self, queries: Any, rows: slice) -> Any:
-        if not is_sparse(queries):
-            return super().load(queries, rows)
-        self.check(queries[rows])
-        return queries[rows]
 
     def moved(self, place: Place) -> Precomputed:
         return Precomputed(self.values, self.metric, place, copy=False)

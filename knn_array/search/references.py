@@ -10,16 +10,17 @@ import numpy as np
 
 from ..core.growing import appended
 from ..core.metrics import Metric
-from ..core.rows import Rows
+from ..core.rows import scattered
 from ..core.selection import Neighbors, Voters, merged, nobody, renumbered, split_and_merge, stacked
 from ..devices.boundary import Boundary
 from ..devices.hoping import Test, holds
-from ..devices.places import HOST, Array, Place, nearest_place, place_of
+from ..devices.places import HOST, Array, Place, is_sparse, nearest_place, place_of
 from ..devices.threads import CALL, parallel_map, spans
 from ..engines import engine_of
 from ..planning.explanation import explained
 from ..planning.planner import ASSUMED_WITHIN, Task
 from .batching import batching
+from .forms import converted, form_for, gathered, is_nearly_dense, restored, stored_width
 from .index import Index
 from .intake import taken
 from .parts import Part, Piece, Stack, joined
@@ -29,14 +30,18 @@ from .searcher import Schedule, Searcher
 
 
 class References(Searcher):
-    def __init__(self, parts: Sequence[Part], metric: Metric, place: Place) -> None:
-        self.parts, self.metric, self.place, self.engine = (
+    """`given` is the user's metric, and `metric` the same with the form that the parts are in."""
+
+    def __init__(self, parts: Sequence[Part], given: Metric) -> None:
+        self.parts, self.given, self.metric, self.place = (
             tuple(parts),
-            metric,
-            place,
-            engine_of(place),
+            given,
+            parts[0].metric,
+            parts[0].place,
         )
-        self.count, self.width = sum(part.count for part in parts), parts[0].values.shape[1]
+        self.count, self.engine = sum(part.count for part in parts), engine_of(self.place)
+        self.is_packed = self.metric.form == "bits" and not given.packed  # by us
+        self.width = self.metric.bits if self.is_packed else parts[0].values.shape[1]
 
     @classmethod
     def fit(
@@ -49,18 +54,29 @@ class References(Searcher):
         *,
         copy: bool,
     ) -> References:
-        engine = engine_of(place)
         if settings.algorithm == "tuned":
-            engine.require_tuned(metric)
-        check = functools.partial(metric.check, name=name)
-        uploads = place.is_cuda and isinstance(values, np.ndarray)  # which makes a copy anyway
-        part = Part(taken(place, values, check, copy=copy and not uploads), metric, place)
-        if copy and uploads and part.index is None and part.file is None:
-            part.values = values.copy()
-        return cls([part], metric, place)
+            engine_of(place).require_tuned(metric)
+        held, place = form_for(values, metric, place)
+        part = _part(values, held, place, functools.partial(metric.check, name=name), copy)
+        if part is None:  # not zeros and ones after all
+            held, place = form_for(values, metric, place, may_pack=False)
+            part = _part(values, held, place, functools.partial(metric.check, name=name), copy)
+        assert part is not None
+        return cls([part], metric)
 
-    def extended(self, values: Array, settings: Settings, *, copy: bool) -> References:
-        """These references and then those, in the same dtype if that loses nothing."""
+    def _refitted(self, place: Place, may_pack: bool) -> References:
+        values = self.values
+        held, place = form_for(values, self.given, place, may_pack)
+        part = _part(values, held, place, lambda _: None, copy=False)
+        return self._refitted(place, False) if part is None else References([part], self.given)
+
+    @functools.cached_property
+    def unpacked(self) -> References:
+        """For rows that are not all zeros and ones."""
+        return self._refitted(self.place, may_pack=False)
+
+    def extended(self, values: Array, *, copy: bool) -> References:
+        """These references and then those, in the same form, and dtype if that loses nothing."""
 
         def join(first: Part, second: Part) -> Part | None:
             if any(part.index is None or part.file is not None for part in (first, second)):
@@ -68,26 +84,30 @@ class References(Searcher):
             return Part(joined([first.values, second.values]), self.metric, self.place)
 
         self.check_files()
-        (more,) = References.fit(values, self.metric, self.place, settings, "X", copy=copy).parts
+        more = _part(
+            values, self.metric, self.place, functools.partial(self.given.check, name="X"), copy
+        )
+        if more is None:
+            return self.unpacked.extended(values, copy=copy)
         if (narrow := _narrowed(more, self.parts[0].values)) is not None:
             more = Part(narrow, self.metric, self.place)
-        return References(appended(self.parts, more, join), self.metric, self.place)
+        return References(appended(self.parts, more, join), self.given)
 
     def moved(self, place: Place) -> References:
         """To that device, or under a new working memory."""
         self.check_files()
+        if self.is_packed or any(is_sparse(part.values) for part in self.parts):
+            return self._refitted(place, may_pack=True)
         arrays = (
-            part.values if isinstance(part.values, np.ndarray) else place.put(part.values)
-            for part in self.parts
+            p.values if isinstance(p.values, np.ndarray) else place.put(p.values)
+            for p in self.parts
         )
-        return References(
-            [Part(values, self.metric, place) for values in arrays], self.metric, place
-        )
+        return References([Part(values, self.metric, place) for values in arrays], self.given)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only Dask pickles these. Screens are rebuilt, and a GPU means the worker's own."""
         with Boundary(self.place):
-            return _arrived, (type(self), HOST.put(self.values), self.metric, self.place.is_cuda)
+            return _arrived, (type(self), HOST.put(self.values), self.given, self.place.is_cuda)
 
     def check_files(self) -> None:
         for part in self.parts:
@@ -97,14 +117,15 @@ class References(Searcher):
     @property
     def values(self) -> Array:
         self.check_files()
-        return joined([part.values for part in self.parts])
+        return restored(joined([part.values for part in self.parts]), self.metric)
 
     @property
     def own_queries(self) -> Any:
-        return Stack([part.values for part in self.parts]) if len(self.parts) > 1 else self.values
+        whole = len(self.parts) == 1 and not self.is_packed
+        return self.values if whole else Stack([part.values for part in self.parts], self.metric)
 
     def check(self, block: Array, test: Test = holds) -> None:
-        self.metric.check(block, "The query array", test)
+        self.given.check(block, "The query array", test)
 
     def _allowed(self, want: Want) -> list[tuple[Part, int]]:
         """The parts, or those of their rows that may be found, and each one's first number."""
@@ -118,10 +139,18 @@ class References(Searcher):
         return allowed
 
     def _draw(self, queries: Any, count: int) -> Array:
-        queries = queries.arrays[0] if isinstance(queries, Stack) else queries
-        with (source := place_of(queries)).active():
-            block = Rows(source, queries).sample(count).values
-        return self.load(block, slice(0, block.shape[0]))
+        """Some of the queries, in the form of the references."""
+        own = isinstance(queries, Stack)
+        queries = queries.arrays[0] if own else queries
+        total = queries.shape[0]
+        block = gathered(queries, scattered(HOST, count, total)) if total > count else queries
+        return self._in_form(
+            self.load(restored(block, self.metric) if own else block, slice(0, block.shape[0]))
+        )
+
+    def _in_form(self, block: Any) -> Any:
+        held = converted(block, self.metric)
+        return None if held is None else self.place.put(held)
 
     def _task(self, index: Index, count: int, want: Want, settings: Settings, whole: bool) -> Task:
         """Unless the index holds the `whole` of the references, merging will take distances."""
@@ -130,7 +159,7 @@ class References(Searcher):
             radius if want.is_shared else float(np.sort(HOST.put(radius), axis=None)[count // 2])
         )
         return Task(
-            self.metric, index.count, index.width, count, k, radius, as_set and whole,
+            self.metric, index.count, index.stored_width, count, k, radius, as_set and whole,
             settings.algorithm, want.is_shared, index.exact,
         )  # fmt: skip
 
@@ -146,9 +175,39 @@ class References(Searcher):
                     part.index.preview, task, functools.partial(self._draw, queries)
                 )
                 lines.append(explained(self.engine.guarded(preview), self.place.is_host))
+        lines = lines or ["no search: no row may be found."]
+        if self.metric.form == "sparse":
+            lines[0] += " The rows are sparse, so the search runs on the host."
+        elif any(part.is_expanded for part in self.parts):
+            lines[0] += " The sparse rows are searched as dense blocks."
         return "\n".join(lines)
 
     def schedule(self, queries: Any, want: Want, settings: Settings, row_bytes: int) -> Schedule:
+        if (
+            self.metric.form == "dense"
+            and not is_sparse(queries)
+            and not isinstance(queries, Stack)
+        ):
+            return self._schedule(queries, want, settings, row_bytes)
+        sparse = is_sparse(queries.arrays[0] if isinstance(queries, Stack) else queries)
+        values = stored_width(queries) if is_sparse(queries) else 0 if sparse else self.width
+        size, threaded, search = self._schedule(queries, want, settings, row_bytes + 16 * values)
+
+        def in_form(block: Any, want: Want) -> Any:
+            if (held := self._in_form(block)) is not None:
+                return search(held, want)
+            found: dict[int, Neighbors] = {}
+            self.unpacked.run(
+                block,
+                want._replace(as_set=False),
+                settings,
+                lambda rows, it: found.update({rows.start: it}),
+            )
+            return stacked(self.place, [found[start] for start in sorted(found)])
+
+        return Schedule(size, threaded, in_form)
+
+    def _schedule(self, queries: Any, want: Want, settings: Settings, row_bytes: int) -> Schedule:
         self.check_files()
         self.engine.refresh()
         allowed, count, memory = self._allowed(want), queries.shape[0], CALL.memory
@@ -162,7 +221,9 @@ class References(Searcher):
         pieces = [(piece, start) for part, start in allowed for piece in part.pieces()]
         indexes = [part.index for part, _ in allowed if part.index is not None]
         if len(indexes) < len(allowed) or not allowed:
-            row_bytes += 8 * self.width + 2 * ENTRY_BYTES * (want.k or ASSUMED_WITHIN)
+            row_bytes += 8 * self.width * (self.metric.form != "sparse") + 2 * ENTRY_BYTES * (
+                want.k or ASSUMED_WITHIN
+            )
             search = functools.partial(self._search_anew, settings=settings, memory=memory // 4)
             return Schedule(
                 max(1, memory // 4 // row_bytes),
@@ -233,9 +294,32 @@ class References(Searcher):
         return stacked(self.place, answers)
 
 
+def _part(
+    values: Any, metric: Metric, place: Place, check: Callable[[Any], None], copy: bool
+) -> Part | None:
+    """In the metric's form, if the rows can take it."""
+    keeps_sparse = metric.form == "dense" and is_sparse(values) and not is_nearly_dense(values)
+    if (metric.form != "dense" or is_sparse(values)) and not keeps_sparse:
+        values = taken(place, values, check, copy=False)
+        if (held := converted(values, metric)) is None:
+            return None
+        values, check, copy = held, lambda _: None, copy and held is values
+    uploads = place.is_cuda and isinstance(values, np.ndarray)  # which makes a copy anyway
+    part = Part(taken(place, values, check, copy=copy and not uploads), metric, place)
+    if copy and uploads and part.index is None and part.file is None:
+        part.values = values.copy()
+    return part
+
+
 def _narrowed(part: Part, like: Array) -> Array | None:
     place, values = place_of(part.values), part.values
-    if part.file is not None or values.dtype == like.dtype or place_of(like) is not place:
+    if (
+        is_sparse(values)
+        or is_sparse(like)
+        or part.file is not None
+        or values.dtype == like.dtype
+        or place_of(like) is not place
+    ):
         return None
     with np.errstate(all="ignore"):
         narrow = place.xp.astype(values, like.dtype)
@@ -250,4 +334,4 @@ def _narrowed(part: Part, like: Array) -> Array | None:
 def _arrived(kind: type[References], values: Array, metric: Metric, on_gpu: bool) -> References:
     place = nearest_place("cuda" if on_gpu else "cpu")
     with Boundary(place):
-        return kind([Part(values, metric, place)], metric, place)
+        return kind.fit(values, metric, place, Settings(), "X", copy=False)

@@ -15,7 +15,7 @@ from ..core.selection import ABSENT, Neighbors, nobody, padded, without_self
 from ..core.validation import require_room
 from ..core.votes import QueryError
 from ..devices.hoping import MistakenError, Test, assumed, holds, hoping
-from ..devices.places import HOST, Array, Place, place_of
+from ..devices.places import HOST, Array, Place, is_sparse, place_of
 from ..devices.threads import ahead, parallel_map, spans
 from .parts import joined
 from .progress import Progress
@@ -76,6 +76,9 @@ class Searcher(ABC):
     def load(self, queries: Any, rows: slice) -> Any:
         """Check a block of queries, and bring it to the working device."""
         block = queries[rows, :]
+        if is_sparse(block):
+            self.check(block)
+            return block
         if isinstance(block, np.ndarray):
             self.check(block)
             return self.place.put(block)
@@ -100,7 +103,7 @@ class Searcher(ABC):
         """Pass each batch's neighbours to `sink`, which may use `row_bytes` for each query."""
         place, own = self.place, queries is None
         queries = self.own_queries if own else queries
-        count, hopeful = queries.shape[0], not place.is_host and want.k is not None
+        count, hopeful = queries.shape[0], place.is_cuda and want.k is not None
         asked = want.with_self() if own else want
         if not count:
             sink(slice(0, 0), nobody(place, 0, want.k or 1))

@@ -31,7 +31,8 @@ from ..core.selection import (
 )
 from ..devices.boundary import Boundary
 from ..devices.origins import Origin
-from ..devices.places import HOST, Array, place_of, work_place
+from ..devices.places import HOST, Array, is_sparse, place_of, work_place
+from ..devices.threads import spans
 from .references import References
 from .request import Settings, Want
 from .room import NEIGHBOUR_BYTES, RadiusWatch
@@ -53,7 +54,15 @@ def _row_blocks(array: Any) -> tuple[list[Any], list[int]]:
 class _Shard(References):
     def __sizeof__(self) -> int:
         """Tells Dask to bring tasks to a shard. A whole model says nothing, so it is copied."""
-        return sum(int(part.values.nbytes) for part in self.parts)
+        return sum(
+            int(a.nbytes)
+            for p in self.parts
+            for a in (
+                (p.values.data, p.values.indices, p.values.indptr)
+                if is_sparse(p.values)
+                else [p.values]
+            )
+        )
 
 
 def _fit_shard(block: Array, metric: Metric, device: Any, settings: Settings) -> References:
@@ -94,7 +103,10 @@ class Shards:
 
 def _values_like(shard: References, meta: Array) -> Array:
     with Boundary(shard.place, place_of(meta)):
-        return place_of(meta).put(shard.values)
+        values = shard.values
+        if is_sparse(meta):
+            return type(meta)(HOST.put(values))
+        return place_of(meta).put(values.toarray() if is_sparse(values) else values)
 
 
 def _on_workers(value: Any) -> Any:
@@ -173,6 +185,13 @@ def _reduced(reduce: Callable[..., Any], k: int | None, targets: Any, found: Nei
 
 def _blocks(searcher: Searcher | Shards, queries: Any) -> tuple[list[Any], list[int], Array]:
     array = searcher.values if queries is None else queries
+    if is_sparse(array):  # Dask's own slicing wants SciPy's matrices
+        runs = spans(array.shape[0], TASK_QUERIES) or [slice(0, 0)]
+        return (
+            [dask.delayed(array[rows], traverse=False) for rows in runs],
+            [r.stop - r.start for r in runs],
+            np.empty((0, 0)),
+        )
     if not isinstance(array, dask.array.Array):
         array = dask.array.from_array(array, chunks=(TASK_QUERIES, -1), name=False, asarray=False)
     return (*_row_blocks(array), array._meta)

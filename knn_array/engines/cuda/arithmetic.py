@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 from ...core.folds import Fold
@@ -20,19 +21,17 @@ PAIR_TILE, ROW_TILE, DENSE_TILE = (8, 16), (1, 128), (32, 32)
 
 @functools.cache
 def _traced(fold: Fold) -> dict[str, Any]:
-    def add(xp: Any, first: Any, second: Any, a: Any, b: Any, w: Any) -> tuple[Any, Any]:
-        term, *more = fold.terms(xp, a, b, w)
-        return xp.maximum(first, term) if fold.largest else first + term, second + more[
-            0
-        ] if more else second
+    def add(xp: Any, a: Any, b: Any, w: Any, *totals: Any) -> list[Any]:
+        combine, terms = xp.maximum if fold.largest else operator.add, fold.terms(xp, a, b, w)
+        return [*map(combine, totals, terms), *totals[len(terms) :]]
 
-    def finish(xp: Any, first: Any, second: Any, d: Any) -> tuple[Any]:
-        totals = len(fold.terms(xp, first, first, first))
-        return (fold.finish(xp, d, *(first, second)[:totals]),)
+    def finish(xp: Any, d: Any, *totals: Any) -> list[Any]:
+        return [fold.finish(xp, d, *totals[: len(fold.terms_at(0, 0))])]
 
+    totals = "first", "second", "third"
     return {
-        "ADD": function_of(add, "first", "second", "a", "b", "w"),
-        "FINISH": function_of(finish, "first", "second", "d"),
+        "ADD": function_of(add, "a", "b", "w", *totals),
+        "FINISH": function_of(finish, "d", *totals),
     }
 
 

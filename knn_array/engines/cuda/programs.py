@@ -77,7 +77,7 @@ def exact(
 ) -> None:  # fmt: skip
     """The contract's distance, feature by feature, for the rows `ids` if CHOSEN, or for all.
 
-    ADD and FINISH are traced from a fold, which has one total or two.
+    ADD and FINISH are traced from a fold, which has up to three totals.
     """
     across = (columns + WIDE - 1) // WIDE
     query = program() // across * HIGH + tl.arange(0, HIGH)[:, None]
@@ -92,15 +92,16 @@ def exact(
     if SCALED:
         shift = tl.load(scaling + 2 * row, wanted, 0.0)
         divisor = tl.load(scaling + 2 * row + 1, wanted, 1.0)
-    first, second = tl.zeros((HIGH, WIDE), tl.float64), tl.zeros((HIGH, WIDE), tl.float64)
+    first = tl.zeros((HIGH, WIDE), tl.float64)
+    second, third = first, first
     for feature in range(width * tl.max(wanted.to(tl.int64))):  # most of a row of ids is padding
         a = tl.load(queries + query * width + feature, query < count, 0.0)
         b = tl.load(references + row * width + feature, wanted, 0).to(tl.float64)
         if SCALED:
             b = (b - shift) / divisor
         weight = tl.load(weights + feature) if WEIGHTED else a
-        first, second = ADD(first, second, a, b, weight)
-    distances = tl.where(wanted, FINISH(first, second, width.to(tl.float64)), float("inf"))
+        first, second, third = ADD(a, b, weight, first, second, third)
+    distances = tl.where(wanted, FINISH(width.to(tl.float64), first, second, third), float("inf"))
     tl.store(out + query * columns + column, distances, inside)
 
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ...core import distances, duplicates, labels, validation
+from ...core import bits, distances, duplicates, labels, validation
 from ...devices.blas import matmul
 from ...devices.places import Array, Place
 from ...devices.primitives import override, standard
@@ -106,3 +106,14 @@ def is_within(place: Place, values: Array, limit: float) -> bool:
             <= limit
         )
     return bool(float(values.max()) <= limit and -float(values.min()) <= limit)
+
+
+@override("numpy", bits.unpacked)
+def unpacked(place: Place, packed: Array) -> Array:
+    return np.unpackbits(packed, axis=-1)
+
+
+@override("numpy", bits.ones_in)
+def ones_in(place: Place, packed: Array) -> Array:
+    words = np.ascontiguousarray(packed).view(f"u{math.gcd(packed.shape[-1], 8)}")
+    return np.einsum("...i->...", np.bitwise_count(words), dtype=np.float64)

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 
 from ...core.distances import Arithmetic
 from ...core.folds import Fold
+from ...core.measure import Backend
+from ...core.sparse import SparseArithmetic
 from ...devices.places import Array, Place
 from ...devices.threads import Lock, thread_count, uninterrupted
 from ..engine import Engine, Machine, Needs
 from ..trust import KernelError
 from . import cache
-from .arithmetic import CompiledArithmetic, exact_kernel
+from .arithmetic import CompiledArithmetic, CompiledMerge, exact_kernel, merge_kernel
 from .cpu import family
 
 if TYPE_CHECKING:
@@ -39,8 +41,16 @@ class HostEngine(Engine):
     def machine(self) -> Machine:
         return Machine(True, family(), thread_count(), None, self._would_obtain)
 
-    def exact_needs(self, folds: Sequence[Fold]) -> Needs:
-        return tuple(exact_kernel(fold.name) for fold in folds if fold.compilable)
+    def exact_needs(self, folds: Sequence[Fold], form: str = "dense") -> Needs:
+        kernel = merge_kernel if form == "sparse" else exact_kernel
+        return tuple(kernel(fold.name) for fold in folds if fold.compilable)
+
+    def backend(self, form: str) -> Backend:
+        return self._merging if form == "sparse" else self.arithmetic
+
+    def _merging(self, place: Place, fold: Fold, weights: Array | None) -> Arithmetic:
+        ready = fold.compilable and merge_kernel(fold.name).entry is not None
+        return (CompiledMerge if ready else SparseArithmetic)(place, fold, weights)
 
     def arithmetic(self, place: Place, fold: Fold, weights: Array | None) -> Arithmetic:
         if fold.compilable and exact_kernel(fold.name).entry is not None:

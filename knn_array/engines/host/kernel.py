@@ -24,7 +24,9 @@ class Kernel:
 
     def __init__(self, source: str, variant: str, trial: str) -> None:
         self.source, self.variant, self.trial = source, variant, trial
-        self.name = re.sub(r"\W", "_", f"{source.rpartition(':')[2]} {variant}".strip())
+        self.name = re.sub(
+            r"\W", "_", f"{source.partition('.')[2]} {variant}".replace("kernels.", "").strip()
+        )
         self.entry: Callable[[tuple[Any, ...]], int] | None = None
 
     def __repr__(self) -> str:

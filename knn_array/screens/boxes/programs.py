@@ -48,6 +48,24 @@ def _take_nearest(measures: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]
 
 
 @triton.jit
+def _count_below(measures: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    return tl.sum((measures < limit).to(tl.int32))
+
+
+@triton.jit
+def _keep_least(
+    best: tl.tensor, limit: tl.tensor, measures: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    for _ in range(_count_below(measures, limit)):
+        least, _position, measures = _take_nearest(measures)
+        if least < limit:
+            _worst, slot, best = _take_nearest(best)
+            best = tl.where(tl.arange(0, best.shape[0]) == slot, -least, best)
+            limit = tl.minimum(limit, -tl.min(best))
+    return best, limit
+
+
+@triton.jit
 def walk(
     queries: tl.tensor, order: tl.tensor, points: tl.tensor, leaves: tl.tensor, nodes: tl.tensor,
     tops: tl.tensor, members: tl.tensor, limits: tl.tensor, horizons: tl.tensor, ids: tl.tensor,
@@ -70,54 +88,58 @@ def walk(
         )
     start, nearest = room * 0, tl.full((), float("inf"), tl.float32)
     for first in range(0, n_tops, FAN):
-        gap = tl.min(
+        near = tl.min(
             _measures(tops, tops + WIDTH * n_tops, n_tops, first, point, stride, NORM, WIDTH)
         )
-        start, nearest = tl.where(gap < nearest, first, start), tl.minimum(gap, nearest)
+        start, nearest = tl.where(near < nearest, first, start), tl.minimum(near, nearest)
     for turn in range(0, n_tops, FAN):
         first = (start + turn) % ((n_tops + FAN - 1) // FAN * FAN)
-        top_gap, top, other_tops = _take_nearest(
-            _measures(tops, tops + WIDTH * n_tops, n_tops, first, point, stride, NORM, WIDTH)
-        )
-        while top_gap < limit:
+        top_gaps = _measures(tops, tops + WIDTH * n_tops, n_tops, first, point, stride, NORM, WIDTH)
+        # Not `while` loops: Triton before 3.6 cannot compile them nested like this.
+        for _top in range(_count_below(top_gaps, limit)):
+            top_gap, top, top_gaps = _take_nearest(top_gaps)
             below = (first + top) * FAN
-            node_gap, node, other_nodes = _take_nearest(
-                _measures(
-                    nodes, nodes + WIDTH * n_nodes, n_nodes, below, point, stride, NORM, WIDTH
-                )
+            node_gaps = _measures(
+                nodes,
+                nodes + WIDTH * n_nodes,
+                n_nodes * (top_gap < limit),
+                below,
+                point,
+                stride,
+                NORM,
+                WIDTH,
             )
-            while node_gap < limit:
+            for _node in range(_count_below(node_gaps, limit)):
+                node_gap, node, node_gaps = _take_nearest(node_gaps)
                 lowest = (below + node) * FAN
-                leaf_gap, leaf, others = _take_nearest(
-                    _measures(
-                        leaves,
-                        leaves + WIDTH * n_leaves,
-                        n_leaves,
-                        lowest,
-                        point,
-                        stride,
-                        NORM,
-                        WIDTH,
-                    )
+                gaps = _measures(
+                    leaves,
+                    leaves + WIDTH * n_leaves,
+                    n_leaves * (node_gap < limit),
+                    lowest,
+                    point,
+                    stride,
+                    NORM,
+                    WIDTH,
                 )
-                while leaf_gap < limit:
-                    rows, seen = (lowest + leaf) * FAN, seen + 1
-                    measures = _measures(points, points, total, rows, point, stride, NORM, WIDTH)
-                    if SLOTS:
-                        least, _, measures = _take_nearest(measures)
-                        while least < limit:
-                            _, worst, best = _take_nearest(best)
-                            best = tl.where(tl.arange(0, SLOTS) == worst, -least, best)
-                            limit = tl.minimum(limit, -tl.min(best))
-                            least, _, measures = _take_nearest(measures)
-                    else:
-                        held, _slots = append(
-                            measures < limit, members + rows + tl.arange(0, FAN), found, held, room
+                for _leaf in range(_count_below(gaps, limit)):
+                    gap, leaf, gaps = _take_nearest(gaps)
+                    if gap < limit:
+                        rows, seen = (lowest + leaf) * FAN, seen + 1
+                        measures = _measures(
+                            points, points, total, rows, point, stride, NORM, WIDTH
                         )
-                        limit = tl.where(held > room, 0.0, limit)
-                    leaf_gap, leaf, others = _take_nearest(others)
-                node_gap, node, other_nodes = _take_nearest(other_nodes)
-            top_gap, top, other_tops = _take_nearest(other_tops)
+                        if SLOTS:
+                            best, limit = _keep_least(best, limit, measures)
+                        else:
+                            held, _slots = append(
+                                measures < limit,
+                                members + rows + tl.arange(0, FAN),
+                                found,
+                                held,
+                                room,
+                            )
+                            limit = tl.where(held > room, 0.0, limit)
     if SLOTS:
         tl.store(limits + query, -tl.min(best).to(tl.float64))
     else:

@@ -30,3 +30,12 @@ class Results(NamedTuple):
     spans: Any  # each query's (start, count)
     ids: Any
     bounds: Any  # no rows, or floors, or floors and ceilings
+
+
+class Sparse(NamedTuple):
+    """Row i is columns[starts[i]:stops[i]], and their data."""
+
+    starts: Any
+    stops: Any
+    columns: Any
+    data: Any

@@ -236,6 +236,8 @@ class Vectors:
         return self.where(a < b, a, b)
 
     def count_bits(self, bits: Value) -> Value:
+        if bits.lanes:
+            return self.math("ctpop", bits)
         return Value(self, self.builder.ctpop(bits.llvm))
 
     def table(self, name: str, values: Sequence[int], dtype: Any) -> Memory:

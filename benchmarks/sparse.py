@@ -1,0 +1,191 @@
+"""python -m benchmarks.sparse: fit plus search of sparse and binary rows, against their peers.
+
+The text is Princeton WordNet's definitions. Each library runs on every core, in turns.
+"""
+
+import argparse
+import functools
+import statistics
+import time
+
+import joblib
+import numpy as np
+import scipy.sparse
+
+import knn_array as ka
+
+from . import datasets
+
+K = 10
+
+
+def tfidf(texts, queries, **options):
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    vectorizer = TfidfVectorizer(**options)
+    return (
+        vectorizer.fit_transform(texts[queries:]),
+        vectorizer.transform(texts[:queries]),
+        "cosine",
+    )
+
+
+def documents(count=26_000, words=200):
+    """Runs of neighbouring definitions, which WordNet keeps by topic."""
+    text = " ".join(datasets.definitions(shuffled=False)).split()
+    starts = np.random.default_rng(0).integers(0, len(text) - words, count)
+    return [" ".join(text[start : start + words]) for start in starts]
+
+
+def one_hot(columns, count=54_000, categories=10, numeric=4):
+    rng, levels = np.random.default_rng(0), columns // categories
+    odds = 1 / np.arange(1, levels + 1)
+    codes = rng.choice(levels, (count, categories), p=odds / odds.sum()) + levels * np.arange(
+        categories
+    )
+    flags = scipy.sparse.csr_matrix(
+        (np.ones(codes.size), codes.ravel(), np.arange(count + 1) * categories)
+    )
+    table = scipy.sparse.hstack([rng.standard_normal((count, numeric)), flags], "csr")
+    return table[4000:], table[:4000], "euclidean"
+
+
+def flags(bits, share, queries, metric):
+    rng = np.random.default_rng(0)
+    odds = rng.gamma(0.5, 2 * share, bits) if share < 0.5 else share  # some bits are common
+    rows = rng.random((50_000 + queries, bits), np.float32) < odds
+    return rows[queries:], rows[:queries], metric
+
+
+JOBS = {
+    "TF-IDF of words, 50,000 short texts, 4,000 queries": lambda: tfidf(
+        datasets.definitions()[:54_000], 4000
+    ),
+    "The same, character trigrams": lambda: tfidf(
+        datasets.definitions()[:54_000], 4000, analyzer="char", ngram_range=(3, 3)
+    ),
+    "TF-IDF, 25,000 documents of 200 words, 1,000 queries": lambda: tfidf(documents(), 1000),
+    "One-hot, 50,000 x 500, 4,000 queries": lambda: one_hot(500),
+    "One-hot, 50,000 x 5,000, 4,000 queries": lambda: one_hot(5000),
+    "Jaccard, 50,000 x 2,048 bits, 1,000 queries": lambda: flags(2048, 40 / 2048, 1000, "jaccard"),
+    "Hamming, 50,000 x 384 bits, 4,000 queries": lambda: flags(384, 0.5, 4000, "hamming"),
+}
+
+
+def estimator(library, **options):
+    return lambda X, Q, metric: (
+        library.NearestNeighbors(n_neighbors=K, metric=metric, **options).fit(X).kneighbors(Q)
+    )
+
+
+def top_products(module):
+    def run(X, Q, metric):
+        return module.sp_matmul_topn(Q, X.T.tocsr(), K, sort=True, n_threads=joblib.cpu_count())
+
+    return run
+
+
+def faiss_binary(X, Q, metric):
+    import faiss
+
+    index = faiss.IndexBinaryFlat(X.shape[1])
+    index.add(np.packbits(X, axis=1))
+    return index.search(np.packbits(Q, axis=1), K)
+
+
+def numpy_product(X, Q, metric):
+    X, Q = (
+        rows.astype(np.float32)
+        if isinstance(rows, np.ndarray)
+        else rows.astype(np.float32).toarray()
+        for rows in (X, Q)
+    )
+    sizes, found = np.vecdot(X, X), []
+    for block in np.array_split(Q, -(-len(Q) // 256)):
+        both = block @ X.T
+        scores = (
+            -both / (sizes + block.sum(axis=1)[:, None] - both)
+            if metric == "jaccard"
+            else sizes - 2 * both
+        )
+        found.append(np.argpartition(scores, K, axis=1)[:, :K])
+    return found
+
+
+def rdkit_for(X, Q):
+    """Its users hold fingerprints already, so making them is not timed."""
+    from rdkit import DataStructs
+
+    known, asked = (
+        [DataStructs.CreateFromBinaryText(row.tobytes()) for row in np.packbits(a, axis=1)]
+        for a in (X, Q)
+    )
+    return lambda *_: [
+        np.argpartition(DataStructs.BulkTanimotoSimilarity(q, known), -K)[-K:] for q in asked
+    ]
+
+
+def peers(X, Q, metric):
+    import sp_matmul_rs
+    import sparse_dot_topn
+    from sklearn import neighbors
+
+    plain = estimator(neighbors, n_jobs=-1)
+    if metric == "cosine":
+        return {
+            "sparse_dot_topn": top_products(sparse_dot_topn),
+            "sp-matmul-rs": top_products(sp_matmul_rs),
+            "scikit-learn": plain,
+        }
+    if metric == "euclidean":
+        return {"scikit-learn": plain} | ({"NumPy": numpy_product} if X.shape[1] < 1000 else {})
+    return {"NumPy": numpy_product} | (
+        {"FAISS": faiss_binary} if metric == "hamming" else {"RDKit": rdkit_for(X, Q)}
+    )
+
+
+def in_turns(runs, repeats):
+    """Median seconds. A peer far behind the best is timed once."""
+
+    def timed(run):
+        time.sleep(0.12)  # lets the last one's threads stop spinning
+        started = time.perf_counter()
+        run()
+        return time.perf_counter() - started
+
+    first = {name: timed(run) for name, run in runs.items()}
+    best = min(seconds for name, seconds in first.items() if name != "knn_array")
+    close = [n for n in runs if n == "knn_array" or first[n] < min(1.5 * best + 0.1, 5)]
+    rounds = [{name: timed(runs[name]) for name in close} for _ in range(repeats)]
+    return first | {name: statistics.median(times[name] for times in rounds) for name in close}
+
+
+def report(name, seconds):
+    ours = seconds.pop("knn_array")
+    peer = min(seconds, key=seconds.get)
+    print(
+        f"| {name} | {ours:.3g} | {peer} {seconds[peer]:.3g} | {seconds[peer] / ours:.1f}x |",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="")
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    print("| Job | knn_array, s | Fastest peer, s | Ratio |\n|---|---|---|---|")
+    for name in (name for name in JOBS if options.only in name):
+        X, Q, metric = job = JOBS[name]()
+        found = estimator(ka, algorithm="tuned")(*job)  # warm means that the kernels are loaded
+        matrix = ka.pairwise_distances(Q[:8], X, metric=metric)
+        assert np.array_equal(found.indices[:8], np.argsort(matrix, stable=True)[:, :K])
+        runs = {"knn_array": estimator(ka), **peers(*job)}
+        report(
+            name,
+            in_turns({n: functools.partial(run, *job) for n, run in runs.items()}, options.repeats),
+        )
+
+
+if __name__ == "__main__":
+    main()

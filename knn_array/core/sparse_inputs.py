@@ -1,0 +1,60 @@
+"""Sparse input of any kind as a canonical CSR array on the host. The input is never changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..devices.origins import Origin
+from ..devices.places import HOST, Array, is_from, place_of
+
+
+def has_sparse_columns(value: Any) -> bool:
+    return is_from(value, "pandas", "DataFrame") and any(
+        hasattr(d, "fill_value") for d in value.dtypes
+    )
+
+
+def from_sparse_columns(frame: Any, read: Callable[[Any], Array]) -> Any:
+    """`read` turns a frame of one dense column into numbers."""
+    import scipy.sparse
+
+    rows, data = [], []
+    for j, (_, series) in enumerate(frame.items()):
+        if getattr(series.dtype, "fill_value", None) == 0 and series.dtype.kind in "biuf":
+            rows.append(series.array.sp_index.to_int_index().indices)
+            data.append(series.array.sp_values)
+        else:
+            dense = read(frame.iloc[:, [j]])[:, 0]
+            rows.append(np.flatnonzero(dense))
+            data.append(dense[rows[-1]])
+    ends = np.cumsum([0, *map(len, rows)])
+    return scipy.sparse.csc_array((np.concatenate(data), np.concatenate(rows), ends), frame.shape)
+
+
+def canonical(value: Any) -> tuple[Any, Origin]:
+    """Repeated entries are added and columns sorted, as SciPy does."""
+    import scipy.sparse
+
+    place = place_of(value)
+    with place.active():
+        value = (
+            value
+            if isinstance(value, scipy.sparse.sparray | scipy.sparse.spmatrix)
+            else value.get()
+        )
+    matrix = scipy.sparse.csr_array(value if value.ndim == 2 else value.reshape(1, -1))
+    if not matrix.has_canonical_format:
+
+        def tidied(rows: slice) -> Any:
+            block = (
+                matrix[rows].copy() if rows.stop - rows.start == matrix.shape[0] else matrix[rows]
+            )
+            block.sum_duplicates()
+            return block
+
+        blocks = HOST.map_blocks(tidied, matrix.shape[0], 1 + matrix.nnz // matrix.shape[0])
+        matrix = scipy.sparse.vstack(blocks, "csr")
+    return matrix, Origin(place)

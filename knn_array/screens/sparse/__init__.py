@@ -1,0 +1,1 @@
+"""Products with, or gaps from, the stored entries of sparse rows."""

@@ -1,0 +1,1 @@
+"""Source that is compiled. Only `layout` is imported by the process that runs the kernels."""
