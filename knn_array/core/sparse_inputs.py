@@ -47,14 +47,22 @@ def canonical(value: Any) -> tuple[Any, Origin]:
         )
     matrix = scipy.sparse.csr_array(value if value.ndim == 2 else value.reshape(1, -1))
     if not matrix.has_canonical_format:
+        matrix, ends = matrix.copy(), matrix.indptr
 
-        def tidied(rows: slice) -> Any:
-            block = (
-                matrix[rows].copy() if rows.stop - rows.start == matrix.shape[0] else matrix[rows]
+        def sort(rows: slice) -> None:
+            block, cells = (
+                scipy.sparse.csr_array((rows.stop - rows.start, matrix.shape[1])),
+                slice(ends[rows.start], ends[rows.stop]),
             )
-            block.sum_duplicates()
-            return block
+            block.indptr = ends[rows.start : rows.stop + 1] - cells.start
+            block.indices, block.data, block.has_sorted_indices = (
+                matrix.indices[cells],
+                matrix.data[cells],
+                False,
+            )
+            block.sort_indices()  # in place
 
-        blocks = HOST.map_blocks(tidied, matrix.shape[0], 1 + matrix.nnz // matrix.shape[0])
-        matrix = scipy.sparse.vstack(blocks, "csr")
+        HOST.map_blocks(sort, matrix.shape[0], 1 + matrix.nnz // matrix.shape[0])
+        matrix.has_sorted_indices = True
+        matrix.sum_duplicates()
     return matrix, Origin(place)
