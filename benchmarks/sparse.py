@@ -5,8 +5,6 @@ The text is Princeton WordNet's definitions. Each library runs on every core, in
 
 import argparse
 import functools
-import statistics
-import time
 
 import joblib
 import numpy as np
@@ -15,6 +13,7 @@ import scipy.sparse
 import knn_array as ka
 
 from . import datasets
+from .turns import HEADING, in_turns, report
 
 K = 10
 
@@ -144,37 +143,12 @@ def peers(X, Q, metric):
     )
 
 
-def in_turns(runs, repeats):
-    """Median seconds. A peer far behind the best is timed once."""
-
-    def timed(run):
-        time.sleep(0.12)  # lets the last one's threads stop spinning
-        started = time.perf_counter()
-        run()
-        return time.perf_counter() - started
-
-    first = {name: timed(run) for name, run in runs.items()}
-    best = min(seconds for name, seconds in first.items() if name != "knn_array")
-    close = [n for n in runs if n == "knn_array" or first[n] < min(1.5 * best + 0.1, 5)]
-    rounds = [{name: timed(runs[name]) for name in close} for _ in range(repeats)]
-    return first | {name: statistics.median(times[name] for times in rounds) for name in close}
-
-
-def report(name, seconds):
-    ours = seconds.pop("knn_array")
-    peer = min(seconds, key=seconds.get)
-    print(
-        f"| {name} | {ours:.3g} | {peer} {seconds[peer]:.3g} | {seconds[peer] / ours:.1f}x |",
-        flush=True,
-    )
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    print("| Job | knn_array, s | Fastest peer, s | Ratio |\n|---|---|---|---|")
+    print(HEADING)
     for name in (name for name in JOBS if options.only in name):
         X, Q, metric = job = JOBS[name]()
         found = estimator(ka, algorithm="tuned")(*job)  # warm means that the kernels are loaded

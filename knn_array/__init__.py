@@ -3,15 +3,27 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .functions import kneighbors, knn_classify, pairwise_distances, top_k, vote, vote_proba
+from .core.filters import apart, different, earlier, same
+from .functions import (
+    kneighbors,
+    knn_classify,
+    pairwise_distances,
+    radius_neighbors,
+    top_k,
+    vote,
+    vote_proba,
+)
 
 if TYPE_CHECKING:
     from .estimators.classifiers import KNeighborsClassifier, RadiusNeighborsClassifier
     from .estimators.cross_validation import KNeighborsClassifierCV, KNeighborsRegressorCV
+    from .estimators.imputation import KNNImputer
+    from .estimators.outliers import LocalOutlierFactor
     from .estimators.regressors import KNeighborsRegressor, RadiusNeighborsRegressor
     from .estimators.unsupervised import (
         KNeighborsTransformer,
         NearestNeighbors,
+        RadiusNeighborsTransformer,
         kneighbors_graph,
         radius_neighbors_graph,
     )
@@ -19,21 +31,29 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "KNNImputer",
     "KNeighborsClassifier",
     "KNeighborsClassifierCV",
     "KNeighborsRegressor",
     "KNeighborsRegressorCV",
     "KNeighborsTransformer",
+    "LocalOutlierFactor",
     "NearestNeighbors",
     "RadiusNeighborsClassifier",
     "RadiusNeighborsRegressor",
+    "RadiusNeighborsTransformer",
+    "apart",
+    "different",
+    "earlier",
     "kneighbors",
     "kneighbors_graph",
     "knn_classify",
     "pairwise_distances",
     "plot_decision_boundary",
     "plot_k_selection",
+    "radius_neighbors",
     "radius_neighbors_graph",
+    "same",
     "top_k",
     "vote",
     "vote_proba",
@@ -41,6 +61,9 @@ __all__ = [
 
 # Imported on first use: scikit-learn alone takes longer to load than a small job takes to run.
 _LAZY = {
+    "KNNImputer": "estimators.imputation",
+    "LocalOutlierFactor": "estimators.outliers",
+    "RadiusNeighborsTransformer": "estimators.unsupervised",
     "KNeighborsClassifier": "estimators.classifiers",
     "RadiusNeighborsClassifier": "estimators.classifiers",
     "KNeighborsClassifierCV": "estimators.cross_validation",

@@ -8,7 +8,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .core import votes
+from .core.filters import resolved
 from .core.inputs import (
     as_matrix,
     as_numbers,
@@ -19,16 +22,17 @@ from .core.inputs import (
 )
 from .core.labels import Classes, as_labels, encode
 from .core.metrics import resolve_metric, unused_p
-from .core.selection import Neighbors, Voters, smallest
+from .core.selection import ABSENT, Neighbors, Voters, smallest
 from .core.validation import check_k, check_lengths, check_option
 from .devices.boundary import Boundary
 from .devices.origins import Origin, unwrap
-from .devices.places import Array, is_sparse, work_place
+from .devices.places import HOST, Array, is_sparse, work_place
 from .engines import engine_of
 from .search.intake import taken
 from .search.pairwise import all_distances
 from .search.references import References
-from .search.request import Settings, Want
+from .search.request import Settings, Want, as_radius
+from .search.searcher import Ragged, by_query, count_within
 
 
 class TopK(NamedTuple):
@@ -184,28 +188,67 @@ def vote(
 
 
 def vote_proba(
-    labels: Any, distances: Any = None, *, weights: Any = "uniform", temperature: float = 1.0
+    labels: Any,
+    distances: Any = None,
+    *,
+    weights: Any = "uniform",
+    temperature: float = 1.0,
+    classes: Any = None,
 ) -> Probabilities:
-    """The sorted classes found in `labels`, and each query's share of the votes for each."""
+    """The classes, and each query's share of the votes for each.
+
+    They are those in `labels`, sorted, unless `classes` lists them, so that batches can be stacked.
+    """
     with Boundary(unwrap(labels)[1].place):
-        ballots, classes, weighed = _ballots(labels, distances, weights, temperature)
-        shares = votes.shares(classes.place, ballots.values, weighed, len(classes))
-        return Probabilities(ballots.origin.give(classes.values), ballots.give(shares))
+        ballots, found, weighed = _ballots(labels, distances, weights, temperature)
+        place, codes, listed = found.place, ballots.values, found.values
+        if classes is not None:
+            listed = as_labels(classes, "classes")
+            columns = {label: column for column, label in enumerate(listed.ravel().tolist())}
+            lacking = [label for label in found.values.tolist() if label not in columns]
+            if lacking or listed.shape != (len(columns),):
+                also = f", and lacks {lacking[:5]}" if lacking else ""
+                raise ValueError(f"classes must list each label once{also}.")
+            table = np.array([columns[label] for label in found.values.tolist()], np.int64)
+            codes = place.gather(place.put(table), codes)
+        shares = votes.shares(place, codes, weighed, len(listed))
+        return Probabilities(ballots.origin.give(listed), ballots.give(shares))
 
 
 @contextlib.contextmanager
 def _searching(
-    references: Any, queries: Any, k: int, metric: Any, p: float,
-    params: Mapping[str, Any] | None, device: Any, settings: Settings,
-) -> Iterator[tuple[References, _Queries, Want]]:  # fmt: skip
+    references: Any,
+    queries: Any,
+    size: Any,
+    metric: Any,
+    p: float,
+    params: Mapping[str, Any] | None,
+    device: Any,
+    settings: Settings,
+    where: Any,
+    is_radius: bool = False,
+) -> Iterator[tuple[References, _Queries, Want]]:
     values, home = as_matrix(references, "references", metric)
     count, width = values.shape
-    if queries is None:
-        asked = _Queries(None, home, False)
-        want = Want(check_k(k, count - 1, what="other reference rows"))
+    own = queries is None
+    asked = (
+        _Queries(None, home, False)
+        if own
+        else _as_queries(queries, "queries", references, width, metric)
+    )
+    asking = count if own else asked.values.shape[0]
+    if is_radius:
+        want = Want(None, as_radius(size, metric, asking))
     else:
-        asked = _as_queries(queries, "queries", references, width, metric)
-        want = Want(check_k(k, count, what="reference rows"))
+        want = Want(check_k(size, count - own, what=f"{'other ' * own}reference rows"))
+    if where is not None:
+
+        def by_position(values: Array, name: str) -> Array:
+            check_lengths(count, len(values), name)
+            return values
+
+        among, filter = resolved(where, asking, by_position)
+        want = want._replace(among=among, filter=filter)
     bound, place = _metric(metric, p, params, width), work_place(device, home.place)
     with settings.boundary(place, asked.origin.place):
         yield References.fit(values, bound, place, settings, "references", copy=False), asked, want
@@ -219,6 +262,7 @@ def kneighbors(
     metric: Any = "minkowski",
     p: float = 2,
     metric_params: Mapping[str, Any] | None = None,
+    where: Any = None,
     algorithm: str = "auto",
     device: Any = None,
     n_jobs: int | None = None,
@@ -231,10 +275,53 @@ def kneighbors(
     its own neighbours.
     """
     settings = Settings(algorithm, n_jobs, working_memory, progress)
-    job = references, queries, k, metric, p, metric_params, device, settings
+    job = references, queries, k, metric, p, metric_params, device, settings, where
     with _searching(*job) as (fitted, asked, want):
-        results = fitted.collect(asked.values, want, settings, tuple, asked.origin.place)
+
+        def numbered(found: Neighbors) -> Neighbors:
+            ids = found.indices
+            return (
+                found
+                if where is None
+                else Neighbors(found.distances, fitted.place.xp.minimum(ids, fitted.count))
+            )
+
+        results = fitted.collect(asked.values, want, settings, numbered, asked.origin.place)
         return Neighbors(*map(asked.give, results))
+
+
+def radius_neighbors(
+    references: Any,
+    queries: Any,
+    radius: Any,
+    *,
+    count_only: bool = False,
+    metric: Any = "minkowski",
+    p: float = 2,
+    metric_params: Mapping[str, Any] | None = None,
+    where: Any = None,
+    algorithm: str = "auto",
+    device: Any = None,
+    n_jobs: int | None = None,
+    working_memory: float | None = None,
+    progress: bool = True,
+) -> Any:
+    """Each query's references within a radius, edge included, as (distances, indices).
+
+    Both are object arrays, with an ordered array for each query. `radius` may have a value for
+    each query. With `count_only`, only the counts are kept and returned.
+    """
+    settings = Settings(algorithm, n_jobs, working_memory, progress)
+    job = references, queries, radius, metric, p, metric_params, device, settings, where
+    with _searching(*job, is_radius=True) as (fitted, asked, want):
+        origin = asked.origin
+        if count_only:
+            return asked.give(
+                fitted.collect(asked.values, want, settings, count_within, origin.place)[0]
+            )
+        counts, *flat = fitted.collect_ragged(asked.values, want, settings, origin.place)
+        found = by_query(Ragged(HOST.put(counts), *map(origin.give, flat)))
+        return Neighbors(*(array[0] for array in found)) if asked.single else found
 
 
 def knn_classify(
@@ -249,6 +336,7 @@ def knn_classify(
     metric: Any = "minkowski",
     p: float = 2,
     metric_params: Mapping[str, Any] | None = None,
+    where: Any = None,
     algorithm: str = "auto",
     device: Any = None,
     n_jobs: int | None = None,
@@ -259,7 +347,7 @@ def knn_classify(
     settings = Settings(algorithm, n_jobs, working_memory, progress)
     check_option(tie_break, "tie_break", votes.TIE_BREAKS)
     votes.check_weighting(weights, temperature, metric)
-    job = references, queries, k, metric, p, metric_params, device, settings
+    job = references, queries, k, metric, p, metric_params, device, settings, where
     with _searching(*job) as (fitted, asked, want):
         place, labels = fitted.place, as_labels(labels, "labels", fitted.place)
         if labels.ndim == 2 and labels.shape[1] == 1:
@@ -268,11 +356,19 @@ def knn_classify(
             raise ValueError(f"labels has shape {labels.shape}; pass one label for each reference.")
         check_lengths(fitted.count, labels.shape[0], "labels")
         classes, codes = encode(labels, place)
-        want = want._replace(as_set=votes.ignores_order(weights, tie_break))
+        want = want._replace(as_set=where is None and votes.ignores_order(weights, tie_break))
 
         def classify(found: Neighbors | Voters) -> tuple[Array]:
-            weighed = votes.neighbour_weights(place, found.distances, weights, temperature)
-            ballots = place.gather(codes, found.indices)
+            ids, weighed = found.indices, None
+            if where is not None and isinstance(found, Neighbors):
+                present = ids != ABSENT
+                votes.require_all(place, present[:, 0], votes.NONE_ALLOWED)
+                ids, counted = place.xp.where(present, ids, 0), place.widen(present)
+                weighed = votes.weights_of_some(place, found, weights, temperature, counted)
+                votes.require_weight(place, weighed)
+            else:
+                weighed = votes.neighbour_weights(place, found.distances, weights, temperature)
+            ballots = place.gather(codes, ids)
             return (
                 classes.decode(votes.winners(place, ballots, weighed, len(classes), tie_break)),
             )

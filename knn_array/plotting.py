@@ -149,6 +149,13 @@ def plot_decision_boundary(
     return ax
 
 
+def _described(params: dict[str, Any]) -> str:
+    """All of a candidate but its k."""
+    named = {name: getattr(value, "__name__", value) for name, value in params.items()}
+    others = (f", {name}={named[name]}" for name in ("metric", "p", "temperature") if name in named)
+    return f"{named['weights']} weights{''.join(others)}"
+
+
 def plot_k_selection(cv_model: Any, *, ax: Any = None) -> Any:
     """Draw a fitted CV estimator's scores against k, with standard errors. Returns the Axes."""
     model = cv_model.steps[-1][1] if hasattr(cv_model, "steps") else cv_model
@@ -156,7 +163,7 @@ def plot_k_selection(cv_model: Any, *, ax: Any = None) -> Any:
         raise ValueError("Pass a fitted KNeighborsClassifierCV or KNeighborsRegressorCV.")
     ax, results = _axes(ax), model.cv_results_
     ks, means = np.asarray(results["param_n_neighbors"]), results["mean_test_score"]
-    weightings, handles, labels = [params["weights"] for params in results["params"]], [], []
+    weightings, handles, labels = [_described(params) for params in results["params"]], [], []
     for i, weights in enumerate(dict.fromkeys(weightings)):
         rows = np.flatnonzero([given == weights for given in weightings])
         rows, colour = rows[np.argsort(ks[rows])], COLOURS[i % len(COLOURS)]
@@ -167,7 +174,7 @@ def plot_k_selection(cv_model: Any, *, ax: Any = None) -> Any:
         ax.fill_between(
             ks[rows], means[rows] - error, means[rows] + error, color=colour, alpha=0.2, lw=0
         )
-        labels.append(f"{getattr(weights, '__name__', weights)} weights")
+        labels.append(weights)
     best = model.best_index_
     handles += ax.plot(ks[best], means[best], "k*", markersize=12)
     _legend(ax, handles, [*labels, f"chosen: k={ks[best]}"])

@@ -55,6 +55,17 @@ def kneighbors(references, queries, k, metric="euclidean", p=2):
     return ranked(matrix, k)
 
 
+def passing(references, queries, k, passes, metric="euclidean"):
+    """Among the rows marked for each query. The rest is padding, as the contract gives it."""
+    matrix = distances(references if queries is None else queries, references, metric)
+    passes = np.broadcast_to(passes, matrix.shape)
+    if queries is None:
+        passes = passes & ~np.eye(len(matrix), dtype=bool)
+    indices = np.lexsort((matrix, ~passes))[:, :k]
+    found, real = (np.take_along_axis(array, indices, axis=1) for array in (matrix, passes))
+    return np.where(real, found, np.inf), np.where(real, indices, matrix.shape[1])
+
+
 def within(references, queries, radius, metric="euclidean"):
     """Lists of each query's distances and indices."""
     found = kneighbors(references, queries, len(references) - (queries is None), metric)

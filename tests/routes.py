@@ -18,6 +18,7 @@ from strategies import EXACT_METRICS, KINDS, rows_of_kind
 
 import knn_array as ka
 from knn_array.planning import planner, short_cuts
+from knn_array.screens.costs import Cost
 from knn_array.screens.integer import guide
 from knn_array.screens.profile import blur_of
 
@@ -85,6 +86,7 @@ def forced(choose, short_cuts_taken=()):
     with (
         mock.patch.object(planner, "plan", plan),
         mock.patch.object(short_cuts, "FEWEST_GUIDED_ROWS", 0),
+        mock.patch.object(short_cuts, "_skipping_cost", lambda *_: Cost.of(0, 0, 0)),
         mock.patch.object(guide, "BLOCK_ROWS", (16, 16)),
     ):
         yield plans
@@ -93,6 +95,21 @@ def forced(choose, short_cuts_taken=()):
 def named(name):
     """For `forced`: the first offer whose name starts so, or else the last of all."""
     return lambda offers: next((o for o in offers if o.name.startswith(name)), offers[-1])
+
+
+def some_filter(rng, references, queries):
+    """A `where`, and who passes it. At times keys go with position, and so crowd a query."""
+    keys = rng.integers(0, rng.choice([2, 9, 500]), len(references) + len(queries))
+    if rng.random() < 0.5:
+        keys = np.sort(keys)[np.argsort(np.argsort(np.concatenate([references, queries])[:, 0]))]
+    rows, own, gap = keys[: len(references)], keys[len(references) :, None], keys.max() // 3
+    return [
+        (rows > gap, np.tile(rows > gap, (len(own), 1))),
+        (ka.same(rows, own[:, 0]), rows == own),
+        (ka.different(rows, own[:, 0]), rows != own),
+        (ka.earlier(rows, own[:, 0]), rows < own),
+        (ka.apart(rows, own[:, 0], gap), abs(rows - own) > gap),
+    ][rng.integers(5)]
 
 
 class Case:
@@ -119,6 +136,11 @@ class Case:
         self.within = oracle.ranked(
             oracle.distances(self.queries, self.references, self.metric), count
         )
+        self.where, passes = some_filter(rng, self.references, self.queries)
+        self.passing = oracle.passing(self.references, self.queries, self.k, passes, self.metric)
+        self.counts = (
+            np.take_along_axis(passes, self.within[1], 1) & (self.within[0] <= self.radii[:, None])
+        ).sum(1)
         self.description = f"seed {seed}: {self.kind}, {count} x {width}, {self.metric}, k={self.k}"
 
         if sparse:
@@ -148,6 +170,11 @@ class Case:
             np.testing.assert_array_equal(voters, np.sort(self.nearest[1]))
             searcher = ka.NearestNeighbors(metric=self.metric, device=device).fit(self.references)
             found = searcher.radius_neighbors(self.queries, self.radii)
+            oracle.assert_same(model.kneighbors(self.queries, where=self.where), self.passing)
+            counts = searcher.radius_neighbors(
+                self.queries, self.radii, where=self.where, count_only=True
+            )
+            np.testing.assert_array_equal(counts, self.counts)
         for ours, theirs in zip(found, self.within, strict=True):
             oracle.assert_same(
                 ours,

@@ -3,12 +3,19 @@
 import pickle
 
 import numpy as np
+import oracle
 import pandas as pd
 import pytest
 from sklearn import neighbors
 from sklearn.datasets import make_classification
 from sklearn.metrics import pairwise_distances
-from sklearn.model_selection import GridSearchCV, GroupKFold, LeaveOneOut, ShuffleSplit
+from sklearn.model_selection import (
+    GridSearchCV,
+    GroupKFold,
+    LeaveOneGroupOut,
+    LeaveOneOut,
+    ShuffleSplit,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -117,3 +124,51 @@ def test_a_k_too_large_for_a_fold():
     with pytest.raises(ValueError, match="97 exceeds the 96 rows of the smallest training fold"):
         ka.KNeighborsClassifierCV([1, 97]).fit(X, Y)
     assert len(ka.KNeighborsRegressorCV().fit(X[:20], X[:20, 0]).cv_results_["params"]) == 16
+
+
+def _grouped():
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((120, 4))
+    return (
+        rows,
+        (rows[:, 0] + rng.standard_normal(120) > 0) * 1 + (rows[:, 1] > 0),
+        rng.integers(0, 9, 120),
+    )
+
+
+@pytest.mark.parametrize("cv", [3, LeaveOneGroupOut()], ids=["folds", "groups"])
+@pytest.mark.parametrize(
+    ("kind", "scoring"),
+    [("Classifier", ["accuracy", "f1_macro"]), ("Regressor", ["neg_mean_absolute_error", "r2"])],
+)
+@pytest.mark.filterwarnings("ignore:The groups parameter")
+def test_metrics_temperatures_and_scorers_match_a_grid_search(kind, scoring, cv):
+    (rows, y, groups), grid = (
+        _grouped(),
+        {"n_neighbors": [2, 7], "p": [1, 2], "temperature": [0.1, 3.0]},
+    )
+    shared = {"scoring": scoring, "refit": scoring[1], "cv": cv}
+    ours = getattr(ka, f"KNeighbors{kind}CV")(weights="softmax", **shared, **grid).fit(
+        rows, y, groups
+    )
+    plain = getattr(ka, f"KNeighbors{kind}")(weights="softmax")
+    theirs = GridSearchCV(plain, grid, **shared).fit(rows, y, groups=groups)
+    order = [
+        ours.cv_results_["params"].index({**p, "weights": "softmax"})
+        for p in theirs.cv_results_["params"]
+    ]
+    for name in (f"{part}_test_{score}" for part in ("mean", "split1") for score in scoring):
+        np.testing.assert_allclose(ours.cv_results_[name][order], theirs.cv_results_[name])
+    assert ours.best_params_ == theirs.best_params_ | {"weights": "softmax"}
+    np.testing.assert_array_equal(ours.predict(rows + 0.3), theirs.predict(rows + 0.3))
+
+
+def test_top_accuracy_counts_only_labels_with_a_vote():
+    rows, y, _ = _grouped()
+    scoring = ["top_1_accuracy", "top_5_accuracy", "accuracy"]
+    results = (
+        ka.KNeighborsClassifierCV([4], scoring=scoring, cv=LeaveOneOut()).fit(rows, y).cv_results_
+    )
+    assert results["mean_test_top_1_accuracy"] == results["mean_test_accuracy"]
+    voted = (y[oracle.kneighbors(rows, None, 4)[1]] == y[:, None]).any(axis=1)
+    assert results["mean_test_top_5_accuracy"] == pytest.approx([voted.mean()])

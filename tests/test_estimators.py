@@ -20,17 +20,18 @@ LABELS, NUMBERS = RNG.integers(0, 3, (300, 2)), RNG.standard_normal((300, 2))
 
 def ruled_out(estimator):
     """docs/migrating.md lists these too."""
-    if isinstance(estimator, ka.RadiusNeighborsRegressor):
+    if isinstance(estimator, ka.RadiusNeighborsRegressor | ka.KNeighborsRegressorCV):
         return {}
-    checks = {"check_sample_weight_equivalence_on_dense_data": "a weight does not repeat a row"}
+    checks = {
+        f"check_sample_weight_equivalence_on_{form}_data": "a weight does not repeat a row"
+        for form in ("dense", "sparse")
+    }
     if isinstance(estimator, ka.RadiusNeighborsClassifier):
         checks["check_class_weight_classifiers"] = (
             "the default radius leaves queries with no neighbour"
         )
     if isinstance(estimator, ka.KNeighborsClassifierCV):
-        checks["check_class_weight_classifiers"] = (
-            "accuracy chooses a k too small for weights to matter"
-        )
+        return {"check_class_weight_classifiers": "the chosen k is too small for weights to matter"}
     return checks
 
 

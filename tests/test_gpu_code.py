@@ -79,6 +79,7 @@ def test_kernels_compile_to_the_right_instructions(launches, capability):
 @pytest.mark.parametrize("width", [128, 768])
 def test_every_shape_fits_the_smallest_shared_memory(gpu, monkeypatch, width):
     from knn_array.screens.tensor.screen import DeviceScreen
+    from knn_array.screens.tensor.tables import Keys
     from knn_array.screens.tensor.tuning import SHAPES
 
     rows, scans = Rows(gpu.place, gpu(np.eye(9, width))), []
@@ -86,7 +87,7 @@ def test_every_shape_fits_the_smallest_shared_memory(gpu, monkeypatch, width):
     screens = [DeviceScreen(space, rows, None, shape, on_trial=True) for shape in SHAPES]
     monkeypatch.setattr(engine_of(gpu.place), "launch", scans.append)
     for screen in screens:
-        screen.scanned(screen.encoder.empty(128), 1)
+        screen.scanned(screen.encoder.empty(128), 1, Keys.of(None, screen.members, 0, 0, 0))
     for (shape, scan), capability in itertools.product(
         zip(SHAPES, scans, strict=True), BLOCK_SHARED_BYTES
     ):

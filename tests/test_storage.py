@@ -42,6 +42,8 @@ def test_format_1_opens():
         (Path(__file__).parent / "format_1.pickle").read_bytes()
     )
     distances, indices = oracle.kneighbors(X, Q, 5)
+    assert chosen.get_params()["refit"] is None
+    assert regressor.row_numbers_.tolist() == list(range(200))
     for model in (classifier, chosen):
         np.testing.assert_array_equal(
             model.predict_proba(Q), oracle.proba(Y[indices], distances, "xyz", "distance")
@@ -51,10 +53,25 @@ def test_format_1_opens():
     )
 
 
+def test_format_2_opens():
+    """A classifier fitted on X, less its even rows, and an outlier factor and an imputer."""
+    classifier, outliers, imputer = pickle.loads(
+        (Path(__file__).parent / "format_2.pickle").read_bytes()
+    )
+    distances, indices = oracle.kneighbors(X[1::2], Q, 5)
+    oracle.assert_same(classifier.kneighbors(Q), (distances, 2 * indices + 1))
+    np.testing.assert_array_equal(classifier.predict(Q), oracle.vote(Y[1::2][indices], distances))
+    assert classifier.partial_fit(Q[:1], Y[:1]).row_numbers_[-1] == 200
+    expected = ka.LocalOutlierFactor(novelty=True).fit(X).decision_function(Q)
+    np.testing.assert_array_equal(outliers.decision_function(Q), expected)
+    gaps = np.where(np.eye(9, 3), np.nan, Q)
+    np.testing.assert_array_equal(imputer.transform(gaps), ka.KNNImputer().fit(X).transform(gaps))
+
+
 @pytest.mark.parametrize("kind", [ka.KNeighborsClassifier, ka.KNeighborsClassifierCV])
 def test_a_newer_format_is_refused(kind):
-    state = kind().fit(X, Y).__getstate__() | {"format": 2}
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+    state = kind().fit(X, Y).__getstate__() | {"format": 3}
+    with pytest.raises(ValueError, match=r"format 3.*upgrade"):
         kind().__setstate__(state)
 
 

@@ -67,18 +67,22 @@ def _families(labels: Array) -> set[str]:
     return {next((n for n, base in named.items() if issubclass(k, base)), "objects") for k in kinds}
 
 
-def check_comparable(fitted: Array, given: Array, name: str) -> None:
+def check_comparable(
+    fitted: Array, given: Array, name: str, others: str = "the fitted labels"
+) -> None:
     ours, theirs = _families(fitted), _families(given)
     if ours and theirs and not ours & theirs:
         raise ValueError(
-            f"{name} holds {' and '.join(sorted(theirs))}, but the fitted labels are "
+            f"{name} holds {' and '.join(sorted(theirs))}, but {others} are "
             f"{' and '.join(sorted(ours))}; use one type."
         )
 
 
-def concatenated(first: Array, second: Array) -> Array:
+def concatenated(
+    first: Array, second: Array, name: str = "y", others: str = "the fitted labels"
+) -> Array:
     """Both sets of labels, in a dtype that keeps distinct ones distinct."""
-    check_comparable(first, second, "y")
+    check_comparable(first, second, name, others)
     joined = np.concatenate([first, second])
     if joined.dtype.kind == "f" and first.dtype != second.dtype:
         joined = _unmerged([*first.tolist(), *second.tolist()], joined)

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..devices.hoping import assumed
-from ..devices.places import Array, Place
+from ..devices.places import HOST, Array, Place
 from ..devices.primitives import primitive
 from .distances import left_to_right
 from .inputs import as_numbers
+from .selection import ABSENT
 from .validation import check_number, check_option
 
 WEIGHTS = ("uniform", "distance", "softmax", None)
@@ -23,6 +24,7 @@ TIE_BREAKS = ("smallest", "nearest")
 NEAR = 2.0**-500
 # Up to this many classes, a column for each is cheaper than sorting a row's own classes.
 FEW_CLASSES = 32
+NONE_ALLOWED = "No row may vote for {query}: none passes `where` with a weight above zero."
 
 
 def check_weighting(weights: Any, temperature: Any, metric: str = "") -> None:
@@ -65,6 +67,23 @@ def neighbour_weights(
             exponents = functools.partial(_exponents, float(temperature))
             result = xp.exp(place.elementwise(exponents, distances, nearest))
     return result if counted is None else result * counted
+
+
+def weights_of_some(
+    place: Place, found: Any, weights: Any, temperature: float, counted: Array
+) -> Array:
+    """The same for neighbours with padding. A user's function sees each query's own, and none."""
+    if not callable(weights):
+        return neighbour_weights(place, found.distances, weights, temperature, counted)
+    result, counts = (
+        place.full(counted.shape, 0.0),
+        place.xp.count_nonzero(found.indices != ABSENT, axis=1),
+    )
+    for row, count in enumerate(HOST.put(counts).tolist()):
+        if count:
+            cells = slice(row, row + 1), slice(0, count)
+            result[cells] = called_weights(place, found.distances[cells], weights)
+    return shared_out(place, result, counted)
 
 
 @primitive

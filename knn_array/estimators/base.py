@@ -19,7 +19,7 @@ from ..core.metrics import resolve_metric, unused_p
 from ..core.validation import check_k, check_option
 from ..devices.boundary import Boundary
 from ..devices.origins import FROM_HOST, Origin, on_host
-from ..devices.places import HOST, Place, is_sparse, nearest_place, work_place
+from ..devices.places import HOST, Array, Place, is_sparse, nearest_place, work_place
 from ..devices.threads import Lock
 from ..search.learning import learnt_parameters
 from ..search.precomputed import Precomputed
@@ -28,11 +28,14 @@ from ..search.request import Settings, Want, checked_settings
 from ..search.searcher import Searcher
 from . import storage
 from .fitted import Call, Fitted, is_dask
+from .roster import Roster
 from .targets import Targets
 
 if TYPE_CHECKING:
     from ..search.shards import Shards
 
+# Removed rows are only hidden, until they are this share of those stored.
+MOST_REMOVED = 1 / 4
 METHODS = "predict", "kneighbors", "radius_neighbors"
 _WRITING: weakref.WeakKeyDictionary[Any, Lock] = weakref.WeakKeyDictionary()
 
@@ -109,7 +112,16 @@ class NeighborsBase(BaseEstimator):
                     y, sample_weight, searcher.count, searcher.place, adding
                 )
             return self._publish(
-                Fitted(searcher, targets, spec, column_names(X), place.name, home), X
+                Fitted(
+                    searcher,
+                    targets,
+                    spec,
+                    column_names(X),
+                    place.name,
+                    Roster(searcher.count),
+                    home,
+                ),
+                X,
             )
 
     def _writing(self) -> Lock:
@@ -131,8 +143,40 @@ class NeighborsBase(BaseEstimator):
             targets = self._make_targets(y, sample_weight, call.size, searcher.place, adding=True)
             if old.targets is not None and targets is not None:
                 targets = old.targets.extended(targets)
-            fitted = replace(old, searcher=searcher, targets=targets)
+            fitted = replace(
+                old, searcher=searcher, targets=targets, roster=old.roster.extended(call.size)
+            )
         return self._publish(fitted)
+
+    def remove(self, row_numbers: Any) -> Self:
+        """Remove rows for good. The others keep their numbers, and later rows get new ones.
+
+        A number that the model does not have is an error, and then nothing is removed.
+        """
+        with self._writing():
+            old = self._model
+            if not isinstance(old.searcher, References):
+                raise TypeError(
+                    "remove takes neither Dask arrays nor precomputed distances; use where=."
+                )
+            roster = old.roster.without(row_numbers)
+            fitted = replace(
+                old, roster=roster, targets=old.targets and old.targets.without(roster.removed)
+            )
+            mapped = any(part.file is not None for part in old.searcher.parts)
+            worth = len(roster.removed) > MOST_REMOVED * roster.stored and not mapped
+            return self._publish(fitted.compacted if worth else fitted)
+
+    @property
+    def row_numbers_(self) -> Array:
+        """The numbers of the rows that the model has, in rising order."""
+        return self._model.roster.numbers
+
+    def fitted_rows(self) -> tuple[Any, Array]:
+        """A copy of the model's rows, on the host, and their numbers."""
+        model = self._model
+        rows = on_host(model.rows())
+        return rows if is_dask(rows) else rows.copy(), model.roster.numbers
 
     def _publish(self, fitted: Fitted, X: Any = None) -> Self:
         """Make this the model. `X` is given by a new fit, whose column names replace the old."""
@@ -152,7 +196,7 @@ class NeighborsBase(BaseEstimator):
             params = {"p": p, "w": None, **params} if name == "minkowski" else {}
         return {
             "n_features_in_": fitted.searcher.width,
-            "n_samples_fit_": fitted.searcher.count,
+            "n_samples_fit_": fitted.roster.count,
             "effective_metric_": name,
             "effective_metric_params_": params,
         }
@@ -167,10 +211,10 @@ class NeighborsBase(BaseEstimator):
         fitted: Fitted = self._fitted
         return fitted
 
-    def _call(self, X: Any) -> Call:
+    def _call(self, X: Any, where: Any = None) -> Call:
         model = self._model
         if X is None:
-            return Call(model, None, model.origin, self._settings())
+            return Call(model.compacted, None, model.origin, self._settings(), where)
         if model.columns is not None or (type(X) is not np.ndarray and hasattr(X, "columns")):
             validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
             check_same_columns(model.columns, X)
@@ -182,19 +226,19 @@ class NeighborsBase(BaseEstimator):
                 f"X has {values.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{model.searcher.width} features as input; pass the columns that it was fitted on."
             )
-        return Call(model, values, origin, self._settings())
+        return Call(model, values, origin, self._settings(), where)
 
     def _wants(self) -> dict[str, Callable[[Call], Want]]:
         """What each method searches for."""
         return {}
 
-    def explain(self, X: Any = None, method: str | None = None) -> str:
+    def explain(self, X: Any = None, method: str | None = None, *, where: Any = None) -> str:
         """The route that a call with these queries would take now, and why. It changes nothing.
 
         `method` is "predict", "kneighbors" or "radius_neighbors"; by default, the first that
         this estimator has.
         """
-        call, wants = self._call(X), self._wants()
+        call, wants = self._call(X, where), self._wants()
         method = next(name for name in METHODS if name in wants) if method is None else method
         check_option(method, "method", wants)
         if (local := call.local) is None:
@@ -202,7 +246,7 @@ class NeighborsBase(BaseEstimator):
         if not call.size:
             return "no search: there are no queries."
         with call.boundary():
-            want = wants[method](call)
+            want = call.narrowed(wants[method](call))
             if X is None:
                 return local.explain(local.own_queries, want.with_self(), call.settings)
             return local.explain(call.queries, want, call.settings)
@@ -219,7 +263,11 @@ class NeighborsBase(BaseEstimator):
 
     def _moved(self, old: Fitted, place: Place) -> Fitted:
         with Boundary(old.searcher.place):
-            targets = None if old.targets is None else Targets.restored(old.targets.stored())
+            targets = (
+                None
+                if old.targets is None
+                else Targets.restored(old.targets.stored()).without(old.roster.removed)
+            )
         with self._settings().boundary(place, old.searcher.place):
             if isinstance(old.searcher, Searcher):
                 searcher: Searcher | Shards = old.searcher.moved(place)
@@ -233,6 +281,7 @@ class NeighborsBase(BaseEstimator):
         state = {"format": storage.FORMAT, "attributes": storage.portable(attributes)}
         if model is None:
             return state
+        model = model.compacted
         with Boundary(model.searcher.place):
             values = model.searcher.values
             return state | {
@@ -241,10 +290,12 @@ class NeighborsBase(BaseEstimator):
                 "metric": model.metric,
                 "columns": model.columns,
                 "device": model.device,
+                "numbers": model.roster.table,
+                "gone": model.roster.gone,
             }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        storage.check_format(state)
+        state = storage.current(state)
         self.__dict__.update(state["attributes"])
         if "references" in state:
             place, spec = nearest_place(state["device"]), state["metric"]
@@ -252,8 +303,15 @@ class NeighborsBase(BaseEstimator):
                 searcher = self._searcher(state["references"], spec, place, copy=False)
             targets = None if state["targets"] is None else Targets.restored(state["targets"])
             attributes = {k: v for k, v in state["attributes"].items() if k.endswith("_")}
+            roster = Roster(searcher.count, state["numbers"], state["gone"])
             self._fitted = Fitted(
-                searcher, targets, spec, state["columns"], state["device"], attributes=attributes
+                searcher,
+                targets,
+                spec,
+                state["columns"],
+                state["device"],
+                roster,
+                attributes=attributes,
             )
 
     def __copy__(self) -> Self:

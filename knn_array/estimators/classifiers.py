@@ -86,17 +86,17 @@ class Classifier(ClassifierMixin, Supervised):
             X, y if classes is None else _Declared(y, classes), sample_weight, adding=True
         )
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any, *, where: Any = None) -> Array:
         """Each query's label. With X=None, each fitted row's, with that row left out."""
-        return self._predict(X, "predict")
+        return self._predict(X, "predict", where)
 
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: Any, *, where: Any = None) -> Any:
         """Each class's share of the votes, in the order of `classes_`; a list for many outputs."""
-        return self._predict(X, "predict_proba")
+        return self._predict(X, "predict_proba", where)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, where: Any = None) -> float:
         """The share of queries whose label is right."""
-        right = correct(to_host(self.predict(X))[0], y, self._known_labels())
+        right = correct(to_host(self.predict(X, where=where))[0], y, self._known_labels())
         return float(np.average(right, weights=score_weights(sample_weight, len(right))))
 
     def _known_labels(self) -> Array:

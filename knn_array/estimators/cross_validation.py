@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy.stats import rankdata
@@ -16,22 +17,21 @@ from sklearn.base import (
     clone,
     is_classifier,
 )
-from sklearn.metrics import check_scoring
-from sklearn.model_selection import LeaveOneOut, check_cv
+from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut, check_cv
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from ..core import votes
 from ..core.inputs import as_numbers, column_names
 from ..core.labels import as_labels, encode
-from ..core.validation import check_k, check_option
+from ..core.validation import check_k, check_lengths, check_option
 from ..devices.origins import unwrap
 from ..devices.places import HOST, Array, is_array, is_sparse, place_of
 from . import storage
 from .classifiers import KNeighborsClassifier
 from .fitted import is_dask
 from .regressors import KNeighborsRegressor
-from .scoring import Candidate, fold_scores, leave_one_out_scores, rows_of
+from .scoring import Candidate, fold_scores, left_out_scores, rows_of, scorer_for
 from .searches import to_host
 from .target_input import row_weights
 
@@ -41,9 +41,20 @@ SETTINGS = "device", "algorithm", "n_jobs", "working_memory", "progress"
 SAME_SCORE = 1e-13
 
 
+def _is_single(value: Any) -> bool:
+    return isinstance(value, str) or callable(value) or not np.iterable(value)
+
+
 def _listed(value: Any) -> list[Any]:
-    single = isinstance(value, str) or callable(value) or not np.iterable(value)
-    return [value] if single else list(value)
+    return [value] if _is_single(value) else list(value)
+
+
+class _Data(NamedTuple):
+    X: Any
+    y: Array
+    weights: Array | None
+    groups: Any
+    scorings: list[Any]
 
 
 @dataclass(repr=False, eq=False)
@@ -58,119 +69,191 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
     scoring: Any = None
     one_standard_error: bool = False
     preprocessor: Any = None
-    temperature: float = 1.0
+    refit: str | None = None
+    temperature: Any = 1.0
     algorithm: str = "auto"
     metric: Any = "minkowski"
-    p: float = 2
+    p: Any = 2
     metric_params: dict[str, Any] | None = None
     n_jobs: int | None = None
     device: Any = None
     working_memory: float | None = None
     progress: bool = True
 
+    def _metrics(self) -> list[Candidate]:
+        """What needs a search of its own. Only Minkowski takes each p."""
+        choices = [
+            {"metric": metric, "p": p if metric in ("minkowski", "p") or _is_single(self.p) else 2}
+            for metric in _listed(self.metric)
+            for p in _listed(self.p)
+        ]
+        return [choice for i, choice in enumerate(choices) if choice not in choices[:i]]
+
     def _estimator(self, **chosen: Any) -> Any:
-        shared = set(self._plain._get_param_names()) - {"n_neighbors", "weights"}
-        return self._plain(**{k: v for k, v in vars(self).items() if k in shared}, **chosen)
+        shared = set(self._plain._get_param_names()) - {"n_neighbors", "weights", "temperature"}
+        first = {"metric": "minkowski", "p": 2, **next(iter(self._metrics()), {})}
+        return self._plain(**{k: v for k, v in vars(self).items() if k in shared} | first | chosen)
 
     def _candidates(self, fewest: int) -> list[Candidate]:
+        """Those that one search serves. Only softmax takes each temperature."""
         ks = (
             range(1, min(DEFAULT_LARGEST_K, fewest) + 1)
             if self.n_neighbors is None
             else self.n_neighbors
         )
-        what = "rows of the smallest training fold"
-        ks = [check_k(k, fewest, "n_neighbors", what) for k in _listed(ks)]
-        for weights in _listed(self.weights):
-            votes.check_weighting(weights, self.temperature, self.metric)
-        candidates = [{"n_neighbors": k, "weights": w} for k in ks for w in _listed(self.weights)]
-        if not candidates:
-            raise ValueError(
-                "n_neighbors or weights is empty; pass at least one candidate for each."
-            )
+        ks = [
+            check_k(k, fewest, "n_neighbors", "rows of the smallest training fold")
+            for k in _listed(ks)
+        ]
+        temperatures = _listed(self.temperature)
+        for weights, temperature, metric in itertools.product(
+            _listed(self.weights), temperatures, _listed(self.metric)
+        ):
+            votes.check_weighting(weights, temperature, metric)
+        candidates = [
+            {"n_neighbors": k, "weights": weights, "temperature": temperature}
+            for k in ks
+            for weights in _listed(self.weights)
+            for temperature in (temperatures if weights == "softmax" else temperatures[:1])
+        ]
+        if not (candidates and self._metrics()):
+            raise ValueError("A list of candidates is empty; pass at least one in each.")
         return candidates
 
-    def _fit_all(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any]:
-        """The preprocessor, if there is one, and an estimator, fitted on these rows."""
-        preprocessor = None if self.preprocessor is None else clone(self.preprocessor)
-        if preprocessor is not None:
-            X = preprocessor.fit_transform(X, y)
-        return preprocessor, self._estimator().fit(X, y, sample_weight)
+    def _scorings(self, single: bool) -> tuple[dict[str, Any], str]:
+        """Each scoring by name, and the name of the one that chooses."""
+        given = self._pointwise if single and self.scoring is None else self.scoring
+        if not isinstance(given, list | tuple | set | dict):
+            check_option(self.refit, "refit", (None, True))
+            return {"score": given}, "score"
+        if not given or not all(isinstance(name, str) for name in given):
+            raise ValueError("scoring must be a list of names, or a dict from names to scorers.")
+        named = (
+            dict(given)
+            if isinstance(given, dict)
+            else {name: name for name in (sorted(given) if isinstance(given, set) else given)}
+        )
+        check_option(self.refit, "refit", (None, *named))
+        return named, self.refit or next(iter(named))
+
+    def _preprocessed(self, X: Any, y: Any) -> tuple[Any, Any]:
+        if self.preprocessor is None:
+            return None, X
+        return (preprocessor := clone(self.preprocessor)), preprocessor.fit_transform(X, y)
 
     def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
-        """Score every candidate with one search a fold, then fit the winner on all the rows."""
+        """Score every candidate with one search for each fold and metric, then fit the winner."""
         check_option(self.one_standard_error, "one_standard_error", (True, False))
         if is_dask(X):
             raise TypeError("Cross-validation takes no Dask arrays; pass X.compute(), or a sample.")
-        if isinstance(self.scoring, list | tuple | set | dict):
-            raise ValueError("scoring names several scores; pass one name or one scorer.")
-        if not (is_array(unwrap(X)[0]) or is_sparse(X) or column_names(X) or isinstance(X, list)):
-            X = np.asarray(X)
-        elif is_sparse(X):
+        if is_sparse(X):
             X = X.tocsr() if place_of(X).is_host else X.get().tocsr()
-        preprocessor, model = self._fit_all(X, y, sample_weight)
-        count = model.n_samples_fit_
-        y, sample_weight = to_host(y)[0], row_weights(to_host(sample_weight)[0], count, HOST)
+        elif not (is_array(unwrap(X)[0]) or column_names(X) or isinstance(X, list)):
+            X = np.asarray(X)
+        preprocessor, rows = self._preprocessed(X, y)
+        model = self._estimator().fit(rows, y, sample_weight)
+        count, given = model.n_samples_fit_, (y, sample_weight)
+        y, weights = to_host(y)[0], row_weights(to_host(sample_weight)[0], count, HOST)
         y = as_labels(y, "y") if is_classifier(self) else as_numbers(y, "y")[0]
         y = y.reshape(count) if is_classifier(self) and not model.outputs_2d_ else y
-        strata = (
-            y
-            if y.dtype.kind != "O" or y.ndim > 1 or not is_classifier(self)
-            else encode(y, HOST)[1]
-        )
+        strata = encode(y, HOST)[1] if y.dtype.kind == "O" and y.ndim == 1 else y
         splitter = check_cv(self.cv, strata, classifier=is_classifier(self))
-        single = isinstance(splitter, LeaveOneOut)
-        scoring = self._pointwise if single and self.scoring is None else self.scoring
-        check_scoring(model, scoring)
-
-        learns = self.metric in ("seuclidean", "mahalanobis") and not self.metric_params
-        balances = getattr(self, "class_weight", None) == "balanced"
-        if single and preprocessor is None and not learns and not balances:
-            candidates, started = self._candidates(count - 1), time.perf_counter()
-            scores = leave_one_out_scores(model, candidates, scoring, X, y)
-            times = np.array([[0.0, (time.perf_counter() - started) / count]])
-        else:
-            rows = X if isinstance(X, np.ndarray) or column_names(X) else np.empty((count, 0))
-            folds = list(splitter.split(rows, strata, to_host(groups)[0]))
-            if not folds:
-                raise ValueError("cv gave no folds; a generator of splits can be used only once.")
-            candidates = self._candidates(min(np.arange(count)[train].size for train, _ in folds))
-            results = [
-                self._fold(candidates, scoring, X, y, sample_weight, *fold) for fold in folds
-            ]
-            scores, times = (
-                np.stack([r[0] for r in results], axis=1),
-                np.array([r[1] for r in results]),
+        named, choosing = self._scorings(isinstance(splitter, LeaveOneOut))
+        for scoring in named.values():
+            scorer_for(model, scoring)
+        data = _Data(X, y, weights, to_host(groups)[0], list(named.values()))
+        if self._takes_one_search(splitter, data):
+            candidates, scores, times = self._left_out(
+                model, data, isinstance(splitter, LeaveOneOut)
             )
+        else:
+            candidates, scores, times = self._by_folds(splitter, data, strata)
         if np.isnan(scores).any():
             raise ValueError(
                 "The scorer returned NaN for a fold; use larger folds, or another scoring."
             )
 
-        self.cv_results_ = _results(candidates, scores, times)
-        self.standard_errors_ = scores.std(axis=1) / np.sqrt(max(1, scores.shape[1] - 1))
-        self.best_index_ = self._choose(candidates, scores)
-        self.best_params_ = dict(candidates[self.best_index_])
+        every = [{**candidate, **metric} for metric in self._metrics() for candidate in candidates]
+        listed = [
+            name for name in ("metric", "p", "temperature") if not _is_single(getattr(self, name))
+        ]
+        shown = [{name: it[name] for name in ("n_neighbors", "weights", *listed)} for it in every]
+        deciding = scores[list(named).index(choosing)]
+        self.cv_results_ = _results(
+            shown, {**dict(zip(named, scores, strict=True)), "score": deciding}, times
+        )
+        self.standard_errors_ = deciding.std(axis=1) / np.sqrt(max(1, deciding.shape[1] - 1))
+        self.best_index_ = self._choose(every, deciding)
+        self.best_params_ = dict(shown[self.best_index_])
         self.best_score_ = float(self.cv_results_["mean_test_score"][self.best_index_])
-        self.n_splits_, self.scoring_ = scores.shape[1], scoring
-        model.set_params(**self.best_params_)
+        self.n_splits_, self.scoring_ = deciding.shape[1], named[choosing]
+        model.set_params(**every[self.best_index_])
+        if self.best_index_ >= len(candidates):  # it was fitted with the first metric
+            model.fit(rows, *given)
         steps = [("preprocessor", preprocessor), ("neighbors", model)]
         self.best_estimator_ = model if preprocessor is None else Pipeline(steps)
         return self
 
+    def _takes_one_search(self, splitter: Any, data: _Data) -> bool:
+        """Whether each fold leaves out one group, and nothing must be learnt again without it."""
+        learnt = any(metric in ("seuclidean", "mahalanobis") for metric in _listed(self.metric))
+        balances = getattr(self, "class_weight", None) == "balanced"
+        if self.preprocessor is not None or balances or (learnt and not self.metric_params):
+            return False
+        return isinstance(splitter, LeaveOneOut) or (
+            type(splitter) is LeaveOneGroupOut and data.groups is not None
+        )
+
+    def _left_out(
+        self, first: Any, data: _Data, single: bool
+    ) -> tuple[list[Candidate], Array, Array]:
+        (X, y, weights, groups, scorings), started = data, time.perf_counter()
+        codes = None if single else encode(as_labels(groups, "groups").reshape(-1), HOST)[1]
+        if codes is not None:
+            check_lengths(len(y), len(codes), "groups")
+        candidates = self._candidates(
+            len(y) - (1 if codes is None else int(np.bincount(codes).max()))
+        )
+        others = (self._estimator(**metric).fit(X, y, weights) for metric in self._metrics()[1:])
+        models = itertools.chain([first], others)
+        scores = np.hstack(
+            [left_out_scores(model, candidates, scorings, X, y, weights, codes) for model in models]
+        )
+        return (
+            candidates,
+            scores,
+            np.array([[0.0, (time.perf_counter() - started) / scores.shape[2]]]),
+        )
+
+    def _by_folds(
+        self, splitter: Any, data: _Data, strata: Array
+    ) -> tuple[list[Candidate], Array, Array]:
+        X, positions = data.X, np.arange(len(data.y))
+        rows = X if isinstance(X, np.ndarray) or column_names(X) else np.empty((len(positions), 0))
+        folds = [(positions[a], positions[b]) for a, b in splitter.split(rows, strata, data.groups)]
+        if not folds:
+            raise ValueError("cv gave no folds; a generator of splits can be used only once.")
+        candidates = self._candidates(min(len(train) for train, _ in folds))
+        scores, times = zip(*(self._fold(candidates, data, *fold) for fold in folds), strict=True)
+        return candidates, np.stack(scores, axis=2), np.array(times)
+
     def _fold(
-        self, candidates: list[Candidate], scoring: Any, X: Any, y: Array, weights: Array | None,
-        train: Array, test: Array,
-    ) -> tuple[Array, tuple[float, float]]:  # fmt: skip
-        started = time.perf_counter()
-        train, test = (np.arange(len(y))[rows] for rows in (train, test))
-        known, held = rows_of(X, train), rows_of(X, test)
+        self, candidates: list[Candidate], data: _Data, train: Array, test: Array
+    ) -> tuple[Array, tuple[float, float]]:
+        (X, y, weights, _, scorings), started = data, time.perf_counter()
+        known, held, scoring, scores = rows_of(X, train), rows_of(X, test), 0.0, []
         if self.metric == "precomputed":
             known, held = (rows_of(part.T, train).T for part in (known, held))
-        preprocessor, model = self._fit_all(known, y[train], rows_of(weights, train))
-        fitted = time.perf_counter()
+        preprocessor, known = self._preprocessed(known, y[train])
         held = held if preprocessor is None else preprocessor.transform(held)
-        scores = fold_scores(model, candidates, scoring, held, y[test], rows_of(weights, test))
-        return scores, (fitted - started, time.perf_counter() - fitted)
+        for metric in self._metrics():
+            model = self._estimator(**metric).fit(known, y[train], rows_of(weights, train))
+            fitted = time.perf_counter()
+            scores.append(
+                fold_scores(model, candidates, scorings, held, y[test], rows_of(weights, test))
+            )
+            scoring += time.perf_counter() - fitted
+        return np.hstack(scores), (time.perf_counter() - started - scoring, scoring)
 
     def _choose(self, candidates: list[Candidate], scores: Array) -> int:
         means = scores.mean(axis=1)
@@ -197,18 +280,18 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
     def feature_names_in_(self) -> Array:
         return self._best.feature_names_in_
 
-    def predict(self, X: Any) -> Array:
-        return self._best.predict(X)
+    def predict(self, X: Any, *, where: Any = None) -> Array:
+        """The winner's predictions."""
+        return self._best.predict(X, where=where)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The winner's score, by `scoring` where that is given."""
         best, weights = self._best, to_host(sample_weight)[0]
-        options = {} if weights is None else {"sample_weight": weights}
         if self.scoring is None:
-            return float(best.score(X, y, **options))
-        return float(
-            check_scoring(best, self.scoring)(best, to_host(X)[0], to_host(y)[0], **options)
-        )
+            return float(
+                best.score(X, y, **({} if weights is None else {"sample_weight": weights}))
+            )
+        return scorer_for(best, self.scoring_)(best, to_host(X)[0], to_host(y)[0], weights)
 
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. Those that never change an answer also apply to a fitted winner."""
@@ -222,8 +305,7 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
         return {"format": storage.FORMAT, "attributes": storage.portable(vars(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        storage.check_format(state)
-        self.__dict__.update(state["attributes"])
+        self.__dict__.update({"refit": None, **storage.current(state)["attributes"]})
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -231,24 +313,25 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
         return tags
 
 
-def _results(candidates: list[Candidate], scores: Array, times: Array) -> dict[str, Any]:
+def _results(candidates: list[Candidate], named: dict[str, Array], times: Array) -> dict[str, Any]:
     results: dict[str, Any] = {}
     for name, column in zip(("fit", "score"), times.T / len(candidates), strict=True):
         results[f"mean_{name}_time"] = np.full(len(candidates), column.mean())
         results[f"std_{name}_time"] = np.full(len(candidates), column.std())
-    for name, dtype in (("n_neighbors", np.int64), ("weights", object)):
+    for name in candidates[0]:
+        dtype = np.int64 if name == "n_neighbors" else object
         results[f"param_{name}"] = np.ma.array(
             [c[name] for c in candidates], dtype=dtype, mask=False
         )
     results["params"] = candidates
-    results |= {f"split{fold}_test_score": column for fold, column in enumerate(scores.T)}
-    means = scores.mean(axis=1)
-    ranks = rankdata(-means, method="min").astype(np.int32)
-    return results | {
-        "mean_test_score": means,
-        "std_test_score": scores.std(axis=1),
-        "rank_test_score": ranks,
-    }
+    for name, scores in named.items():
+        results |= {f"split{fold}_test_{name}": column for fold, column in enumerate(scores.T)}
+        results[f"mean_test_{name}"], results[f"std_test_{name}"] = (
+            scores.mean(axis=1),
+            scores.std(axis=1),
+        )
+        results[f"rank_test_{name}"] = rankdata(-scores.mean(axis=1), method="min").astype(np.int32)
+    return results
 
 
 @dataclass(repr=False, eq=False)
@@ -267,8 +350,9 @@ class KNeighborsClassifierCV(ClassifierMixin, _NeighborsCV):
     def classes_(self) -> Any:
         return self._best.classes_
 
-    def predict_proba(self, X: Any) -> Any:
-        return self._best.predict_proba(X)
+    def predict_proba(self, X: Any, *, where: Any = None) -> Any:
+        """The winner's probabilities."""
+        return self._best.predict_proba(X, where=where)
 
 
 @dataclass(repr=False, eq=False)

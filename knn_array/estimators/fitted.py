@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from ..core.filters import resolved
 from ..devices.boundary import Boundary
 from ..devices.origins import FROM_HOST, Origin
 from ..devices.places import HOST, Array, is_from
+from ..search.references import References
 from ..search.request import Settings, Want
 from ..search.searcher import Ragged, Searcher
+from .roster import Roster
 from .targets import Targets
 
 if TYPE_CHECKING:
@@ -33,13 +36,27 @@ class Fitted:
     metric: tuple[Any, Any, Any]  # metric, p and metric_params, as they were at fit
     columns: list[Any] | None
     device: str  # where the model belongs, though it may be loaded where that is missing
+    roster: Roster
     origin: Origin = FROM_HOST  # of the fitted rows, whose kind results have when X is None
     attributes: dict[str, Any] = field(default_factory=dict)  # the estimator's public ones
     predictions: dict[Any, tuple[Any, Any]] = field(default_factory=dict, init=False)  # a cache
 
     def rows(self) -> Any:
         with Boundary(self.searcher.place):
-            return self.searcher.values
+            return self.compacted.searcher.values
+
+    @property
+    def compacted(self) -> Fitted:
+        """The same model, with nothing left of its removed rows."""
+        return self if self.roster.present is None else self._compacted
+
+    @functools.cached_property
+    def _compacted(self) -> Fitted:
+        assert isinstance(self.searcher, References)
+        with Boundary(self.searcher.place):
+            targets = self.targets and self.targets.kept(self.roster.present)
+            searcher = self.searcher.kept(self.roster.present)
+        return replace(self, searcher=searcher, targets=targets, roster=self.roster.compacted())
 
 
 class Call(NamedTuple):
@@ -49,6 +66,7 @@ class Call(NamedTuple):
     queries: Any
     origin: Origin
     settings: Settings
+    where: Any = None
 
     @property
     def local(self) -> Searcher | None:
@@ -66,12 +84,22 @@ class Call(NamedTuple):
         assert self.model.targets is not None
         return self.model.targets
 
+    def narrowed(self, want: Want) -> Want:
+        """To the rows that are left, and that pass."""
+        roster = self.model.roster
+        if self.where is None:
+            return want.restricted(roster.present)
+        mask, filter = resolved(self.where, self.size, roster.by_position)
+        return (
+            want._replace(filter=filter, as_set=False).restricted(roster.present).restricted(mask)
+        )
+
     def boundary(self) -> Boundary:
         return self.settings.boundary(self.model.searcher.place, self.origin.place)
 
     def answer(self, want: Want, reduce: Reducer, row_bytes: int = 0) -> list[Array]:
         """Search, reduce each batch of neighbours, and return arrays of the queries' kind."""
-        model, queries, origin, settings = self
+        (model, queries, origin, settings, _), want = self, self.narrowed(want)
         if (local := self.local) is None:
             from ..search.shards import answer_lazily
 
@@ -86,6 +114,7 @@ class Call(NamedTuple):
 
     def within(self, want: Want, origin: Origin) -> Ragged:
         """Flat neighbours, of that kind. Their counts are in NumPy."""
+        want, roster = self.narrowed(want), self.model.roster
         with self.boundary():
             if (local := self.local) is None:
                 from ..search.shards import gather_within
@@ -93,4 +122,5 @@ class Call(NamedTuple):
                 found = gather_within(self.model.searcher, self.queries, want, self.settings)
             else:
                 found = local.collect_ragged(self.queries, want, self.settings, origin.place)
-            return Ragged(HOST.put(found.counts), *map(origin.give, found[1:]))
+            ids = roster.numbered(found.indices) if roster.gone else found.indices
+            return Ragged(HOST.put(found.counts), origin.give(found.distances), origin.give(ids))

@@ -30,17 +30,17 @@ class Regressor(RegressorMixin, Supervised):
         """Add rows. The answers equal those of one fit on all of them."""
         return self._fit(X, y, sample_weight, adding=True)
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any, *, where: Any = None) -> Array:
         """Each query's float64 estimate. With X=None, each fitted row's, with that row left out."""
-        return self._predict(X, "predict")
+        return self._predict(X, "predict", where)
 
     def _prediction(self, call: Call, method: str) -> Prediction:
         want, voting = self._voting(call)
         return Prediction(want, voting.averages, 8 * call.targets.outputs)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, where: Any = None) -> float:
         """The coefficient of determination, R squared."""
-        truth, predicted = (to_host(values)[0] for values in (y, self.predict(X)))
+        truth, predicted = (to_host(values)[0] for values in (y, self.predict(X, where=where)))
         weights = score_weights(sample_weight, len(predicted))
         return float(r2_score(truth, predicted, sample_weight=weights))
 
@@ -57,9 +57,9 @@ class KNeighborsRegressor(KSearch, Regressor):
 class RadiusNeighborsRegressor(RadiusSearch, Regressor):
     """Estimates each query's target from the rows within `radius`."""
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any, *, where: Any = None) -> Array:
         """As in scikit-learn, a query with no neighbour gets NaN, with a warning."""
-        predicted = super().predict(X)
+        predicted = super().predict(X, where=where)
         if not is_dask(predicted) and _has_nan(unwrap(predicted)[0]):
             warnings.warn(
                 "One or more samples have no neighbors within specified radius; predicting NaN. "

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import itertools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +16,7 @@ from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring
 from sklearn.utils import _safe_indexing
 
+from ..core.filters import different
 from ..core.selection import Neighbors
 from ..devices.boundary import Boundary
 from ..devices.origins import unwrap
@@ -76,15 +79,15 @@ class Predictions:
         each = len(results) // len(steps)
         return [results[s] if first.is_list else results[s][0] for s in spans(len(results), each)]
 
-    def estimator(self, position: int, queries: Any, rows: slice = slice(None)) -> Any:
+    def estimator(self, position: int, queries: Any, rows: slice | Array = slice(None)) -> Any:
         """A candidate for a scorer, which answers for `queries` from those rows' predictions."""
         twin, replaying = self.twins[position], copy.copy(self.twins[position])
 
         def replay(method: str) -> Callable[[Any], Any]:
             @functools.wraps(getattr(twin, method))
-            def answer(X: Any) -> Any:
-                if X is not queries:
-                    return getattr(twin, method)(X)
+            def answer(X: Any, where: Any = None) -> Any:
+                if X is not queries or where is not None:
+                    return getattr(twin, method)(X, where=where)
                 known = self.get(method, position)
                 return [part[rows] for part in known] if isinstance(known, list) else known[rows]
 
@@ -95,54 +98,118 @@ class Predictions:
         return replaying
 
 
-def _scorer(model: Any, scoring: Any, weights: Array | None) -> Callable[[Any, Any, Any], float]:
+def top_accuracy(
+    count: int, model: Any, X: Any, y: Array, sample_weight: Array | None = None
+) -> float:
+    """The share of rows whose label has a vote, and is among the `count` with the most."""
+    shares, own = to_host(model.predict_proba(X))[0], np.asarray(y)[:, None] == model.classes_
+    ranks = np.argsort(np.argsort(-shares, axis=1, stable=True), axis=1)
+    return float(
+        np.average((own & (ranks < count) & (shares > 0)).any(axis=1), weights=sample_weight)
+    )
+
+
+def scorer_for(model: Any, scoring: Any) -> Callable[..., float]:
+    """scorer(model, X, y, weights)."""
     if scoring is None or (scoring == "accuracy" and is_classifier(model)):
-        return lambda twin, X, y: float(twin.score(X, y, weights))
-    scorer = check_scoring(model, scoring)
-    weighted = weights is not None and "sample_weight" in inspect.signature(scorer).parameters
-    options = {"sample_weight": weights} if weighted else {}
-    return lambda twin, X, y: float(scorer(twin, X, y, **options))
+        return lambda twin, X, y, weights: float(twin.score(X, y, sample_weight=weights))
+    top = isinstance(scoring, str) and re.fullmatch(r"top_([1-9]\d*)_accuracy", scoring)
+    scorer = functools.partial(top_accuracy, int(top[1])) if top else check_scoring(model, scoring)
+    parameters = inspect.signature(scorer).parameters
+
+    def score(twin: Any, X: Any, y: Array, weights: Array | None) -> float:
+        weighted = weights is not None and "sample_weight" in parameters
+        return float(scorer(twin, X, y, **({"sample_weight": weights} if weighted else {})))
+
+    return score
 
 
 def fold_scores(
-    model: Any, candidates: Sequence[Candidate], scoring: Any, X: Any, y: Array,
+    model: Any,
+    candidates: Sequence[Candidate],
+    scorings: Sequence[Any],
+    X: Any,
+    y: Array,
     weights: Array | None,
-) -> Array:  # fmt: skip
-    """Each candidate's score on held-out rows."""
-    predictions, score = (
-        Predictions(model, candidates, model._call(X)),
-        _scorer(model, scoring, weights),
-    )
-    X = X if scoring is None else to_host(X)[0]  # scorers take NumPy
-    return np.array([score(predictions.estimator(i, X), X, y) for i in range(len(candidates))])
-
-
-def _errors(predicted: Array, y: Array) -> Array:
-    return (predicted - y).reshape(len(y), -1)
-
-
-# Scores of one held-out row, for all rows at once.
-_POINTWISE = {
-    "accuracy": lambda predicted, y: correct(predicted, y, y[:0].astype(object)),
-    "neg_mean_squared_error": lambda predicted, y: -(_errors(predicted, y) ** 2).mean(axis=1),
-    "neg_mean_absolute_error": lambda predicted, y: -np.abs(_errors(predicted, y)).mean(axis=1),
-}
-
-
-def leave_one_out_scores(
-    model: Any, candidates: Sequence[Candidate], scoring: Any, X: Any, y: Array
 ) -> Array:
-    """(candidates, rows), from a search of the fitted rows for themselves."""
-    predictions, score = (
-        Predictions(model, candidates, model._call(None)),
-        _scorer(model, scoring, None),
+    """(scorings, candidates), on held-out rows."""
+    predictions, scores = (
+        Predictions(model, candidates, model._call(X)),
+        np.empty((len(scorings), len(candidates))),
     )
-    scores, X = np.empty((len(candidates), len(y))), to_host(X)[0]
-    for i, row in enumerate(scores):
-        if isinstance(scoring, str) and scoring in _POINTWISE:
-            row[:] = _POINTWISE[scoring](predictions.get("predict", i), y)
+    X = X if scorings == [None] else to_host(X)[0]  # scorers take NumPy
+    for row, scoring in zip(scores, scorings, strict=True):
+        score = scorer_for(model, scoring)
+        row[:] = [score(predictions.estimator(i, X), X, y, weights) for i in range(len(candidates))]
+    return scores
+
+
+class _Groups:
+    """Scores of every group of rows at once."""
+
+    def __init__(self, codes: Array, y: Array, weights: Array | None) -> None:
+        self.codes, self.y, self.weights = codes, y, 1.0 if weights is None else weights
+        self.totals = np.bincount(codes, weights)
+
+    def means(self, values: Array) -> Array:
+        """(outputs, groups)."""
+        columns = values.reshape(len(self.codes), -1).T
+        with np.errstate(invalid="ignore"):
+            return (
+                np.array([np.bincount(self.codes, c * self.weights) for c in columns]) / self.totals
+            )
+
+    def accuracy(self, predicted: Array) -> Array:
+        return self.means(correct(predicted, self.y, self.y[:0].astype(object)))[0]
+
+    def neg_mean_squared_error(self, predicted: Array) -> Array:
+        return -self.means((predicted - self.y) ** 2).mean(axis=0)
+
+    def neg_mean_absolute_error(self, predicted: Array) -> Array:
+        return -self.means(np.abs(predicted - self.y)).mean(axis=0)
+
+    def r2(self, predicted: Array) -> Array:
+        errors, centres = self.means((predicted - self.y) ** 2), self.means(self.y).T[self.codes]
+        spreads = self.means((self.y - centres.reshape(self.y.shape)) ** 2)
+        scores = np.where(spreads > 0, 1 - errors / np.where(spreads > 0, spreads, 1), errors == 0)
+        return np.where(np.bincount(self.codes) < 2, np.nan, scores.mean(axis=0))
+
+
+def left_out_scores(
+    model: Any,
+    candidates: Sequence[Candidate],
+    scorings: Sequence[Any],
+    X: Any,
+    y: Array,
+    weights: Array | None,
+    groups: Array | None,
+) -> Array:
+    """(scorings, candidates, groups), from one search of the fitted rows for those in other groups.
+
+    `groups` are codes. Without them, each row is a group.
+    """
+    call = model._call(None, None if groups is None else different(groups))
+    codes, X = np.arange(len(y)) if groups is None else groups, to_host(X)[0]
+    predictions, grouped = (
+        Predictions(model, candidates, call),
+        _Groups(codes, y, None if groups is None else weights),
+    )
+    scores = np.empty((len(scorings), len(candidates), len(grouped.totals)))
+    for rows, scoring in zip(scores, scorings, strict=True):
+        name = ("accuracy" if is_classifier(model) else "r2") if scoring is None else scoring
+        if name in ("accuracy", "r2", "neg_mean_squared_error", "neg_mean_absolute_error"):
+            rows[:] = [
+                getattr(grouped, name)(predictions.get("predict", i)) for i in range(len(rows))
+            ]
             continue
-        for one in spans(len(y), 1):
-            held = _safe_indexing(X, one)
-            row[one] = score(predictions.estimator(i, held, one), held, y[one])
+        score, members = (
+            scorer_for(model, scoring),
+            np.split(np.argsort(codes, stable=True), np.cumsum(np.bincount(codes))[:-1]),
+        )
+        for i, (group, own) in itertools.product(range(len(rows)), enumerate(members)):
+            held, own_weights = (
+                _safe_indexing(X, own),
+                None if groups is None else rows_of(weights, own),
+            )
+            rows[i, group] = score(predictions.estimator(i, held, own), held, y[own], own_weights)
     return scores

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,25 +11,36 @@ import numpy as np
 import scipy.sparse
 import sklearn
 
-from ..core.inputs import as_numbers
 from ..core.selection import Neighbors
-from ..core.validation import check_k, check_lengths, check_number, check_option
+from ..core.validation import check_k, check_option
 from ..devices.origins import FROM_HOST, on_host
 from ..devices.places import Array
-from ..search.request import Want
-from ..search.searcher import Ragged
+from ..search.request import Want, as_radius, check_radius
+from ..search.searcher import Ragged, by_query, count_within
 from .base import NeighborsBase
 from .fitted import Call, is_dask
+from .roster import Roster
 
 MODES = ("connectivity", "distance")
 
 
-def _both(targets: None, found: Neighbors) -> tuple[Array, Array]:
-    return found
+def _numbered(
+    roster: Roster | None, with_distances: bool, _: None, found: Neighbors
+) -> tuple[Array, ...]:
+    ids = found.indices if roster is None else roster.numbered(found.indices)
+    return (found.distances, ids) if with_distances else (ids,)
 
 
-def _indices(targets: None, found: Neighbors) -> tuple[Array]:
-    return (found.indices,)
+def _nearest(call: Call, want: Want, with_distances: bool = True) -> list[Array]:
+    roster = call.model.roster
+    plain = call.where is None and not roster.gone
+    return call.answer(
+        want, functools.partial(_numbered, None if plain else roster, with_distances)
+    )
+
+
+def _counts(_: None, found: Neighbors) -> tuple[Array]:
+    return count_within(found)
 
 
 def _graph(found: Ragged, mode: str, columns: int) -> Any:
@@ -53,7 +62,7 @@ class KSearch(NeighborsBase):
 
     def _want(self, call: Call, size: Any = None) -> Want:
         own = call.queries is None
-        k, available = self.n_neighbors if size is None else size, call.model.searcher.count - own
+        k, available = self.n_neighbors if size is None else size, call.model.roster.count - own
         if type(k) is int and 0 < k <= available:
             return Want(k)
         what = f"{'other ' * own}fitted rows (n_samples = {available + own})"
@@ -63,27 +72,42 @@ class KSearch(NeighborsBase):
         return super()._wants() | {"kneighbors": self._want}
 
     def kneighbors(
-        self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
+        self,
+        X: Any = None,
+        n_neighbors: int | None = None,
+        return_distance: bool = True,
+        *,
+        where: Any = None,
     ) -> Any:
         """(distances, indices) of each query's nearest rows, ordered by both.
 
         Without X, each fitted row is a query, and is left out of its own neighbours.
+        Where fewer rows pass `where` than are asked for, the rest are at an infinite distance,
+        with the index one past the last row.
         """
-        call = self._call(X)
+        call = self._call(X, where)
         want = KSearch._want(self, call, n_neighbors)
         if return_distance:
-            return Neighbors(*call.answer(want, _both))
-        return call.answer(want, _indices)[0]
+            return Neighbors(*_nearest(call, want))
+        return _nearest(call, want, with_distances=False)[0]
 
     def kneighbors_graph(
-        self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
+        self,
+        X: Any = None,
+        n_neighbors: int | None = None,
+        mode: str = "connectivity",
+        *,
+        where: Any = None,
     ) -> Any:
         """The neighbours as a SciPy CSR matrix, (queries, fitted rows), of ones or of distances."""
         check_option(mode, "mode", MODES)
-        call = self._call(X)
-        distances, indices = to_host(*call.answer(KSearch._want(self, call, n_neighbors), _both))
-        found = Ragged(np.full(len(indices), indices.shape[1]), distances.ravel(), indices.ravel())
-        return _graph(found, mode, call.model.searcher.count)
+        call = self._call(X, where)
+        distances, indices = to_host(*_nearest(call, KSearch._want(self, call, n_neighbors)))
+        end, counts = call.model.roster.end, np.full(len(indices), indices.shape[1])
+        if where is None:
+            return _graph(Ragged(counts, distances.ravel(), indices.ravel()), mode, end)
+        present = indices < end
+        return _graph(Ragged(present.sum(axis=1), distances[present], indices[present]), mode, end)
 
 
 def to_host(*arrays: Any) -> list[Any]:
@@ -101,28 +125,11 @@ class RadiusSearch(NeighborsBase):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        self._radius(self.radius, self.metric)
-
-    @staticmethod
-    def _radius(radius: Any, metric: Any) -> float:
-        if metric == "inner_product" and isinstance(radius, numbers.Real) and radius < 0:
-            return float(radius)  # its distances are negated products
-        return check_number(radius, "radius", may_be_zero=True)
+        check_radius(self.radius, self.metric)
 
     def _want(self, call: Call, size: Any = None) -> Want:
         radius, metric = self.radius if size is None else size, call.model.metric[0]
-        if (
-            size is None
-            or isinstance(radius, numbers.Real)
-            or np.ndim(radius := on_host(radius)) == 0
-        ):
-            return Want(
-                None, self._radius(radius[()] if isinstance(radius, np.ndarray) else radius, metric)
-            )
-        radii = as_numbers(radius, "radius")[0].astype(np.float64).reshape(-1, 1)
-        check_lengths(call.size, len(radii), "radius")
-        self._radius(float(radii.min(initial=0.0)), metric)
-        return Want(None, radii)
+        return Want(None, as_radius(radius, metric, call.size))
 
     def _wants(self) -> dict[str, Callable[[Call], Want]]:
         return super()._wants() | {"radius_neighbors": functools.partial(RadiusSearch._want, self)}
@@ -133,24 +140,21 @@ class RadiusSearch(NeighborsBase):
         radius: Any = None,
         return_distance: bool = True,
         sort_results: bool = False,
+        *,
+        where: Any = None,
+        count_only: bool = False,
     ) -> Any:
         """(distances, indices) within the radius, edge included: an object array of arrays each.
 
         `radius` may have a value for each query. They are always ordered by (distance, index),
-        whatever `sort_results` is.
+        whatever `sort_results` is. With `count_only`, only each query's count is kept.
         """
-        call = self._call(X)
-        found = call.within(RadiusSearch._want(self, call, radius), call.origin)
-        ends = np.cumulative_sum(found.counts, include_initial=True).tolist()
-
-        def split(flat: Array) -> Array:
-            return np.fromiter(
-                (flat[a:b] for a, b in itertools.pairwise(ends)), object, len(ends) - 1
-            )
-
-        if return_distance:
-            return Neighbors(split(found.distances), split(found.indices))
-        return split(found.indices)
+        call = self._call(X, where)
+        want = RadiusSearch._want(self, call, radius)
+        if count_only:
+            return call.answer(want, _counts)[0]
+        found = by_query(call.within(want, call.origin))
+        return found if return_distance else found.indices
 
     def radius_neighbors_graph(
         self,
@@ -158,9 +162,11 @@ class RadiusSearch(NeighborsBase):
         radius: Any = None,
         mode: str = "connectivity",
         sort_results: bool = False,
+        *,
+        where: Any = None,
     ) -> Any:
         """The rows within the radius as a SciPy CSR matrix, each row ordered by distance."""
         check_option(mode, "mode", MODES)
-        call = self._call(X)
+        call = self._call(X, where)
         found = call.within(RadiusSearch._want(self, call, radius), FROM_HOST)
-        return _graph(found, mode, call.model.searcher.count)
+        return _graph(found, mode, call.model.roster.end)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from ..devices.origins import on_host
 from ..devices.places import is_from
 
-FORMAT = 1
+FORMAT = 2
 
 
 def portable(value: Any) -> Any:
@@ -20,9 +21,13 @@ def portable(value: Any) -> Any:
     return on_host(value)
 
 
-def check_format(state: Mapping[str, Any]) -> None:
+def current(state: dict[str, Any]) -> dict[str, Any]:
+    """The state in today's format."""
+    if state.get("format") == 1:  # no row could be removed
+        return {**state, "numbers": np.empty(0, np.int64), "gone": 0}
     if state.get("format") != FORMAT:
         raise ValueError(
             f"This model is stored in format {state.get('format')!r}, and this knn_array reads "
-            f"format {FORMAT}; upgrade knn_array."
+            f"formats up to {FORMAT}; upgrade knn_array."
         )
+    return state

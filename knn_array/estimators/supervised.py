@@ -11,12 +11,13 @@ import numpy as np
 from sklearn.base import MultiOutputMixin
 
 from ..core import votes
+from ..core.votes import NONE_ALLOWED
 from ..devices.places import Place
 from ..search.request import Want
 from .base import NeighborsBase
 from .fitted import Call, Reducer, is_dask
 from .targets import Targets
-from .voting import NONE_ALLOWED, NONE_WITHIN, Voting
+from .voting import NONE_WITHIN, Voting
 
 
 class Prediction(NamedTuple):
@@ -74,25 +75,26 @@ class Supervised(MultiOutputMixin, NeighborsBase):
         want, voters = self._want(call), call.targets.voters
         if want.k is None:
             return want, Voting(self.weights, self.temperature, True, NONE_WITHIN)
-        few = voters is not None and int(np.count_nonzero(voters)) <= want.k
-        return want._replace(among=voters), Voting(
-            self.weights, self.temperature, few, NONE_ALLOWED
+        left = call.model.roster.count - (
+            0 if voters is None else len(voters) - int(np.count_nonzero(voters))
         )
+        ragged = call.where is not None or (voters is not None and left <= want.k)
+        return want.restricted(voters), Voting(self.weights, self.temperature, ragged, NONE_ALLOWED)
 
     def _wants(self) -> dict[str, Callable[[Call], Want]]:
         return super()._wants() | {"predict": lambda call: self._prediction(call, "predict").want}
 
     def _recalled(self, call: Call, method: str) -> Prediction:
         """Checking the parameters again would be much of the time of a call with one query."""
-        known, key = call.model.predictions, (method, call.queries is None)
+        known, key = call.model.predictions, (method, call.queries is None, call.where is None)
         parameters = [value for name, value in vars(self).items() if name != "_fitted"]
         before, prediction = known.get(key, ((), None))
         if prediction is None or not all(map(operator.is_, before, parameters)):
             known[key] = parameters, (prediction := self._prediction(call, method))
         return prediction
 
-    def _predict(self, X: Any, method: str) -> Any:
-        call = self._call(X)
+    def _predict(self, X: Any, method: str, where: Any) -> Any:
+        call = self._call(X, where)
         want, reduce, result_bytes, is_list = self._recalled(call, method)
         results = call.answer(want, reduce, vote_bytes(want, result_bytes))
         return results if is_list else results[0]

@@ -86,6 +86,7 @@ class Targets:
         self.outputs = chunks[0].columns.shape[0]
         self._placed: dict[Place, Placed] = {}
         self._tallies: dict[bool, list[Array]] = {}
+        self.removed = np.empty(0, np.int64)  # positions that no longer count in a tally
 
     @property
     def are_weighted(self) -> bool:
@@ -101,6 +102,7 @@ class Targets:
             classes = [_union(*pair)[0] for pair in zip(self.classes, more.classes, strict=True)]
         chunks = appended(self.chunks, more.chunks[0], _joined)
         grown = Targets(chunks, self.flat, more.class_weight, classes)
+        grown.removed = self.removed
         for weighted, before in list(self._tallies.items()):
             totals = [np.zeros(len(values)) for values in classes or []]
             for output, total in enumerate(totals):
@@ -118,10 +120,47 @@ class Targets:
 
     def tallies(self, weighted: bool) -> list[Array]:
         """For each output, its classes' rows or weights, added in the order of the rows."""
+        if self.classes is None:
+            return []
         if weighted not in self._tallies:
-            zeros = [np.zeros(len(values)) for values in self.classes or []]
-            self._tallies[weighted] = self._tallied(zeros, self.chunks, weighted)
+            zeros = [np.zeros(len(values)) for values in self.classes]
+            self._tallies[weighted] = self._tallied(zeros, self._counted_chunks(), weighted)
         return self._tallies[weighted]
+
+    def _counted_chunks(self) -> list[Chunk]:
+        if not len(self.removed):
+            return self.chunks
+        present = np.ones(sum(chunk.count for chunk in self.chunks), bool)
+        present[self.removed] = False
+        return self.kept(present).chunks
+
+    def without(self, removed: Array) -> Targets:
+        """These positions no longer count. A class goes with the last of its rows."""
+        fewer = Targets(self.chunks, self.flat, self.class_weight, self.classes)
+        fewer.removed = removed
+        pairs = list(zip(self.tallies(False), fewer.tallies(False), strict=True))
+        stays = [(after > 0) | (before == 0) for before, after in pairs]
+        if all(mask.all() for mask in stays):
+            return fewer
+        whole, classes = self.whole().on(HOST), []
+        columns = whole.columns.copy()
+        for codes, values, mask, (_, after) in zip(
+            columns, whole.classes or [], stays, pairs, strict=True
+        ):
+            codes[removed] = after.argmax()
+            codes[:] = np.maximum(np.cumsum(mask) - 1, 0)[codes]
+            classes.append(values[mask])
+        fewer = Targets([Chunk(columns, classes, whole.weights)], self.flat, self.class_weight)
+        fewer.removed = removed
+        return fewer
+
+    def kept(self, mask: Array) -> Targets:
+        """Of the marked rows, on the host, with the same classes."""
+        whole = self.whole().on(HOST)
+        weights = None if whole.weights is None else whole.weights[mask]
+        return Targets(
+            [Chunk(whole.columns[:, mask], whole.classes, weights)], self.flat, self.class_weight
+        )
 
     def _tallied(self, totals: list[Array], chunks: list[Chunk], weighted: bool) -> list[Array]:
         for chunk in chunks:
@@ -195,10 +234,11 @@ class Targets:
             state["columns"] if state["classes"] is None else state["columns"].astype(np.int64)
         )
         chunk = Chunk(columns, state["classes"], state["weights"])
-        return cls([chunk], state["flat"], state["class_weight"])
+        targets = cls([chunk], state["flat"], state["class_weight"])
+        return targets.without(state["removed"]) if "removed" in state else targets
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.restored, (self.stored(),)
+        return self.restored, (self.stored() | {"removed": self.removed},)
 
 
 class Placed:

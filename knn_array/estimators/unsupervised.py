@@ -9,7 +9,7 @@ from typing import Any, Self
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from ..core.validation import check_k, check_option
-from ..search.request import Want
+from ..search.request import Want, check_radius
 from .base import NeighborsBase
 from .fitted import Call
 from .searches import MODES, KSearch, RadiusSearch
@@ -38,7 +38,7 @@ class NearestNeighbors(KSearch, RadiusSearch, Unsupervised):
         if self.n_neighbors is not None:
             check_k(self.n_neighbors, name="n_neighbors")
         if self.radius is not None:
-            self._radius(self.radius, self.metric)
+            check_radius(self.radius, self.metric)
         NeighborsBase._check_parameters(self)
 
 
@@ -60,18 +60,44 @@ class KNeighborsTransformer(
 
     @property
     def _n_features_out(self) -> int:
-        return self._model.searcher.count
+        return self._model.roster.end
 
     def _want(self, call: Call, size: Any = None) -> Want:
         return super()._want(call, self.n_neighbors + (self.mode == "distance"))
 
-    def transform(self, X: Any) -> Any:
-        return self.kneighbors_graph(X, self.n_neighbors + (self.mode == "distance"), self.mode)
+    def transform(self, X: Any, *, where: Any = None) -> Any:
+        """The graph of each query's neighbours."""
+        return self.kneighbors_graph(
+            X, self.n_neighbors + (self.mode == "distance"), self.mode, where=where
+        )
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64"]
         return tags
+
+
+@dataclass(repr=False, eq=False)
+class RadiusNeighborsTransformer(
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, RadiusSearch, Unsupervised
+):
+    """Turns rows into a sparse graph of the rows within a radius, for estimators that take one."""
+
+    radius: float = 1.0
+    _: KW_ONLY
+    mode: str = "distance"
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_option(self.mode, "mode", MODES)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self._model.roster.end
+
+    def transform(self, X: Any, *, where: Any = None) -> Any:
+        """The graph of each query's neighbours."""
+        return self.radius_neighbors_graph(X, mode=self.mode, where=where)
 
 
 def _fitted_with_queries(
@@ -100,16 +126,23 @@ def kneighbors_graph(
     *,
     mode: str = "connectivity",
     include_self: Any = False,
+    where: Any = None,
     **options: Any,
 ) -> Any:
     """The graph of each row's nearest rows. `options` are those of NearestNeighbors."""
     model, queries = _fitted_with_queries(X, mode, include_self, options)
-    return model.kneighbors_graph(queries, n_neighbors, mode)
+    return model.kneighbors_graph(queries, n_neighbors, mode, where=where)
 
 
 def radius_neighbors_graph(
-    X: Any, radius: float, *, mode: str = "connectivity", include_self: Any = False, **options: Any
+    X: Any,
+    radius: float,
+    *,
+    mode: str = "connectivity",
+    include_self: Any = False,
+    where: Any = None,
+    **options: Any,
 ) -> Any:
     """The graph of the rows within a radius of each. `options` are those of NearestNeighbors."""
     model, queries = _fitted_with_queries(X, mode, include_self, options)
-    return model.radius_neighbors_graph(queries, radius, mode)
+    return model.radius_neighbors_graph(queries, radius, mode, where=where)

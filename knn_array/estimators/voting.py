@@ -10,14 +10,13 @@ import numpy as np
 from ..core import votes
 from ..core.labels import Classes
 from ..core.selection import ABSENT, Neighbors, Voters
-from ..devices.places import HOST, Array, Place, place_of
+from ..devices.places import Array, Place, place_of
 from .targets import Placed, Targets
 
 NONE_WITHIN = (
     "No neighbors found within the radius of {query}; raise radius, or set outlier_label to a "
     'class or "most_frequent".'
 )
-NONE_ALLOWED = "No row may vote for {query}; give more rows a weight above zero."
 
 
 class _Ballot(NamedTuple):
@@ -51,12 +50,14 @@ class Voting(NamedTuple):
         xp = place.xp
         if isinstance(found, Voters):
             return None, None
-        if self.ragged and callable(self.weights):
-            weights: Array = votes.shared_out(place, self._row_by_row(place, found), counted)
-        else:
-            weights = votes.neighbour_weights(
-                place, found.distances, self.weights, self.temperature, counted
-            )
+        weigh: Any = votes.weights_of_some if self.ragged else votes.neighbour_weights
+        weights: Array = weigh(
+            place,
+            found if self.ragged else found.distances,
+            self.weights,
+            self.temperature,
+            counted,
+        )
         if (
             self.ragged
             and counted is not None
@@ -65,16 +66,6 @@ class Voting(NamedTuple):
             weights = xp.where(unheard[:, None], 1.0, weights)  # their result is overruled
             return votes.require_weight(place, weights), unheard
         return weights if counted is None else votes.require_weight(place, weights), None
-
-    def _row_by_row(self, place: Place, found: Neighbors) -> Array:
-        """A user's function sees each query's own distances, and no padding."""
-        weights = place.full(found.distances.shape, 0.0)
-        counts = place.xp.count_nonzero(found.indices != ABSENT, axis=1)
-        for row, count in enumerate(HOST.put(counts).tolist()):
-            if count:
-                cells = slice(row, row + 1), slice(0, count)
-                weights[cells] = votes.called_weights(place, found.distances[cells], self.weights)
-        return weights
 
     def _ballots(self, placed: Placed, found: Neighbors | Voters) -> Iterator[_Ballot]:
         """One output at a time, so that memory does not grow with their number."""

@@ -54,6 +54,12 @@ class Task(NamedTuple):
     algorithm: str = "auto"
     alike: bool = True  # whether equal queries have equal answers
     exact: Needs = ()  # the engine's kernels for this metric
+    filtered: bool = False
+
+    @property
+    def copies(self) -> int | None:
+        """How many copies of a row can be neighbours, where None is all."""
+        return None if self.filtered else self.k
 
 
 class History(NamedTuple):
@@ -144,7 +150,7 @@ def with_short_cuts(situation: Situation, offers: list[Offer]) -> list[Offer]:
 
 def _is_swamped(situation: Situation, task: Task) -> bool:
     """Whether a typical row has so many copies that a first attempt could not hold them."""
-    if task.k is None or not situation.machine.is_cpu:
+    if task.k is None or task.filtered or not situation.machine.is_cpu:
         return False
     share = situation.profile.equal_references
     return share > REPEATING and share * task.references > 2 * ROOM_PER_NEIGHBOUR * task.k + ROOM

@@ -6,8 +6,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from ..core.filters import Filter
 from ..core.rows import Rows
-from ..devices.places import Array, place_of
+from ..devices.places import Array, Place, place_of
 
 
 class Request(NamedTuple):
@@ -19,6 +20,11 @@ class Request(NamedTuple):
     memory: int  # bytes for temporaries
     slices: int = 1  # threads that may divide the references between them
     bracket: bool = False  # asks for floors and ceilings, where a screen can prove both
+    filter: Filter | None = None  # other rows are as if they were not there
+
+    def of(self, place: Place, rows: slice) -> Request:
+        reach = None if self.reach is None else self.reach[rows]
+        return self._replace(reach=reach, filter=self.filter and self.filter.of(place, rows))
 
 
 class Candidates(NamedTuple):

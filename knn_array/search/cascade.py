@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from ..core.duplicates import distinct
+from ..core.filters import Filter, Listing
 from ..core.rows import Rows
 from ..core.selection import (
     ABSENT,
@@ -21,12 +23,12 @@ from ..core.selection import (
     smallest,
     stacked,
 )
-from ..devices.hoping import assumed, confirmed
+from ..devices.hoping import assumed, confirmed, holds
 from ..devices.places import Array
 from ..devices.threads import spans
 from ..planning.planner import Plan
 from ..screens.protocol import Request, Screen
-from .direct import search_directly
+from .direct import search_directly, search_listed
 from .index import Index
 from .membership import nearest_set
 from .request import ENTRY_BYTES, VOTED_ENTRY_BYTES, Want
@@ -41,12 +43,18 @@ WASTE_PER_ROW = 8
 FAILED_RETRIES = 16
 # Queries that justify a finer screen, with portable and with compiled direct distances.
 WORTH_FINER = {False: 4, True: 48}
+# A query is not screened if this share of the rows pass for it, or fewer; with no screen, more.
+LISTED_SHARE = {False: 1 / 100, True: 1 / 4}
 
 
 class Cascade:
     """Answers one batch of queries from one index."""
 
-    def __init__(self, index: Index, plan: Plan, want: Want, memory: int) -> None:
+    def __init__(
+        self, index: Index, plan: Plan, want: Want, memory: int, listing: Listing | None = None
+    ) -> None:
+        # A copy of a row cannot stand in for it under a filter.
+        self.listing, self.copies = listing, None if want.filter else want.k
         self.index, self.plan, self.want, self.memory = index, plan, want, memory
         self.place, self.measure, self.references = (
             index.place,
@@ -66,82 +74,124 @@ class Cascade:
         )
 
     def _search(self, values: Array) -> Neighbors | Voters:
-        queries, xp, want = self.measure.prepare(values, assumed), self.place.xp, self.want
+        queries, want = self.measure.prepare(values, assumed), self.want
         if not self.place.is_host and self.references.is_clear:
             self.measure.cleared(queries, math.inf, assumed)
-        blanks = queries.blank is not None or self.references.blank is not None
-        reaches_blanks = (
-            blanks
-            and want.k is None
-            and (want.radius >= 1 if want.is_shared else xp.any(want.radius >= 1))
+        if want.filter is None or self.listing is None:
+            return self._prepared(queries, want)
+        xp, (starts, counts) = self.place.xp, self.listing.runs(want.filter, len(queries))
+        few = counts <= int(self.index.count * LISTED_SHARE[self.plan.offer.build is None])
+        chosen, others = xp.nonzero(few)[0], xp.nonzero(~few)[0]
+        if not chosen.shape[0]:
+            return self._prepared(queries, want)
+        found = nobody(self.place, len(queries), 1)
+        if others.shape[0]:
+            rest: Any = self._prepared(queries[others], want.of(self.place, others))
+            want.check_width(len(queries), rest.indices.shape[1], self.memory)
+            found = replaced(self.place, found, ~few, rest)
+        listed = (
+            queries[chosen],
+            self.references,
+            want.of(self.place, chosen),
+            self.memory,
+            self.listing,
         )
+        better = search_listed(self.measure, *listed, (starts[few], counts[few]))
+        want.check_width(len(queries), better.indices.shape[1], self.memory)
+        return replaced(self.place, found, few, better)
+
+    def _prepared(self, queries: Rows, want: Want) -> Neighbors | Voters:
+        xp = self.place.xp
+        blanks = queries.blank is not None or self.references.blank is not None
+        reaches_blanks = blanks and want.k is None and not holds(want.radius < 1)
         if self.plan.offer.build is None or reaches_blanks:
             return self._directly(queries, want)
         if queries.blank is None:
-            return self._voters(queries) if self.plan.as_set else self._screened(queries)
-        # A blank query is at distance 1 from every row, so the first rows are its answer.
-        found = search_directly(
-            self.measure, queries, self.references[0 : want.k or 1], want, self.memory
+            return self._voters(queries) if self.plan.as_set else self._screened(queries, want)
+        # A blank query is at distance 1 from every row, so the first that pass are its answer.
+        blank, others = xp.nonzero(queries.blank)[0], xp.nonzero(~queries.blank)[0]
+        first = self.references if want.filter else self.references[0 : want.k or 1]
+        better = search_directly(
+            self.measure, queries[blank], first, want.of(self.place, blank), self.memory
         )
-        others = xp.nonzero(~queries.blank)[0]
+        found = replaced(self.place, nobody(self.place, len(queries), 1), queries.blank, better)
         if not others.shape[0]:
             return found
-        rest = Cascade(self.index, self.plan, want.of(self.place, others), self.memory)
-        return replaced(self.place, found, ~queries.blank, rest._screened(queries[others]))
+        return replaced(
+            self.place,
+            found,
+            ~queries.blank,
+            self._screened(queries[others], want.of(self.place, others)),
+        )
 
     def _directly(self, queries: Rows, want: Want) -> Neighbors:
-        slices = self.plan.slices
+        slices, tuned = self.plan.slices, self.plan.tuned
         return search_directly(
-            self.measure, queries, self.references, want, self.memory, slices, self.plan.tuned
+            self.measure, queries, self.references, want, self.memory, slices, tuned
         )
 
     def _primary(self) -> Screen:
         assert self.plan.offer.build is not None
-        return self.index.screen(self.plan.offer.key, self.plan.offer.build, self.want.k)
+        return self.index.screen(self.plan.offer.key, self.plan.offer.build, self.copies)
 
-    def _request(self, reach: Array | None, room: int, bracket: bool = False) -> Request:
+    def _request(
+        self, reach: Array | None, room: int, filter: Filter | None, bracket: bool = False
+    ) -> Request:
         slices = self.plan.slices
-        return Request(self.want.k or 0, reach, room, self.memory // slices, slices, bracket)
+        return Request(
+            self.want.k or 0, reach, room, self.memory // slices, slices, bracket, filter
+        )
 
     def _voters(self, queries: Rows) -> Voters:
         screen, k = self._primary(), self.want.k
         assert k is not None
-        candidates = screen.candidates(queries, self._request(None, self.plan.room, bracket=True))
+        candidates = screen.candidates(
+            queries, self._request(None, self.plan.room, None, bracket=True)
+        )
         voters, unsure, bound = nearest_set(
             self.measure, screen.space, queries, self.references, candidates, k
         )
         if count := len(unsure):
             sure = self.place.full(count, False, self.place.xp.bool)
             voters[unsure] = self._retried(
-                queries[unsure], nobody(self.place, count, k), sure, bound
+                queries[unsure], nobody(self.place, count, k), sure, bound, self.want
             ).indices
         return Voters(voters)
 
-    def _screened(self, queries: Rows) -> Neighbors:
-        want, xp, bound = self.want, self.place.xp, None
+    def _screened(self, queries: Rows, want: Want) -> Neighbors:
+        xp, bound = self.place.xp, None
         if want.k is None:
             bound = (
-                self.place.full(len(queries), want.radius) if want.is_shared else want.radius[:, 0]
+                self.place.full(len(queries), want.radius)
+                if want.has_one_radius
+                else want.radius[:, 0]
             )
-        found, sure = self._attempt_at_once(self._primary(), queries, bound, self.plan.room)
+        found, sure = self._attempt_at_once(self._primary(), queries, bound, self.plan.room, want)
         if confirmed(sure):
             return found
         bound = xp.asarray(found.distances[:, -1], copy=True) if bound is None else bound
-        return self._retried(queries, found, sure, bound)
+        return self._retried(queries, found, sure, bound, want)
 
-    def _retried(self, queries: Rows, found: Neighbors, sure: Array, bound: Array) -> Neighbors:
+    def _retried(
+        self, queries: Rows, found: Neighbors, sure: Array, bound: Array, want: Want
+    ) -> Neighbors:
         place, xp, k = self.place, self.place.xp, self.want.k
         for screen, room, fresh in self._retries(lambda: queries[xp.nonzero(~sure)[0]]):
             unsure = ~sure
             left, known = queries[xp.nonzero(unsure)[0]], None if fresh and k else bound[unsure]
+            theirs = want.of(place, xp.nonzero(unsure)[0])
             if len(left) > 4 * PILOT:
                 few = slice(0, len(left), len(left) // PILOT)
                 settled = self._attempt(
-                    screen, left[few], None if known is None else known[few], room
+                    screen,
+                    left[few],
+                    None if known is None else known[few],
+                    room,
+                    theirs.of(place, few),
                 )[1]
                 if 2 * int(xp.count_nonzero(settled)) < PILOT:
                     continue
-            better, sure[unsure] = self._attempt(screen, left, known, room)
+            better, sure[unsure] = self._attempt(screen, left, known, room, theirs)
             self.want.check_width(len(queries), better.indices.shape[1], self.memory)
             found = replaced(place, found, unsure, better)
             if xp.all(sure):
@@ -149,15 +199,17 @@ class Cascade:
             if k is not None:
                 bound = xp.minimum(bound, found.distances[:, -1])
         rest = xp.nonzero(~sure)[0]
-        better = self._directly(queries[rest], self.want.of(place, rest))
+        better = self._directly(queries[rest], want.of(place, rest))
         self.want.check_width(len(queries), better.indices.shape[1], self.memory)
         return replaced(place, found, ~sure, better)
 
     def _retries(self, unsettled: Callable[[], Rows]) -> Iterator[tuple[Screen, int, bool]]:
         """(screen, room, whether to forget the distances found so far), cheapest first."""
-        index, plan, k = self.index, self.plan, self.want.k
+        index, plan, k = self.index, self.plan, self.copies
         room, widest = 2 * plan.room, int(index.count * WIDEST_SHARE)
-        if k is not None:
+        if k is None and self.want.k is not None:
+            yield self._primary(), room, False
+        elif k is not None:
             self._note_waste(len(unsettled()) * plan.room)
             known = index.copies_for(k)
             yield self._primary(), room, False
@@ -178,28 +230,32 @@ class Cascade:
             self.index.find_copies(self.plan.tuned)
 
     def _attempt(
-        self, screen: Screen, queries: Rows, bound: Array | None, room: int
+        self, screen: Screen, queries: Rows, bound: Array | None, room: int, want: Want
     ) -> tuple[Neighbors, Array]:
         """An answer for each query, and whether it is proven. `bound` caps the distances wanted."""
         size = max(
             1, self.memory // (room * (ENTRY_BYTES if self.want.k else 2 * VOTED_ENTRY_BYTES))
         )
         if len(queries) <= size:
-            return self._attempt_at_once(screen, queries, bound, room)
+            return self._attempt_at_once(screen, queries, bound, room, want)
         answers = []
         for rows in spans(len(queries), size):
             known = None if bound is None else bound[rows]
-            answers.append(self._attempt_at_once(screen, queries[rows], known, room))
+            answers.append(
+                self._attempt_at_once(screen, queries[rows], known, room, want.of(self.place, rows))
+            )
             self.want.check_width(len(queries), answers[-1][0].indices.shape[1], self.memory)
         found, sure = zip(*answers, strict=True)
         return stacked(self.place, found), self.place.xp.concat(list(sure))
 
     def _attempt_at_once(
-        self, screen: Screen, queries: Rows, bound: Array | None, room: int
+        self, screen: Screen, queries: Rows, bound: Array | None, room: int, want: Want
     ) -> tuple[Neighbors, Array]:
         place, xp, k, space = self.place, self.place.xp, self.want.k, screen.space
         reach = None if bound is None else space.reach(bound, queries)
-        ids, horizon, floors, _ = screen.candidates(queries, self._request(reach, room))
+        ids, horizon, floors, _ = screen.candidates(
+            queries, self._request(reach, room, want.filter)
+        )
         if k is None:
             assert bound is not None
             distances = self.measure.pairs(queries, self.references, ids)
@@ -215,11 +271,14 @@ class Cascade:
             )
             ids = kept(place, floors, ids, floors <= highest[:, None]).indices
         blank = self.index.blanks()
-        if blank is not None:
+        if blank is not None and want.filter is None:
             first = blank[: min(k, blank.shape[0])]
             ids = xp.concat([ids, xp.broadcast_to(first, (len(queries), first.shape[0]))], axis=1)
         distances = self.measure.pairs(queries, self.references, ids)
         if limit is not None:
             distances, ids = kept(place, distances, ids, distances <= limit[:, None])
         found = padded(place, ordered(place, distances, ids, k), k)
-        return found, space.reach(found.distances[:, -1], queries) <= horizon
+        sure = space.reach(found.distances[:, -1], queries) <= horizon
+        return found, sure if blank is None or want.filter is None else sure & (
+            found.distances[:, -1] < 1.0
+        )

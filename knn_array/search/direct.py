@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 
+from ..core.filters import Filter, Listing
 from ..core.measure import Measure
 from ..core.rows import Rows
 from ..core.selection import (
+    ABSENT,
     MOST_SELECTED,
     Neighbors,
+    kept,
     marked,
     merged,
     ordered,
@@ -26,6 +30,7 @@ from .request import ENTRY_BYTES, VOTED_ENTRY_BYTES, Want
 CACHED_TILE = 1 << 18
 # Queries in a tile, where there are that many: they share each read of the references.
 TILE_QUERIES = 64
+LARGEST = sys.float_info.max
 # Working bytes for each distance, where a GPU's kernel selects the nearest.
 SELECTED_BYTES = 20
 
@@ -35,6 +40,43 @@ def select(place: Place, distances: Array, want: Want) -> Neighbors:
     if want.k is not None:
         return smallest(place, distances, min(want.k, distances.shape[1]))
     return ordered(place, *marked(place, distances, distances <= want.radius), distances.shape[1])
+
+
+def hidden(place: Place, distances: Array, filter: Filter, keys: Array) -> Array:
+    """Rows that do not pass go last. Only they are then infinitely far."""
+    xp = place.xp
+    return xp.where(filter.passes(keys[None, :]), xp.minimum(distances, LARGEST), xp.inf)
+
+
+def shown(place: Place, found: Neighbors) -> Neighbors:
+    """Undo `hidden`, with padding for the rows that do not pass."""
+    xp, (distances, ids) = place.xp, found
+    return Neighbors(
+        xp.where(distances == LARGEST, xp.inf, distances),
+        xp.where(distances == xp.inf, ABSENT, ids),
+    )
+
+
+def search_listed(
+    measure: Measure, queries: Rows, references: Rows, want: Want, memory: int, listing: Listing,
+    runs: tuple[Array, Array],
+) -> Neighbors:  # fmt: skip
+    """Measure just the few rows that pass for each query."""
+    place, (starts, counts), answers = measure.place, runs, []
+    for rows in spans(
+        len(queries),
+        min(memory // VOTED_ENTRY_BYTES, place.block_elements())
+        // max(1, int(place.xp.max(counts))),
+    ):
+        ids, own = listing.ids(starts[rows], counts[rows]), want.of(place, rows)
+        distances = measure.pairs(queries[rows], references, ids)
+        if want.k is None:
+            distances, ids = kept(
+                place, distances, ids, (distances <= own.radius) & (ids != ABSENT)
+            )
+            want.check_width(len(queries), ids.shape[1], memory)
+        answers.append(ordered(place, distances, ids, want.k or ids.shape[1]))
+    return stacked(place, answers)
 
 
 def search_directly(
@@ -48,9 +90,9 @@ def search_directly(
 ) -> Neighbors:
     place, count, total = measure.place, len(queries), len(references)
     tile = max(1, min(memory // VOTED_ENTRY_BYTES // slices, place.block_elements(CACHED_TILE)))
-    if tuned and place.is_cuda and 0 < (want.k or 0) <= MOST_SELECTED:
+    if tuned and place.is_cuda and 0 < (want.k or 0) <= MOST_SELECTED and want.filter is None:
         tile = max(1, memory // SELECTED_BYTES)
-    if count * total <= tile and slices == 1:
+    if count * total <= tile and slices == 1 and want.filter is None:
         return select(place, measure.dense(queries, references), want)
     least = min(total, 4 * (want.k or 1))
     height = max(1, min(count, max(TILE_QUERIES, tile // total), memory // ENTRY_BYTES // least))
@@ -64,12 +106,18 @@ def search_directly(
             return _sweep(place, distances_in, tiles, want.of(place, rows), count, memory)
 
         def distances_in(columns: slice) -> Array:
-            return measure.dense(queries[rows], references[columns])
+            distances, filter = measure.dense(queries[rows], references[columns]), want.filter
+            return (
+                distances
+                if filter is None
+                else hidden(place, distances, filter.of(place, rows), filter.keys[columns])
+            )
 
         merge = functools.partial(merged, place, k=want.k)
         return split_and_merge(sweep, spans(total, -(-total // slices)), merge, parallel_map)
 
-    return stacked(place, [answer(rows) for rows in spans(count, height)])
+    found = stacked(place, [answer(rows) for rows in spans(count, height)])
+    return found if want.filter is None else shown(place, found)
 
 
 def _sweep(

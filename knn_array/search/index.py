@@ -155,7 +155,7 @@ class Index:
         """The plan, with nothing kept that could change a later one."""
         self.rows(task.algorithm != "portable")
         profile = Profile(self, draw, dict(self.facts))
-        return planner.plan(task, profile, self.engine.machine(), self._history(task.k))
+        return planner.plan(task, profile, self.engine.machine(), self._history(task.copies))
 
     def ready(self, task: Task, draw: Callable[[int], Array]) -> Plan:
         """The plan, with its kernels loaded and its screen built. Like calls share one."""
@@ -167,14 +167,14 @@ class Index:
                 self.plans.clear()
             self.plans[key] = self._stamp(), plan
         if plan.offer.build is not None:
-            self.screen(plan.offer.key, plan.offer.build, task.k)
+            self.screen(plan.offer.key, plan.offer.build, task.copies)
         return plan
 
     def _stamp(self) -> Hashable:
         return self.served.bit_length(), self.engine.changes, "copies" in self.made, *self.screens
 
     def _planned(self, task: Task, profile: Profile) -> Plan:
-        machine, history = self.engine.machine(), self._history(task.k)
+        machine, history = self.engine.machine(), self._history(task.copies)
         if "rows" not in self.made:  # preparing and probing them is faster with kernels
             situation = planner.situation_of(task, profile, machine, history)
             if situation.exact and not machine.would_obtain(situation.exact, -math.inf):
@@ -187,5 +187,5 @@ class Index:
             return self._planned(task, profile)
         self.engine.obtain(plan.offer.needs)
         if plan.offer.build is not None:
-            self.screen(plan.offer.key, plan.offer.build, task.k)
+            self.screen(plan.offer.key, plan.offer.build, task.copies)
         return plan

@@ -23,6 +23,9 @@ DEVICE_INDEX_BYTES, HOST_INDEX_BYTES, REWRITTEN_BYTES, ROW_BYTES = 4, 1, 11, 64
 RESIDENT_SHARE = 0.6
 # For each value of a block that is loaded, indexed, searched and dropped.
 BLOCK_BYTES = 14
+# Marked rows get an index of their own if they are a small share, or if they are at most the
+# larger share and that spares as much scanning as a build costs.
+SMALL_SUBSET, LARGEST_SUBSET, QUERIES_PER_BUILD = 1 / 32, 3 / 4, 100
 
 
 class Piece(NamedTuple):
@@ -30,6 +33,7 @@ class Piece(NamedTuple):
 
     load: Callable[[], Index]
     numbers: Array | int  # of its rows within their part: a table, or the first
+    rows: slice | Array  # the same, for NumPy
 
 
 class Part:
@@ -51,7 +55,7 @@ class Part:
             fits = True
         if fits:
             piece = self._piece(slice(0, self.count), allowance)
-            self.index, self.numbers = piece.load(), piece.numbers
+            self.index, self.numbering = piece.load(), piece[1:]
             if chosen is None and not self.is_expanded and self.index.values is not values:
                 self.values, self.file = self.index.values, None
 
@@ -76,13 +80,13 @@ class Part:
                 self.place.compact(values) if self.place.is_cuda else values, self.metric, allowance
             )
 
-        return Piece(
-            index, rows.start if self.chosen is None else self.place.put(self.chosen[rows])
-        )
+        if self.chosen is None:
+            return Piece(index, rows.start, rows)
+        return Piece(index, self.place.put(self.chosen[rows]), self.chosen[rows])
 
     def pieces(self) -> list[Piece]:
         if (index := self.index) is not None:
-            return [Piece(lambda: index, self.numbers)]
+            return [Piece(lambda: index, *self.numbering)]
         rows = (
             CALL.memory
             // 2
@@ -90,10 +94,17 @@ class Part:
         )
         return [self._piece(block) for block in spans(self.count, rows)]
 
-    def among(self, mask: Array) -> Part | None:
-        """The marked rows, if there are any. The last choice is kept, with its index."""
-        if not mask.any() or mask.all():
-            return self if mask[0] else None
+    def among(self, mask: Array, queries: int) -> Part | None:
+        """The marked rows as a part of their own, or this one if filtering it is the cheaper.
+
+        The last such part is kept, with its index.
+        """
+        share = np.count_nonzero(mask) / self.count
+        if not share:
+            return None
+        repays = share <= LARGEST_SUBSET and (1 - share) * queries >= QUERIES_PER_BUILD
+        if not (repays or share <= SMALL_SUBSET or (self.metric.fold is None and share < 1)):
+            return self
         subset = self.subset
         if subset is None or not np.array_equal(subset[0], mask):
             subset = mask.copy(), Part(self.values, self.metric, self.place, np.flatnonzero(mask))

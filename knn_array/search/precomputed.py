@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from ..core.filters import masked
 from ..core.maps import MappedFile
 from ..core.metrics import Metric
-from ..core.selection import ABSENT, Neighbors, kept, nobody, ordered, rectangle, renumbered
+from ..core.selection import ABSENT, Neighbors, kept, ordered, rectangle
 from ..core.validation import check_values
 from ..devices.hoping import Test, holds
 from ..devices.places import HOST, Array, Place, is_sparse, place_of
 from ..devices.threads import CALL, thread_count
-from .direct import CACHED_TILE, select
+from .direct import CACHED_TILE, hidden, select, shown
 from .intake import taken
 from .request import VOTED_ENTRY_BYTES, Settings, Want
 from .searcher import Schedule, Searcher
@@ -62,23 +63,27 @@ class Precomputed(Searcher):
         return Schedule(size, place.is_host, self._from_graph if sparse else self._from_matrix)
 
     def _from_matrix(self, block: Array, want: Want) -> Neighbors:
-        place = self.place
-        if want.among is None:
-            return select(place, place.widen(block), want)
-        columns = place.put(np.flatnonzero(want.among))
-        if not columns.shape[0]:
-            return nobody(place, block.shape[0], 1)
-        distances, ids = select(place, place.widen(place.xp.take(block, columns, axis=1)), want)
-        return Neighbors(distances, renumbered(place, ids, columns))
+        filter = want.filter if want.among is None else masked(want.filter, want.among)
+        if filter is None:
+            return select(self.place, self.place.widen(block), want)
+        filter = filter.on(self.place)
+        return shown(
+            self.place,
+            select(
+                self.place, hidden(self.place, self.place.widen(block), filter, filter.keys), want
+            ),
+        )
 
     def _from_graph(self, graph: Any, want: Want) -> Neighbors:
         found = rectangle(HOST, np.diff(graph.indptr), graph.data, graph.indices)
-        if want.among is not None:
+        if filter := want.filter if want.among is None else masked(want.filter, want.among):
             present = found.indices != ABSENT
-            found = kept(HOST, *found, present & want.among[np.where(present, found.indices, 0)])
+            found = kept(
+                HOST, *found, present & filter.passes(filter.keys[found.indices * present])
+            )
         if want.k is None:
             within = (
-                found.distances <= (want.radius if want.is_shared else HOST.put(want.radius))
+                found.distances <= (want.radius if want.has_one_radius else HOST.put(want.radius))
             ) & (found.indices != ABSENT)
             found = ordered(HOST, *kept(HOST, *found, within), self.count)
         else:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.filters import Filter, masked
 from ..core.growing import appended
 from ..core.metrics import Metric
 from ..core.rows import scattered
@@ -23,10 +24,18 @@ from .batching import batching
 from .forms import converted, form_for, gathered, is_nearly_dense, restored, stored_width
 from .index import Index
 from .intake import taken
-from .parts import Part, Piece, Stack, joined
+from .parts import Part, Stack, joined
 from .request import ENTRY_BYTES, Settings, Want
 from .route import Route
 from .searcher import Schedule, Searcher
+
+
+class _Piece(NamedTuple):
+    kept: Index | None
+    load: Callable[[], Index]
+    numbers: Array | int
+    start: int  # of its part
+    filter: Filter | None
 
 
 class References(Searcher):
@@ -127,16 +136,21 @@ class References(Searcher):
     def check(self, block: Array, test: Test = holds) -> None:
         self.given.check(block, "The query array", test)
 
-    def _allowed(self, want: Want) -> list[tuple[Part, int]]:
-        """The parts, or those of their rows that may be found, and each one's first number."""
-        allowed, start = [], 0
-        for part in self.parts:
-            chosen = (
-                part if want.among is None else part.among(want.among[start : start + part.count])
-            )
-            allowed += [] if chosen is None else [(chosen, start)]
-            start += part.count
-        return allowed
+    def _pieces(self, want: Want, queries: int) -> list[_Piece]:
+        pieces, start = [], 0
+        for whole in self.parts:
+            own = want.for_rows(slice(start, start + whole.count))
+            part = whole if whole.count else None
+            if own.among is not None and part is not None:
+                part = whole.among(own.among, queries)
+                if part is whole and not own.among.all():
+                    own = own._replace(filter=masked(own.filter, own.among))
+            for piece in [] if part is None else part.pieces():
+                filter = own.filter and own.filter._replace(keys=own.filter.keys[piece.rows])
+                index = None if part is None else part.index
+                pieces.append(_Piece(index, piece.load, piece.numbers, start, filter))
+            start += whole.count
+        return pieces
 
     def _draw(self, queries: Any, count: int) -> Array:
         """Some of the queries, in the form of the references."""
@@ -152,29 +166,59 @@ class References(Searcher):
         held = converted(block, self.metric)
         return None if held is None else self.place.put(held)
 
-    def _task(self, index: Index, count: int, want: Want, settings: Settings, whole: bool) -> Task:
+    def _task(
+        self,
+        index: Index,
+        count: int,
+        want: Want,
+        settings: Settings,
+        whole: bool,
+        filter: Filter | None,
+    ) -> Task:
         """Unless the index holds the `whole` of the references, merging will take distances."""
         k, radius, as_set = want.at_most(index.count)[:3]
-        radius = (
-            radius if want.is_shared else float(np.sort(HOST.put(radius), axis=None)[count // 2])
-        )
+        if not want.has_one_radius:
+            radius = float(np.sort(HOST.put(radius), axis=None)[count // 2])
         return Task(
-            self.metric, index.count, index.stored_width, count, k, radius, as_set and whole,
-            settings.algorithm, want.is_shared, index.exact,
-        )  # fmt: skip
+            self.metric,
+            index.count,
+            index.stored_width,
+            count,
+            k,
+            radius,
+            as_set and whole and not filter,
+            settings.algorithm,
+            want.is_shared,
+            index.exact,
+            filter is not None,
+        )
+
+    def _route(
+        self,
+        index: Index,
+        queries: Any,
+        want: Want,
+        settings: Settings,
+        whole: bool,
+        filter: Filter | None,
+    ) -> Route:
+        task = self._task(index, queries.shape[0], want, settings, whole, filter)
+        return Route(index, task, functools.partial(self._draw, queries), filter)
 
     def explain(self, queries: Any, want: Want, settings: Settings) -> str:
         self.check_files()
-        lines, allowed = [], self._allowed(want)
-        for part, _ in allowed:
-            if part.index is None:
-                lines.append("in blocks: no index fits, so each block is planned as it is loaded.")
-            else:
-                task = self._task(part.index, queries.shape[0], want, settings, len(allowed) == 1)
+        lines, pieces = [], self._pieces(want, queries.shape[0])
+        for piece in pieces:
+            if piece.kept is not None:
+                task = self._task(
+                    piece.kept, queries.shape[0], want, settings, len(pieces) == 1, piece.filter
+                )
                 preview = functools.partial(
-                    part.index.preview, task, functools.partial(self._draw, queries)
+                    piece.kept.preview, task, functools.partial(self._draw, queries)
                 )
                 lines.append(explained(self.engine.guarded(preview), self.place.is_host))
+        if len(lines) < len(pieces):
+            lines.append("in blocks: no index fits, so each block is planned as it is loaded.")
         lines = lines or ["no search: no row may be found."]
         if self.metric.form == "sparse":
             lines[0] += " The rows are sparse, so the search runs on the host."
@@ -210,17 +254,15 @@ class References(Searcher):
     def _schedule(self, queries: Any, want: Want, settings: Settings, row_bytes: int) -> Schedule:
         self.check_files()
         self.engine.refresh()
-        allowed, count, memory = self._allowed(want), queries.shape[0], CALL.memory
-        if len(self.parts) == 1 and want.among is None and (index := self.parts[0].index):
-            task = self._task(index, count, want, settings, True)
-            route = Route(index, task, functools.partial(self._draw, queries))
-            size, threads = batching([index], [route.plan], want, count, memory, row_bytes)
+        count, memory, first = queries.shape[0], CALL.memory, self.parts[0]
+        if len(self.parts) == 1 and want.among is None and first.index and first.count:
+            route = self._route(first.index, queries, want, settings, True, want.filter)
+            size, threads = batching([first.index], [route.plan], want, count, memory, row_bytes)
             return Schedule(
                 size, threads > 1, functools.partial(route.search, memory=memory // threads)
             )
-        pieces = [(piece, start) for part, start in allowed for piece in part.pieces()]
-        indexes = [part.index for part, _ in allowed if part.index is not None]
-        if len(indexes) < len(allowed) or not allowed:
+        pieces = self._pieces(want, count)
+        if not pieces or any(piece.kept is None for piece in pieces):
             row_bytes += 8 * self.width * (self.metric.form != "sparse") + 2 * ENTRY_BYTES * (
                 want.k or ASSUMED_WITHIN
             )
@@ -230,37 +272,32 @@ class References(Searcher):
                 False,
                 functools.partial(self._over, pieces, search),
             )
-
         routes = {
-            index: Route(
-                index,
-                self._task(index, count, want, settings, len(indexes) == 1),
-                functools.partial(self._draw, queries),
-            )
-            for index in indexes
+            p.kept: self._route(p.kept, queries, want, settings, len(pieces) == 1, p.filter)
+            for p in pieces
+            if p.kept
         }
         size, threads = batching(
-            indexes, [r.plan for r in routes.values()], want, count, memory, row_bytes
+            list(routes), [r.plan for r in routes.values()], want, count, memory, row_bytes
         )
 
-        def planned(index: Index, block: Array, want: Want) -> Neighbors | Voters:
-            return routes[index].search(block, want, memory // threads)
+        def planned(piece: _Piece, block: Array, want: Want) -> Neighbors | Voters:
+            return routes[piece.load()].search(block, want, memory // threads)
 
         return Schedule(size, threads > 1, functools.partial(self._over, pieces, planned))
 
     def _over(
         self,
-        pieces: list[tuple[Piece, int]],
-        search: Callable[[Index, Array, Want], Any],
+        pieces: list[_Piece],
+        search: Callable[[_Piece, Array, Want], Any],
         block: Array,
         want: Want,
     ) -> Any:
-        def in_piece(numbered: tuple[Piece, int]) -> Any:
-            (index, numbers), start = numbered
-            found = search(index(), block, want)
-            if start or not isinstance(numbers, int) or numbers:
-                ids = renumbered(self.place, renumbered(self.place, found.indices, numbers), start)
-                return found._replace(indices=ids)
+        def in_piece(piece: _Piece) -> Any:
+            found = search(piece, block, want)
+            for numbers in (piece.numbers, piece.start):
+                if not isinstance(numbers, int) or numbers:
+                    found = found._replace(indices=renumbered(self.place, found.indices, numbers))
             return found
 
         def merge(answers: Sequence[Neighbors]) -> Neighbors:
@@ -275,14 +312,12 @@ class References(Searcher):
         )
 
     def _search_anew(
-        self, index: Index, block: Array, want: Want, settings: Settings, memory: int
+        self, piece: _Piece, block: Array, want: Want, settings: Settings, memory: int
     ) -> Neighbors:
         """For an index that lasts no longer than this block of queries."""
-        count = block.shape[0]
-        route = Route(
-            index,
-            self._task(index, count, want, settings, False),
-            functools.partial(self._draw, block),
+        index, count = piece.load(), block.shape[0]
+        route = self._route(
+            index, restored(block, self.metric), want, settings, False, piece.filter
         )
         size, threads = batching([index], [route.plan], want, count, memory, 0)
 
@@ -292,6 +327,18 @@ class References(Searcher):
         answers = list((parallel_map if threads > 1 else map)(search, spans(count, size)))
         want.check_width(count, max(found.indices.shape[1] for found in answers), 4 * memory)
         return stacked(self.place, answers)
+
+    def kept(self, mask: Array) -> References:
+        """Only the marked rows, numbered afresh."""
+        self.check_files()
+        masks = np.split(mask, np.cumsum([part.count for part in self.parts[:-1]], dtype=int))
+        parts = [
+            part
+            if own.all()
+            else Part(gathered(part.values, np.flatnonzero(own)), self.metric, self.place)
+            for part, own in zip(self.parts, masks, strict=True)
+        ]
+        return References([part for part in parts if part.count] or parts[:1], self.given)
 
 
 def _part(

@@ -7,15 +7,20 @@ import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..core.validation import check_number, check_option
+import numpy as np
+
+from ..core.filters import Filter
+from ..core.inputs import as_numbers
+from ..core.validation import check_lengths, check_number, check_option
 from ..devices.boundary import Boundary
+from ..devices.origins import on_host
 from ..devices.places import Array, Place
 
 ALGORITHMS = ("auto", "portable", "tuned", "brute", "kd_tree", "ball_tree")
 # Working bytes for each distance that is selected from, or kept.
 ENTRY_BYTES = 64
 # The same for a neighbour within a radius, with its part in a vote.
-VOTED_ENTRY_BYTES = 112
+VOTED_ENTRY_BYTES = 128
 
 
 class Want(NamedTuple):
@@ -25,20 +30,39 @@ class Want(NamedTuple):
     radius: Any = 0.0  # a number, or a column with one for each query
     as_set: bool = False  # whether Voters will do
     among: Array | None = None  # a NumPy mask of the rows that may be found
+    filter: Filter | None = None
+
+    @property
+    def has_one_radius(self) -> bool:
+        return isinstance(self.radius, float)
 
     @property
     def is_shared(self) -> bool:
         """Whether every query wants the same."""
-        return isinstance(self.radius, float)
+        return self.has_one_radius and (self.filter is None or self.filter.lows is None)
 
     def of(self, place: Place, which: slice | Array) -> Want:
         """For some of the queries."""
         if self.is_shared:
             return self
-        is_run = isinstance(which, slice)
-        return self._replace(
-            radius=place.put(self.radius[which, :]) if is_run else place.gather(self.radius, which)
-        )
+        radius = self.radius
+        if not self.has_one_radius:
+            radius = (
+                place.put(radius[which, :])
+                if isinstance(which, slice)
+                else place.gather(radius, which)
+            )
+        return self._replace(radius=radius, filter=self.filter and self.filter.of(place, which))
+
+    def for_rows(self, rows: slice) -> Want:
+        """For a run of the references."""
+        among, filter = None if self.among is None else self.among[rows], self.filter
+        return self._replace(among=among, filter=filter and filter._replace(keys=filter.keys[rows]))
+
+    def restricted(self, mask: Array | None) -> Want:
+        if mask is None:
+            return self
+        return self._replace(among=mask if self.among is None else mask & self.among)
 
     def with_self(self) -> Want:
         """For fitted rows as queries, each of which is then left out."""
@@ -89,3 +113,19 @@ def checked_settings(*given: Any) -> Settings:
         return _known(*given)
     except TypeError:  # one cannot be hashed, and the checks will say which
         return Settings(*given)
+
+
+def check_radius(radius: Any, metric: Any) -> float:
+    if metric == "inner_product" and isinstance(radius, numbers.Real) and radius < 0:
+        return float(radius)  # its distances are negated products
+    return check_number(radius, "radius", may_be_zero=True)
+
+
+def as_radius(radius: Any, metric: Any, queries: int) -> Any:
+    """A number, or a column with one for each query."""
+    if isinstance(radius, numbers.Real) or np.ndim(radius := on_host(radius)) == 0:
+        return check_radius(radius[()] if isinstance(radius, np.ndarray) else radius, metric)
+    radii = as_numbers(radius, "radius")[0].astype(np.float64).reshape(-1, 1)
+    check_lengths(queries, len(radii), "radius")
+    check_radius(float(radii.min(initial=0.0)), metric)
+    return radii

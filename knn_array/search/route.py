@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ..core.filters import Filter, Listing
 from ..core.selection import Neighbors, Voters
 from ..devices.places import Array
 from ..devices.threads import CALL
@@ -12,9 +13,19 @@ from .cascade import Cascade
 from .index import Index
 from .request import Want
 
+# Putting the rows in order of their keys costs about as much as scanning them for so many queries.
+WORTH_LISTING = 16
+
 
 class Route:
-    def __init__(self, index: Index, task: Task, draw: Callable[[int], Array]) -> None:
+    def __init__(
+        self, index: Index, task: Task, draw: Callable[[int], Array], filter: Filter | None = None
+    ) -> None:
+        self.keys = None if filter is None else index.place.put(filter.keys)
+        lists = filter is not None and filter.lows is not None and task.metric.fold is not None
+        self.listing = (
+            Listing(index.place, self.keys) if lists and task.queries >= WORTH_LISTING else None
+        )
         self.index, self.task, self.draw, self.engine = index, task, draw, index.engine
         self.changes, self.must_be_tuned = -1, task.algorithm == "tuned"
         self.engine.guarded(self._current, self.must_be_tuned)
@@ -35,10 +46,15 @@ class Route:
         return self.plan
 
     def search(self, block: Array, want: Want, memory: int) -> Neighbors | Voters:
+        want = want.at_most(self.index.count)
+        if self.keys is not None:
+            filter = (
+                Filter(self.keys) if want.filter is None else want.filter._replace(keys=self.keys)
+            )
+            want = want._replace(filter=filter.on(self.index.place))
+
         def run() -> Neighbors | Voters:
-            return Cascade(
-                self.index, self._current(), want.at_most(self.index.count), memory
-            ).search(block)
+            return Cascade(self.index, self._current(), want, memory, self.listing).search(block)
 
         self.engine.refresh()
         return self.engine.guarded(run, self.must_be_tuned)

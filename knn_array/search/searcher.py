@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -221,7 +222,7 @@ class Searcher(ABC):
         watch = RadiusWatch(target, asking.shape[0], want, found_for)
 
         def sink(rows: slice, found: Neighbors) -> None:
-            pieces[rows.start] = piece = flattened(self.place, found, target)
+            pieces[rows.start] = piece = flattened(found, target)
             watch.note(rows.stop - rows.start, piece.indices.shape[0])
 
         self.run(queries, want, settings, sink)
@@ -229,10 +230,22 @@ class Searcher(ABC):
         return Ragged(*(target.xp.concat(list(parts)) for parts in arrays))
 
 
-def flattened(place: Place, found: Neighbors, target: Place) -> Ragged:
-    xp, present = place.xp, found.indices != ABSENT
-    counts = xp.astype(xp.count_nonzero(present, axis=1), xp.int64, copy=False)
+def flattened(found: Neighbors, target: Place) -> Ragged:
+    present, (counts,) = found.indices != ABSENT, count_within(found)
     return Ragged(*map(target.put, (counts, found.distances[present], found.indices[present])))
+
+
+def by_query(found: Ragged) -> Neighbors:
+    """Object arrays, with an array for each query. The counts must be in NumPy."""
+    ends = list(itertools.pairwise(np.cumulative_sum(found.counts, include_initial=True).tolist()))
+    return Neighbors(
+        *(np.fromiter((flat[a:b] for a, b in ends), object, len(ends)) for flat in found[1:])
+    )
+
+
+def count_within(found: Neighbors) -> tuple[Array]:
+    xp = place_of(found.indices).xp
+    return (xp.astype(xp.count_nonzero(found.indices != ABSENT, axis=1), xp.int64, copy=False),)
 
 
 def _moved(result: Array, target: Place) -> Array:

@@ -29,6 +29,7 @@ from ..core.selection import (
     stacked,
     without_self,
 )
+from ..core.votes import QueryError
 from ..devices.boundary import Boundary
 from ..devices.origins import Origin
 from ..devices.places import HOST, Array, is_sparse, place_of, work_place
@@ -132,9 +133,7 @@ def _search_shard(
     shard: Searcher, block: Array, offset: int, want: Want, settings: Settings
 ) -> Neighbors:
     queries, origin = as_matrix(block, "X", shard.metric.name, may_be_empty=True)
-    asked = want._replace(
-        among=None if want.among is None else want.among[offset : offset + shard.count]
-    )
+    asked = want.for_rows(slice(offset, offset + shard.count))
     batches: dict[int, Neighbors] = {}
     with settings.boundary(shard.place, origin.place):
         shard.run(
@@ -176,6 +175,15 @@ def _answer_whole(
         return list(
             map(origin.give, searcher.collect(queries, want, settings, reducer, origin.place))
         )
+
+
+def _numbered(first: int, task: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """An error names its query among all, not within the chunk."""
+    try:
+        return task(*arguments, **options)
+    except QueryError as error:
+        error.row += first
+        raise
 
 
 def _reduced(reduce: Callable[..., Any], k: int | None, targets: Any, found: Neighbors) -> Any:
@@ -247,17 +255,20 @@ def answer_lazily(
     origin.place.wait()  # Dask's threads have streams of their own
     if isinstance(searcher, Shards):
         found = _neighbours(searcher, blocks, sizes, queries is None, want, settings)
-        handle, task = (
-            _on_workers(targets),
-            dask.delayed(functools.partial(_reduced, reduce, want.k)),
-        )
-        answers = [task(handle, neighbours) for neighbours in found]
+        handle, reducer = _on_workers(targets), functools.partial(_reduced, reduce, want.k)
+        answers = [
+            dask.delayed(functools.partial(_numbered, rows.start, reducer))(handle, neighbours)
+            for neighbours, rows in zip(found, _runs(sizes), strict=True)
+        ]
     else:
-        task = dask.delayed(
-            functools.partial(_answer_whole, want=want, settings=settings, reduce=reduce)
-        )
         handles = _on_workers(searcher), _on_workers(targets)
-        answers = [task(*handles, block) for block in blocks]
+        whole = functools.partial(_answer_whole, settings=settings, reduce=reduce)
+        answers = [
+            dask.delayed(functools.partial(_numbered, rows.start, whole, want=want.of(HOST, rows)))(
+                *handles, block
+            )
+            for block, rows in zip(blocks, _runs(sizes), strict=True)
+        ]
 
     with Boundary(place := place_of(meta)):
         empties = reduce(targets, nobody(place, 0, want.k or 1))
@@ -277,7 +288,7 @@ def answer_lazily(
 
 
 def _flat_on_host(found: Neighbors) -> Ragged:
-    return flattened(HOST, Neighbors(*map(HOST.put, found)), HOST)
+    return flattened(Neighbors(*map(HOST.put, found)), HOST)
 
 
 def gather_within(

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ...core.filters import Filter
 from ...core.rows import Rows
-from ...devices.places import Array
+from ...devices.places import HOST, Array
 from .kernel import kernel_at
-from .kernels.layout import Results, Source
+from .kernels.layout import Keys, Results, Source
 
 RECTANGLE = kernel_at("engines.host.kernels.results:rectangle_kernel")
 _NATIVE = {np.dtype(name) for name in ("float32", "float64", "uint8", "bool")}
@@ -51,3 +52,16 @@ def as_rectangles(results: Results) -> tuple[Array, Array]:
     out = np.empty((len(results.bounds), *ids.shape), np.float32)
     RECTANGLE(results, ids, out)
     return ids, out
+
+
+_NO_KEYS = np.empty(0, np.int32)
+UNFILTERED = Keys(_NO_KEYS, _NO_KEYS, _NO_KEYS, 0)
+
+
+def keys_of(filter: Filter | None, count: int, members: Array | None = None) -> Keys:
+    """For a kernel that numbers the rows among `members`, where None stands for all."""
+    if filter is None:
+        return UNFILTERED
+    rows = filter.keys if members is None else filter.keys[members]
+    keys, lows, highs = map(np.ascontiguousarray, (rows, *filter.intervals(HOST, count)))
+    return Keys(keys, lows, highs, filter.outside)

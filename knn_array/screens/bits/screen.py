@@ -10,7 +10,7 @@ from ...core.metrics import Metric, resolve_metric
 from ...core.rows import Rows
 from ...core.selection import ABSENT, renumbered, smallest
 from ...devices.places import HOST, Array
-from ...engines.host.buffers import aligned
+from ...engines.host.buffers import aligned, keys_of
 from ...engines.host.kernel import Kernel, kernel_at
 from ..protocol import Candidates, Request
 from .kernels.layout import GROUP, Found, Queries, Table
@@ -64,7 +64,14 @@ class BitScreen:
             else np.nextafter(request.reach, np.inf)
         )
         ids = np.full((count, k or request.room), ABSENT)
-        found = Found(np.full((count, k), np.inf), ids, np.zeros(count, np.int64), limits, k)
+        found = Found(
+            np.full((count, k), np.inf),
+            ids,
+            np.zeros(count, np.int64),
+            limits,
+            k,
+            keys_of(request.filter, count, self.members),
+        )
         self.kernel(self.table, asked, found, np.empty(GROUP))
         ids = ids if k else ids[:, : max(1, found.counts.max())]
         horizon = np.where(limits == -np.inf, -np.inf, np.inf)

@@ -4,16 +4,22 @@ import triton
 import triton.language as tl
 
 from ...engines.cuda.programs import program
-from ..tensor.programs import append, close
+from ..tensor.programs import allowed, append, close
 
 FAN = tl.constexpr(32)  # rows in a leaf, and boxes in a node
 
 
 @triton.jit
 def _measures(
-    lows: tl.tensor, highs: tl.tensor, total: tl.int64, first: tl.tensor, point: tl.tensor,
-    count: tl.int64, NORM: tl.constexpr, WIDTH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    lows: tl.tensor,
+    highs: tl.tensor,
+    total: tl.int64,
+    first: tl.tensor,
+    point: tl.tensor,
+    count: tl.int64,
+    NORM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
     """From the point to FAN boxes, or to rows, which are their own corners."""
     slots, measure = first + tl.arange(0, FAN), tl.zeros((FAN,), tl.float32)
     for j in tl.static_range(WIDTH):
@@ -67,11 +73,28 @@ def _keep_least(
 
 @triton.jit
 def walk(
-    queries: tl.tensor, order: tl.tensor, points: tl.tensor, leaves: tl.tensor, nodes: tl.tensor,
-    tops: tl.tensor, members: tl.tensor, limits: tl.tensor, horizons: tl.tensor, ids: tl.tensor,
-    visited: tl.tensor, stride: tl.int64, total: tl.int64, k: tl.int64, room: tl.int64,
-    NORM: tl.constexpr, WIDTH: tl.constexpr, SLOTS: tl.constexpr,
-) -> None:  # fmt: skip
+    queries: tl.tensor,
+    order: tl.tensor,
+    points: tl.tensor,
+    leaves: tl.tensor,
+    nodes: tl.tensor,
+    tops: tl.tensor,
+    members: tl.tensor,
+    limits: tl.tensor,
+    horizons: tl.tensor,
+    ids: tl.tensor,
+    visited: tl.tensor,
+    keys: tl.tensor,
+    intervals: tl.tensor,
+    stride: tl.int64,
+    total: tl.int64,
+    k: tl.int64,
+    room: tl.int64,
+    NORM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SLOTS: tl.constexpr,
+    FILTER: tl.constexpr,
+) -> None:
     """With SLOTS, set the query's limit to its k-th measure. Without, collect the rows within its
     limit. Nearer boxes come first, and `visited` counts the leaves."""
     query = tl.load(order + program())
@@ -129,6 +152,15 @@ def walk(
                         measures = _measures(
                             points, points, total, rows, point, stride, NORM, WIDTH
                         )
+                        if FILTER:
+                            low, high = (
+                                tl.load(intervals + query),
+                                tl.load(intervals + stride + query),
+                            )
+                            passing = allowed(
+                                tl.load(keys + rows + tl.arange(0, FAN)), low, high, FILTER
+                            )
+                            measures = tl.where(passing, measures, float("inf"))
                         if SLOTS:
                             best, limit = _keep_least(best, limit, measures)
                         else:

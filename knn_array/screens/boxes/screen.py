@@ -12,7 +12,7 @@ from ...engines.cuda.launches import Launch
 from ..bounds import SumBound, aimed
 from ..protocol import Candidates, Request
 from ..spaces import Space
-from ..tensor.tables import GAPS, ROWS, Encoder
+from ..tensor.tables import GAPS, ROWS, Encoder, Keys
 from ..trial import finds_all
 from . import programs
 
@@ -88,15 +88,32 @@ class BoxScreen:
             place.empty((2, count), xp.int64),
         )
 
+        keys = Keys.of(
+            request.filter, self.members, len(self.members) + FAN, count, points.shape[1]
+        )
+
         def walk(limits: Array, horizon: Array, slots: int) -> None:
             arguments = (
-                points, order, self.points, *self.levels, self.members, limits, horizon, ids,
-                self.visited[int(slots == 0)], points.shape[1], len(self.members), k, request.room,
-            )  # fmt: skip
+                points,
+                order,
+                self.points,
+                *self.levels,
+                self.members,
+                limits,
+                horizon,
+                ids,
+                self.visited[int(slots == 0)],
+                *keys[:2],
+                points.shape[1],
+                len(self.members),
+                k,
+                request.room,
+            )
             constants = {
                 "NORM": int(min(self.space.norm, 3)),
                 "WIDTH": self.space.width,
                 "SLOTS": slots,
+                "FILTER": keys.kind,
             }
             self.engine.launch(Launch(programs.walk, count, arguments, constants, warps=1))
 

@@ -11,7 +11,14 @@ from ...core.rows import Rows
 from ...core.selection import split_and_merge
 from ...devices.places import HOST, Array
 from ...devices.threads import parallel_map, spans
-from ...engines.host.buffers import aligned, as_rectangles, empty_results, is_native, source_of
+from ...engines.host.buffers import (
+    aligned,
+    as_rectangles,
+    empty_results,
+    is_native,
+    keys_of,
+    source_of,
+)
 from ...engines.host.kernel import Kernel, kernel_at
 from ...engines.host.kernels.layout import LANES, Frame, Results
 from ..protocol import Candidates, Request, united
@@ -174,9 +181,10 @@ class IntegerScreen:
             )
             for part in spans(count, held):
                 rest = slice(part.start, None)
+                own = keys_of(request.filter and request.filter.of(HOST, rest), count)
                 filled = self.scan(
                     Codes(self.codes, self.stats), self.ids, Codes(codes[rest], stats[:, rest]),
-                    Aims(ranks[part], shrunk[rest], hidden[rest], caution), visits, guide,
+                    Aims(ranks[part], shrunk[rest], hidden[rest], caution, own), visits, guide,
                     buffers, Results(results.spans[rest], *results[1:]), filled,
                 )  # fmt: skip
             ids, bounds = as_rectangles(results)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from ...core.filters import Filter
 from ...core.rows import Rows
 from ...devices.places import Array
 from ...devices.threads import spans
@@ -84,15 +85,24 @@ class PortableScreen(GroupScreen):
         pieces = -(-(last - first) // most)
         for piece in spans(last - first, -(-(last - first) // pieces)):
             rows = slice((first + piece.start) * self.unit, (first + piece.stop) * self.unit)
-            yield self._chunk(left, rows, request.k or request.room // 8)
+            yield self._chunk(left, rows, request.k or request.room // 8, request.filter)
 
-    def _chunk(self, left: Array, rows: slice, wanted: int) -> Chunk:
+    def _chunk(self, left: Array, rows: slice, wanted: int, filter: Filter | None) -> Chunk:
         place, xp = self.place, self.place.xp
         table = self._table(rows) if self.table is None else self.table[rows, :]
         scores = place.product(left, table.T)
         count, length = scores.shape
         if rows.stop > self.count:
             scores[:, self.count - rows.start :] = xp.inf
+        if filter is not None:
+            own = slice(rows.start, min(rows.stop, self.count))
+            keys = (
+                filter.keys[own]
+                if self.members is None
+                else place.gather(filter.keys, self.members[own])
+            )
+            present = scores[:, : keys.shape[0]]
+            scores[:, : keys.shape[0]] = xp.where(filter.passes(keys[None, :]), present, xp.inf)
         # Members of a group are far apart, so that sorted data spreads its best over many groups.
         real = min(length, self.count - rows.start)
         size = min(2 ** int(math.log2(max(1, real // (4 * max(1, wanted)))) / 2), self.unit)

@@ -14,7 +14,7 @@ from ...core.selection import least, marked, renumbered, stacked
 from ...core.sparse import Entries, SparseRows
 from ...devices.places import HOST, Array
 from ...devices.threads import checkpoint, spans
-from ...engines.host.buffers import aligned, as_rectangles, empty_results
+from ...engines.host.buffers import aligned, as_rectangles, empty_results, keys_of
 from ..bounds import UNDERFLOW
 from ..protocol import Candidates, Request
 from ..trial import holds_the_nearest
@@ -86,7 +86,13 @@ class SparseScreen:
             if request.reach is None
             else request.reach * (1 + 2.0**-20)
         )
-        aims = Aims(limits, error * sizes + 4 * UNDERFLOW, 1 + error + 2.0**-18, request.k)
+        aims = Aims(
+            limits,
+            error * sizes + 4 * UNDERFLOW,
+            1 + error + 2.0**-18,
+            request.k,
+            keys_of(request.filter, len(queries)),
+        )
         ids = (self._by_arrays if self.kernel is None else self._by_kernel)(table, aims, request)
         return Candidates(ids, np.where(limits > 0, limits * (1 - 2.0**-21), -np.inf))
 
@@ -114,6 +120,9 @@ class SparseScreen:
         for rows in spans(len(queries.bases), min(TILE, request.memory // (32 * each))):
             checkpoint()
             floors, limits = self._floors(queries, rows), aims.limits[rows]
+            if request.filter is not None:
+                allowed = request.filter.of(HOST, rows).passes(request.filter.keys[self.ids][None])
+                floors = np.where(allowed, floors, np.inf)
             if aims.k:
                 guess = (
                     np.maximum(least(HOST, floors, aims.k)[:, -1], 0) * aims.growth
@@ -122,7 +131,7 @@ class SparseScreen:
                 limits[:] = np.where(
                     (limits == np.inf) & (aims.k <= floors.shape[1]), guess, limits
                 )
-            passing = floors <= limits[:, None]
+            passing = floors <= np.minimum(limits, np.finfo(float).max)[:, None]
             crowded = np.count_nonzero(passing, axis=1) > request.room
             passing[crowded], limits[crowded] = False, -np.inf
             found.append(marked(HOST, floors, passing))

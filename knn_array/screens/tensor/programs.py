@@ -90,11 +90,19 @@ def encode(
 
 
 @triton.jit
+def allowed(keys: tl.tensor, lows: tl.tensor, highs: tl.tensor, FILTER: tl.constexpr) -> tl.tensor:
+    """FILTER is 1 to take the keys inside the intervals, and 2 for those outside."""
+    inside = (keys >= lows) & (keys < highs)
+    return inside if FILTER == 1 else ~inside & (keys >= 0)
+
+
+@triton.jit
 def scan(
     queries: tl.tensor, query_terms: tl.tensor, table: tl.tensor, terms: tl.tensor,
-    bests: tl.tensor, query_tiles: tl.int64, tiles: tl.int64, run_tiles: tl.int64,
+    bests: tl.tensor, keys: tl.tensor, intervals: tl.tensor,
+    query_tiles: tl.int64, tiles: tl.int64, run_tiles: tl.int64,
     KIND: tl.constexpr, WIDTH: tl.constexpr, HIGH: tl.constexpr, WIDE: tl.constexpr,
-    STEP: tl.constexpr,
+    STEP: tl.constexpr, FILTER: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of queries against one run of tiles. `bests` is (3, queries, groups)."""
     run = program() // query_tiles  # neighbouring programs share references, through the L2 cache
@@ -126,6 +134,14 @@ def scan(
                 right = tl.load(table + columns[None, :] * WIDTH + features[:, None])
                 total = tl.dot(left, right, total, out_dtype=total.dtype)
             scores = total.to(tl.float32) * scale * gain + base
+        if FILTER:
+            lows, highs = (
+                tl.load(intervals + rows)[:, None],
+                tl.load(intervals + count + rows)[:, None],
+            )
+            scores = tl.where(
+                allowed(tl.load(keys + columns)[None, :], lows, highs, FILTER), scores, float("inf")
+            )
         least = tl.min(tl.reshape(scores, (HIGH, WIDE // LANES, LANES)), 1)
         second = tl.minimum(second, tl.maximum(best, least))
         where = tl.where(least < best, tl.cast(tile, tl.int32), where)
@@ -204,12 +220,15 @@ def reopen(
     ids: tl.tensor,
     scores: tl.tensor,
     opened: tl.tensor,
+    keys: tl.tensor,
+    intervals: tl.tensor,
     count: tl.int64,
     tiles: tl.int64,
     run_tiles: tl.int64,
     room: tl.int64,
     KIND: tl.constexpr,
     WIDTH: tl.constexpr,
+    FILTER: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
     """One query's candidates, from each passing group's best cell, or from all its cells if the
@@ -236,6 +255,14 @@ def reopen(
                 score = _cell_scores(
                     queries, query_terms, table, terms, rows, count, tiles * WIDE, KIND, WIDTH
                 )
+                if FILTER:
+                    low, high = (
+                        tl.load(intervals + program()),
+                        tl.load(intervals + count + program()),
+                    )
+                    score = tl.where(
+                        allowed(tl.load(keys + rows), low, high, FILTER), score, float("inf")
+                    )
                 held, slots = append(score <= threshold, members + rows, found, held, room)
                 tl.store(
                     scores + program() * room + slots, score, (score <= threshold) & (slots < room)

@@ -20,7 +20,7 @@ from ..protocol import Candidates, Request
 from ..spaces import Space
 from ..trial import finds_all
 from . import programs
-from .tables import BYTES, GAIN, GAPS, HALVES, LARGEST_GAP, STEP, WIDEST_WHOLE, Encoder, Table
+from .tables import BYTES, GAIN, GAPS, HALVES, LARGEST_GAP, STEP, WIDEST_WHOLE, Encoder, Keys, Table
 
 LANES: int = programs.LANES.value
 # With this many groups for each neighbour, few hold two candidates. More would cost more to store.
@@ -86,12 +86,7 @@ class DeviceScreen:
         groups = min(self.most_groups, groups_for(request.k or request.room // 8))
         size = max(self.shape.high, request.memory // (GROUP_BYTES * groups))
         parts = [
-            self._some(
-                lifted[rows],
-                request,
-                None if request.reach is None else request.reach[rows],
-                groups,
-            )
+            self._some(lifted[rows], request.of(self.place, rows), groups)
             for rows in spans(len(lifted), size)
         ]
         if len(parts) == 1:
@@ -100,17 +95,26 @@ class DeviceScreen:
             *(None if it[0] is None else xp.concat(it) for it in zip(*parts, strict=True))
         )
 
-    def scanned(self, table: Table, run_tiles: int) -> Array:
+    def scanned(self, table: Table, run_tiles: int, keys: Keys) -> Array:
         shape, count = self.shape, table.terms.array.shape[1]
         runs, step = -(-self.tiles // run_tiles), self.width if self.width <= WIDEST_WHOLE else STEP
         bests = self.place.empty((3, count, runs * LANES), self.place.xp.float32)
-        arguments = *table, *self.table, Aligned(bests), count // shape.high, self.tiles, run_tiles
+        arguments = (
+            *table,
+            *self.table,
+            Aligned(bests),
+            *keys[:2],
+            count // shape.high,
+            self.tiles,
+            run_tiles,
+        )
         constants = {
             "KIND": self.kind,
             "WIDTH": self.width,
             "HIGH": shape.high,
             "WIDE": shape.wide,
             "STEP": step,
+            "FILTER": keys.kind,
         }
         self.engine.launch(
             Launch(
@@ -125,11 +129,18 @@ class DeviceScreen:
         )
         return bests
 
-    def _some(self, lifted: Rows, request: Request, reach: Array | None, groups: int) -> Candidates:
+    def _some(self, lifted: Rows, request: Request, groups: int) -> Candidates:
         place, xp, count = self.place, self.place.xp, len(lifted)
         table, sums = self.encoder.queries(lifted, self.shape.high)
         run_tiles = -(-self.tiles * LANES // groups)
-        bests, kth = self.scanned(table, run_tiles), place.empty(count)
+        keys = Keys.of(
+            request.filter,
+            self.members,
+            self.tiles * self.shape.wide,
+            count,
+            table.terms.array.shape[1],
+        )
+        bests, kth = self.scanned(table, run_tiles, keys), place.empty(count)
         arguments: tuple[Any, ...] = bests, kth, bests.shape[2], request.k
         self.engine.launch(
             Launch(programs.kth_best, count, arguments, {"SLOTS": max(groups, GROUPS[0])})
@@ -138,7 +149,7 @@ class DeviceScreen:
         def aim(xp: Any, first: Array, second: Array, *rest: Array) -> tuple[Array, Array]:
             return aimed(xp, self._bound(xp, first, second), *rest)
 
-        reach = place.full(count, math.inf) if reach is None else reach
+        reach = place.full(count, math.inf) if request.reach is None else request.reach
         hidden = [self.space.hidden(lifted)] if self.space.loose else []
         horizon, threshold = place.elementwise(aim, sums[0], sums[1], kth, reach, *hidden)
         room = request.room * (BYTE_ROOM if self.kind == BYTES else 1)
@@ -146,9 +157,15 @@ class DeviceScreen:
         self.opened = place.empty(count, xp.int64)  # cells, for each of the last queries
         arguments = (
             *table, *self.table, bests, self.members, threshold, horizon, ids, scores, self.opened,
+            *keys[:2],
             bests.shape[1], self.tiles, run_tiles, room,
         )  # fmt: skip
-        constants = {"KIND": self.kind, "WIDTH": self.width, "WIDE": self.shape.wide}
+        constants = {
+            "KIND": self.kind,
+            "WIDTH": self.width,
+            "WIDE": self.shape.wide,
+            "FILTER": keys.kind,
+        }
         self.engine.launch(
             Launch(programs.reopen, count, arguments, constants, warps=1, fused=True)
         )

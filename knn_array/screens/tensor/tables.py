@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...core.filters import Filter
 from ...core.rows import Rows
-from ...devices.places import Array
+from ...devices.places import Array, place_of
 from ...devices.threads import spans
 from ...engines import engine_of
 from ...engines.cuda.launches import Aligned, Launch, bits_of
@@ -91,3 +92,25 @@ class Encoder:
                 yield self.write(self.space.lift(rows[order[block]], False), None, table, slots)
             else:
                 yield self.write(rows, order[block], table, slots)
+
+
+class Keys(NamedTuple):
+    """A filter as the kernels read it."""
+
+    rows: Array  # in the order of a table
+    intervals: Array  # (2, queries)
+    kind: int
+
+    @classmethod
+    def of(cls, filter: Filter | None, members: Array, rows: int, count: int, queries: int) -> Keys:
+        """For `count` queries. Both arrays are padded, to so many `rows` and `queries`."""
+        if filter is None:
+            return cls(members, members, 0)
+        place = place_of(members)
+        keys, intervals = (
+            place.full(rows, -1, place.xp.int32),
+            place.full((2, queries), 0, place.xp.int32),
+        )
+        keys[: len(members)] = place.gather(filter.keys, members)
+        intervals[0, :count], intervals[1, :count] = filter.intervals(place, count)
+        return cls(keys, intervals, 1 + filter.outside)

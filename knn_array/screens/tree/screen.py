@@ -10,7 +10,7 @@ from ...core.rows import Rows, scattered
 from ...core.selection import renumbered
 from ...devices.places import HOST, Array
 from ...devices.threads import parallel_map, spans, thread_count
-from ...engines.host.buffers import aligned, as_rectangles, empty_results, source_of
+from ...engines.host.buffers import aligned, as_rectangles, empty_results, keys_of, source_of
 from ...engines.host.kernel import Kernel, kernel_at
 from ...engines.host.kernels.layout import Frame
 from ..protocol import Candidates, Request
@@ -154,10 +154,10 @@ class TreeScreen:
         room = max(tree_room(k), 0 if first_try else request.room)
         results = empty_results(count, room, 2 * (request.bracket and not self.space.loose))
         depth, run = len(self.levels), room + 2 * k + (BLOCKS_AT_ONCE + 3) * BLOCK
-        integers = np.empty((4, run), np.int32)
+        integers, keys = np.empty((4, run), np.int32), keys_of(request.filter, count, self.members)
         search_kernel(self.space.norm, self.space.width)(
             Tree(self.blocks, self.rows, self.starts, self.boxes, self.levels),
-            Queries(points, order, homes, horizons, k, room, SORTED_ROWS[request.bracket]),
+            Queries(points, order, homes, horizons, k, room, SORTED_ROWS[request.bracket], keys),
             Scratch(
                 np.empty(run, np.float32), integers[0], integers[1], integers[2:],
                 np.empty((depth, FAN), np.float32), np.empty(depth, np.int64),

@@ -39,3 +39,12 @@ class Sparse(NamedTuple):
     stops: Any
     columns: Any
     data: Any
+
+
+class Keys(NamedTuple):
+    """A filter. With no `rows`, every row passes."""
+
+    rows: Any  # each row's key
+    lows: Any  # each query's interval
+    highs: Any
+    outside: Any

@@ -31,3 +31,4 @@ class Found(NamedTuple):
     counts: Any
     limits: Any  # a row must be nearer than this
     k: Any
+    keys: Any

@@ -10,6 +10,7 @@ from numba import types
 
 from ....core.folds import fold_named
 from ....devices.places import Array
+from ....engines.host.kernels.filtering import KEYS, passes
 from ....engines.host.kernels.signatures import helper, kernel, reads, record, writes
 from ....engines.host.kernels.vectors import (
     F32,
@@ -101,6 +102,7 @@ def _replace_worst(distances: Array, ids: Array, k: int, distance: float, row: i
             writes(types.int64, 1),
             writes(types.float64, 1),
             types.int64,
+            KEYS,
         )
     ),
     writes(types.float64, 1),
@@ -118,6 +120,8 @@ def scan_kernel(name: str) -> Any:
                         lane, bits = lowest_bit(bits), bits & (bits - 1)
                         row, held = group * GROUP + lane, found.counts[query]
                         if row >= table.count or distances[lane] >= limits[query]:
+                            continue
+                        if len(found.keys.rows) and not passes(found.keys, query, row):
                             continue
                         if k:
                             _replace_worst(

@@ -105,6 +105,7 @@ class Aims(NamedTuple):
     horizons: Any
     hidden: Any  # a guess at each squared distance that the space does not show
     caution: Any  # the share of the residuals that a guess allows for
+    keys: Any
 
 
 class Buffers(NamedTuple):

@@ -8,7 +8,8 @@ import numpy as np
 from numba import types
 
 from ....devices.places import Array
-from ....engines.host.kernels.layout import Results
+from ....engines.host.kernels.filtering import KEYS, passes
+from ....engines.host.kernels.layout import Keys, Results
 from ....engines.host.kernels.ranking import COUNTED, rank_value
 from ....engines.host.kernels.results import RESULTS
 from ....engines.host.kernels.signatures import helper, kernel, reads, record, writes
@@ -75,13 +76,29 @@ def _review(is_dot: bool, rank: int, query: Any, state: Any) -> None:
         _limit_to(is_dot, min(horizons[query], half * (1 - ROUNDING) - 1e-30), query, state)
 
 
+@helper
+def _filtered(keys: Keys, ids: Array, query: int, held: int, state: Any) -> int:
+    """Drop those of the new candidates that do not pass. Returns how many are then held."""
+    _, _, _, counts, floors, guesses, found = state
+    kept: int = counts[query]
+    for i in range(kept, held):
+        floors[query, kept], guesses[query, kept] = floors[query, i], guesses[query, i]
+        found[query, kept] = found[query, i]
+        kept += passes(keys, query, ids[found[query, i]])
+    return kept
+
+
 @kernel(
     record(Codes(reads(types.uint8, 4), reads(types.float32, 2))),
     reads(types.int32, 1),
     record(Codes(reads(types.uint8, 3), reads(types.float32, 2, "A"))),
     record(
         Aims(
-            reads(types.int64, 1), writes(types.float64, 1), reads(types.float64, 1), types.float64
+            reads(types.int64, 1),
+            writes(types.float64, 1),
+            reads(types.float64, 1),
+            types.float64,
+            KEYS,
         )
     ),
     reads(types.int64, 2),
@@ -114,7 +131,7 @@ def scan_kernel(variant: str) -> Any:
         Results are added from `filled` on, and their new end is returned.
         """
         (codes, stats), (query_codes, query_stats) = references, queries
-        (ranks, horizons, hidden, caution), (spans, out, bounds) = aims, results
+        (ranks, horizons, hidden, caution, keys), (spans, out, bounds) = aims, results
         estimates, found, terms, totals, runs, counters = buffers
         counts, reviewed, chosen = counters[0], counters[1], counters[2]
         floors, guesses = estimates[0], estimates[1]
@@ -147,7 +164,7 @@ def scan_kernel(variant: str) -> Any:
                     query = np.uint64(i)
                     k = ranks[query]
                     wanted = min(k, rank or k)
-                    seeding = k > 0 and horizons[query] == EVERYTHING
+                    seeding = k > 0 and not len(keys.rows) and horizons[query] == EVERYTHING
                     while True:
                         groups = passing_groups(name, visit, totals, row, terms, i, peaks, bests)
                         if not seeding:
@@ -162,11 +179,13 @@ def scan_kernel(variant: str) -> Any:
                         guess = rank_value(bests, 0, known, wanted, wanted // 8)
                         _limit_to(is_dot, min(EVERYTHING, guess), query, state)
                     while groups:
-                        counts[query] = held = collect_group(
+                        held = collect_group(
                             name, visit, totals, row, lowest_bit(groups), terms, i, caution,
                             scores, (floors, guesses, found), counts[query],
                         )  # fmt: skip
-                        groups &= groups - 1
+                        if len(keys.rows):
+                            held = _filtered(keys, ids, i, held, state)
+                        counts[query], groups = held, groups & (groups - 1)
                         if held >= min(room, 2 * (reviewed[query] + k) + GROUP):
                             _review(is_dot, k, query, state)
                             reviewed[query] = counts[query]

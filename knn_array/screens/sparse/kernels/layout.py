@@ -22,6 +22,7 @@ class Aims(NamedTuple):
     margins: Any  # a limit is growth * the k-th floor + margin
     growth: Any
     k: Any
+    keys: Any
 
 
 class Scratch(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 from numba import types
 
 from ....devices.places import Array
+from ....engines.host.kernels.filtering import KEYS, passes
 from ....engines.host.kernels.layout import Results
 from ....engines.host.kernels.ranking import keep_up_to, rank_value
 from ....engines.host.kernels.results import RESULTS
@@ -113,6 +114,10 @@ def scan_kernel(variant: str) -> Any:
                 bits = _passing(lanes)
                 while bits:
                     hit, bits = np.uint64(lowest_bit(bits)), bits & (bits - 1)
+                    if len(aims.keys.rows) and not passes(
+                        aims.keys, first + np.int64(hit), ids[row]
+                    ):
+                        continue
                     slot = np.uint64(counts[0, hit])
                     # A floor may only fall as it is rounded, and ranking takes none below 0.
                     scratch.floors[hit, slot] = (
@@ -137,7 +142,7 @@ def scan_kernel(variant: str) -> Any:
         Table(reads(types.int64, 1), reads(types.int32, 1), reads(real, 1), reads(real, 1))
     )
     wanted = record(
-        Aims(writes(types.float64, 1), reads(types.float64, 1), types.float64, types.int64)
+        Aims(writes(types.float64, 1), reads(types.float64, 1), types.float64, types.int64, KEYS)
     )
     scratch = Scratch(
         writes(types.int32, 1),

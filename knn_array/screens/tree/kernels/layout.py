@@ -25,6 +25,7 @@ class Queries(NamedTuple):
     k: Any
     room: Any
     most_sorted: Any  # the largest k at which candidates are ranked
+    keys: Any
 
 
 class Scratch(NamedTuple):

@@ -13,7 +13,8 @@ import numpy as np
 from numba import types
 
 from ....devices.places import Array
-from ....engines.host.kernels.layout import LANES, Results
+from ....engines.host.kernels.filtering import KEYS, passes
+from ....engines.host.kernels.layout import LANES, Keys, Results
 from ....engines.host.kernels.ranking import append_marked, keep_up_to, rank_all, rank_value
 from ....engines.host.kernels.results import RESULTS
 from ....engines.host.kernels.signatures import helper, kernel, reads, record, writes
@@ -180,6 +181,15 @@ def _report(
         results.bounds[1, u(filled) + i] = (edge + rounding.absolute) * rounding.relative
 
 
+@helper
+def _filtered(keys: Keys, query: int, scratch: Scratch, kept: int, held: int) -> int:
+    """Drop those of the run's rows from `kept` on that do not pass. Returns its length."""
+    for i in range(kept, held):
+        scratch.scores[kept], scratch.ids[kept] = scratch.scores[i], scratch.ids[i]
+        kept += passes(keys, query, scratch.ids[i])
+    return kept
+
+
 def _walk_for(variant: str) -> Any:
     few = " " in variant
 
@@ -234,9 +244,14 @@ def _walk_for(variant: str) -> Any:
         first = tree.starts[u(leaf)]
         while leaf >= 0 and limit > 0:
             last = min(tree.starts[u(leaf + 1)], first + BLOCKS_AT_ONCE)
-            held = _score_blocks(
-                variant, tree.blocks, tree.rows, first, last, points, query, limit, run, held
+            before, held = (
+                held,
+                _score_blocks(
+                    variant, tree.blocks, tree.rows, first, last, points, query, limit, run, held
+                ),
             )
+            if len(queries.keys.rows):
+                held = _filtered(queries.keys, query, scratch, before, held)
             work, first = work + (last - first) * BLOCK, last
             if fixed:
                 if held >= review:
@@ -270,7 +285,10 @@ def _walk_for(variant: str) -> Any:
             reads(types.int32, 1),
             reads(types.uint32, 1),
             writes(types.float64, 1),
-            *[types.int64] * 3,
+            types.int64,
+            types.int64,
+            types.int64,
+            KEYS,
         )
     ),
     record(
@@ -292,7 +310,7 @@ def search_kernel(variant: str) -> Any:
 
     def search(tree: Tree, queries: Queries, scratch: Scratch, results: Results) -> None:
         """Find each query's k best and their near ties, or all within its finite horizon."""
-        points, order, homes, horizons, k, room, most_sorted = queries
+        points, order, homes, horizons, k, room, most_sorted, _ = queries
         width, filled = fixed_width or points.shape[1], 0
         for turn in range(len(order)):
             query, later = np.int64(order[turn]), u(min(turn + 2, len(order) - 1))

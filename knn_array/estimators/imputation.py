@@ -1,0 +1,156 @@
+"""Fill each missing value from the nearest rows that have it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from ..core import votes
+from ..core.inputs import as_matrix, column_names, is_missing
+from ..core.selection import Neighbors
+from ..core.validation import check_k, check_option, check_values
+from ..devices.boundary import Boundary
+from ..devices.origins import Origin
+from ..devices.places import HOST, Array, is_sparse
+from ..devices.threads import HOST_MEMORY, MIB, spans
+from .unsupervised import NearestNeighbors
+
+# One search finds this many times the neighbours that a column is likely to need, and a few more.
+SURPLUS, SPARE = 1.5, 6
+# Working bytes for each neighbour of each missing value.
+DONOR_BYTES = 96
+
+
+@dataclass(repr=False, eq=False, kw_only=True)
+class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+    """Fills each missing value with the mean of the nearest rows that have that feature."""
+
+    missing_values: Any = np.nan
+    n_neighbors: int = 5
+    weights: Any = "uniform"
+    metric: Any = "nan_euclidean"
+    copy: bool = True
+    add_indicator: bool = False
+    keep_empty_features: bool = False
+    algorithm: str = "auto"
+    n_jobs: int | None = None
+    device: Any = None
+    working_memory: float | None = None
+
+    def _read(self, X: Any, reset: bool) -> tuple[Array, Origin]:
+        """Floats on the host, with NaN for each missing value."""
+        if is_sparse(X):
+            raise TypeError("KNNImputer takes no sparse input; call .toarray().")
+        marks_nan = is_missing(self.missing_values)
+        given, origin = as_matrix(X, "X", "nan_euclidean" if marks_nan else "euclidean")
+        given = given.toarray() if is_sparse(given) else HOST.put(given)
+        check_values(given, "X", math.inf, marks_nan)
+        validate_data(self, X if column_names(X) else given, reset=reset, skip_check_array=True)
+        keeps = given.dtype in (np.float16, np.float32, np.float64)
+        in_place = keeps and not (reset or self.copy) and given.flags.writeable
+        values = given if in_place else given.astype(given.dtype if keeps else np.float64)
+        if not marks_nan:
+            values[values == self.missing_values] = np.nan
+        return values, origin
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Keep the rows. y is ignored."""
+        check_k(self.n_neighbors, name="n_neighbors")
+        if not callable(self.weights):
+            check_option(self.weights, "weights", ("uniform", "distance", None))
+        if not callable(self.metric):
+            check_option(self.metric, "metric", ("nan_euclidean",))
+        values, origin = self._read(X, reset=True)
+        device = origin.place.name if self.device is None else self.device
+        metric = (
+            functools.partial(_called, self.metric, self.missing_values)
+            if callable(self.metric)
+            else self.metric
+        )
+        settings = {name: getattr(self, name) for name in ("algorithm", "n_jobs", "working_memory")}
+        self.neighbors_ = NearestNeighbors(
+            metric=metric, device=device, copy=False, progress=False, **settings
+        ).fit(values)
+        self.n_present_ = len(values) - np.count_nonzero(np.isnan(values), axis=0)
+        self.means_ = np.nansum(values, axis=0, dtype=np.float64) / np.maximum(self.n_present_, 1)
+        return self
+
+    def _kept(self) -> Array:
+        return (self.n_present_ > 0) | self.keep_empty_features
+
+    def _indicated(self) -> Array:
+        return (self.n_present_ < self.neighbors_.n_samples_fit_) & self.add_indicator
+
+    def transform(self, X: Any) -> Any:
+        """X with its missing values filled in."""
+        check_is_fitted(self, "neighbors_")
+        values, origin = self._read(X, reset=False)
+        missing, fitted = np.isnan(values), HOST.put(self.neighbors_._model.rows())
+        wanted = missing & (self.n_present_ > 0)
+        receivers = np.flatnonzero(wanted.any(axis=1))
+        share = max(
+            0.25, self.n_present_[wanted.any(axis=0)].min(initial=len(fitted)) / len(fitted)
+        )
+        k = min(len(fitted), int(SURPLUS * self.n_neighbors / share) + SPARE)
+        memory = HOST_MEMORY if self.working_memory is None else self.working_memory * MIB
+        for part in spans(
+            len(receivers), int(memory // 2 // (DONOR_BYTES * k + 16 * values.shape[1]))
+        ):
+            rows = receivers[part]
+            queries = values[rows]
+            found = self.neighbors_.kneighbors(queries, k)
+            for column in np.flatnonzero(wanted[rows].any(axis=0)).tolist():
+                own = np.flatnonzero(wanted[rows, column])
+                nearest = Neighbors(found.distances[own], found.indices[own])
+                values[rows[own], column] = self._filled(
+                    queries, own, nearest, fitted[:, column], column
+                )
+        values[:, self.n_present_ == 0] = 0
+        if not self._kept().all() or self.add_indicator:
+            values = np.hstack([values[:, self._kept()], missing[:, self._indicated()]])
+        with Boundary(origin.place):
+            return origin.give(values)
+
+    def _filled(
+        self, queries: Array, own: Array, found: Neighbors, known: Array, column: int
+    ) -> Array:
+        """For the queries `own`, from those of their neighbours that have the column."""
+        k, has = min(self.n_neighbors, self.n_present_[column]), ~np.isnan(known[found.indices])
+        first = np.argsort(~has, axis=1, stable=True)[:, :k]
+        distances, ids = (HOST.pick(array, first) for array in found)
+        if (short := np.flatnonzero(np.count_nonzero(has, axis=1) < k)).size:
+            distances[short], ids[short] = self.neighbors_.kneighbors(
+                queries[own[short]], k, where=~np.isnan(known)
+            )
+        counted, means = np.isfinite(distances), np.full(len(own), self.means_[column])
+        heard = counted.any(axis=1)  # a row with no feature in common has no say
+        weights = votes.neighbour_weights(
+            HOST, distances[heard], self.weights, 1.0, counted[heard] * 1.0
+        )
+        means[heard] = votes.average(HOST, known[ids[heard]].astype(np.float64), weights)
+        return means
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """The names of the columns that are kept, and then of any indicators."""
+        names = super().get_feature_names_out(input_features)
+        indicators = [f"missingindicator_{name}" for name in names[self._indicated()]]
+        return np.array([*names[self._kept()], *indicators], object)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = is_missing(self.missing_values)
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def _called(metric: Any, marker: Any, a: Array, b: Array) -> float:
+    """A user's metric sees missing values as they were given."""
+    a, b = (row if is_missing(marker) else np.where(np.isnan(row), marker, row) for row in (a, b))
+    distance = float(metric(a, b, missing_values=marker))
+    return math.inf if math.isnan(distance) else distance

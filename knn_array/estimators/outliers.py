@@ -1,0 +1,149 @@
+"""The local outlier factor (Breunig, Kriegel, Ng and Sander, 2000)."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import warnings
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import OutlierMixin
+from sklearn.utils.metaestimators import available_if
+
+from ..core.selection import ABSENT, Neighbors
+from ..core.validation import check_k, check_option
+from ..core.votes import require_all
+from ..devices.boundary import Boundary
+from ..devices.origins import FROM_HOST
+from ..devices.places import HOST, Array
+from ..search.request import Want
+from .fitted import Call, Fitted
+from .searches import KSearch, to_host
+
+# Added to a mean distance, so that copies have a finite density. It is scikit-learn's value.
+LEAST_DISTANCE = 1e-10
+USUAL_OFFSET = -1.5
+
+
+def _densities(kth: Array, found: Neighbors) -> Array:
+    return 1.0 / (np.maximum(found.distances, kth[found.indices]).mean(axis=1) + LEAST_DISTANCE)
+
+
+def _scores(kth: Array, densities: Array, _: None, found: Neighbors) -> tuple[Array]:
+    found = Neighbors(*map(HOST.put, found))
+    require_all(
+        HOST, found.indices[:, -1] != ABSENT, "Fewer than n_neighbors rows pass for {query}."
+    )
+    return (-(densities[found.indices] / _densities(kth, found)[:, None]).mean(axis=1),)
+
+
+def _with_novelty(wanted: bool) -> Any:
+    def check(model: LocalOutlierFactor) -> bool:
+        if model.novelty != wanted:
+            raise AttributeError(
+                f"This method needs novelty={wanted}, for {'new' if wanted else 'the fitted'} rows."
+            )
+        return True
+
+    return available_if(check)
+
+
+@dataclass(repr=False, eq=False)
+class LocalOutlierFactor(OutlierMixin, KSearch):
+    """Scores each row by how much sparser its surroundings are than those of its neighbours."""
+
+    n_neighbors: int = 20
+    _: KW_ONLY
+    contamination: float | str = "auto"
+    novelty: bool = False
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        check_option(self.novelty, "novelty", (True, False))
+        share: Any = self.contamination
+        if share != "auto" and not (isinstance(share, numbers.Real) and 0 < float(share) <= 0.5):
+            raise ValueError(
+                f'contamination={share!r} is out of range; pass "auto", or a share up to 0.5.'
+            )
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Keep the rows, and score each among the others. y is ignored."""
+        return self._fit(X)
+
+    def _attributes(self, fitted: Fitted) -> dict[str, Any]:
+        """They follow from the rows that are left, so `remove` finds them again."""
+        fitted, count = fitted.compacted, fitted.roster.count
+        if self.n_neighbors > count:
+            warnings.warn(
+                f"n_neighbors ({self.n_neighbors}) is greater than the total number of samples "
+                f"({count}).",
+                stacklevel=5,
+            )
+        k = check_k(
+            max(1, min(self.n_neighbors, count - 1)),
+            count - 1,
+            "n_neighbors",
+            f"other rows (n_samples = {count})",
+        )
+        found = Neighbors(
+            *to_host(*Call(fitted, None, FROM_HOST, self._settings()).answer(Want(k), _both))
+        )
+        kth = found.distances[:, -1].copy()
+        (scores,) = _scores(kth, densities := _densities(kth, found), None, found)
+        if scores.min() < -1e7 and not self.novelty:
+            warnings.warn(
+                "Duplicate values are leading to incorrect results; raise n_neighbors.",
+                stacklevel=5,
+            )
+        auto = self.contamination == "auto"
+        return super()._attributes(fitted) | {
+            "n_neighbors_": k,
+            "negative_outlier_factor_": scores,
+            "offset_": USUAL_OFFSET
+            if auto
+            else np.percentile(scores, 100 * float(self.contamination)),
+            "_densities_": (kth, densities),
+        }
+
+    @_with_novelty(False)
+    def fit_predict(self, X: Any, y: Any = None) -> Array:
+        """-1 for each of the rows that is an outlier, and 1 for the others."""
+        model = self.fit(X)._model
+        outliers = model.attributes["negative_outlier_factor_"] < model.attributes["offset_"]
+        with Boundary(model.origin.place):
+            return model.origin.give(np.where(outliers, -1, 1))
+
+    def _scored(self, X: Any, where: Any, finish: Callable[[float, Array], Array]) -> Array:
+        call = self._call(X, where)
+        call = call._replace(model=call.model.compacted)
+        known = call.model.attributes
+        reduce = functools.partial(_finished, finish, known["offset_"], known["_densities_"])
+        return call.answer(Want(known["n_neighbors_"]), reduce, 64 * known["n_neighbors_"])[0]
+
+    @_with_novelty(True)
+    def score_samples(self, X: Any, *, where: Any = None) -> Array:
+        """The negated outlier factor of new rows: about -1 for an inlier, lower for an outlier."""
+        return self._scored(X, where, lambda offset, scores: scores)
+
+    @_with_novelty(True)
+    def decision_function(self, X: Any, *, where: Any = None) -> Array:
+        """`score_samples`, shifted so that outliers are below 0."""
+        return self._scored(X, where, lambda offset, scores: scores - offset)
+
+    @_with_novelty(True)
+    def predict(self, X: Any = None, *, where: Any = None) -> Array:
+        """-1 for each new row that is an outlier, and 1 for the others."""
+        return self._scored(X, where, lambda offset, scores: np.where(scores < offset, -1, 1))
+
+
+def _both(_: None, found: Neighbors) -> Neighbors:
+    return found
+
+
+def _finished(
+    finish: Any, offset: float, known: tuple[Array, Array], _: None, found: Neighbors
+) -> tuple[Array]:
+    return (finish(offset, _scores(*known, None, found)[0]),)

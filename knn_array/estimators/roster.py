@@ -1,0 +1,101 @@
+"""Which rows a model still has, and their numbers. Searches know only positions."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ..core.selection import ABSENT
+from ..devices.origins import on_host
+from ..devices.places import HOST, Array, place_of
+
+_NONE = np.empty(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Roster:
+    """The first rows have the numbers in `table`, and each later one its position plus `gone`."""
+
+    stored: int
+    table: Array = field(default_factory=lambda: _NONE)
+    gone: int = 0  # rows that were removed and are no longer stored
+    removed: Array = field(default_factory=lambda: _NONE)  # positions of those that still are
+
+    @property
+    def count(self) -> int:
+        return self.stored - len(self.removed)
+
+    @property
+    def end(self) -> int:
+        """One past the last number that has been given out."""
+        return self.stored + self.gone
+
+    @functools.cached_property
+    def present(self) -> Array | None:
+        """A mask of the stored rows, or None if it would mark them all."""
+        if not len(self.removed):
+            return None
+        mask = np.ones(self.stored, bool)
+        mask[self.removed] = False
+        return mask
+
+    def _all(self) -> Array:
+        return np.concatenate([self.table, np.arange(len(self.table), self.stored) + self.gone])
+
+    @property
+    def numbers(self) -> Array:
+        return np.delete(self._all(), self.removed)
+
+    def numbered(self, positions: Array) -> Array:
+        """Padding gets the number past the last."""
+        place = place_of(positions)
+        xp, listed = place.xp, positions < len(self.table)
+        numbers = xp.where(positions == ABSENT, self.end, positions + self.gone)
+        if not len(self.table):
+            return numbers
+        return xp.where(
+            listed, place.put(self.table[HOST.put(xp.where(listed, positions, 0))]), numbers
+        )
+
+    def by_position(self, values: Array, name: str) -> Array:
+        """From a value for each number given out, or for each row that is left."""
+        if len(values) == self.end:
+            return values[self._all()] if self.gone else values
+        if len(values) != self.count:
+            also = f", or for each of the {self.end} numbers given out" * (self.count != self.end)
+            raise ValueError(
+                f"{name} has {len(values)} values; pass one for each of the {self.count} "
+                f"fitted rows{also}."
+            )
+        return np.insert(values, self.removed - np.arange(len(self.removed)), 0)
+
+    def extended(self, count: int) -> Roster:
+        return replace(self, stored=self.stored + count)
+
+    def without(self, row_numbers: Any) -> Roster:
+        given = on_host(row_numbers)
+        numbers = np.asarray(sorted(given) if isinstance(given, set | frozenset) else given)
+        if numbers.size and (numbers.dtype.kind not in "iu" or np.ma.is_masked(given)):
+            raise TypeError(
+                f"remove takes row numbers, not {numbers.dtype} values; "
+                "for a mask, pass row_numbers_[mask]."
+            )
+        numbers = np.unique(numbers).astype(np.int64)
+        later, positions = numbers - self.gone, np.searchsorted(self.table, numbers)
+        listed = positions < len(self.table)
+        known = (later >= len(self.table)) & (later < self.stored)
+        known[listed] = self.table[positions[listed]] == numbers[listed]
+        positions = np.where(listed, positions, later)
+        known &= ~np.isin(positions, self.removed)
+        if not known.all():
+            raise ValueError(
+                f"The model has no row {numbers[~known][:5].tolist()}, so nothing was removed; "
+                "row_numbers_ lists those that it has."
+            )
+        return replace(self, removed=np.sort(np.concatenate([self.removed, positions])))
+
+    def compacted(self) -> Roster:
+        return Roster(self.count, self.numbers, self.end - self.count)

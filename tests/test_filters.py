@@ -1,0 +1,187 @@
+"""`where=`: the answer is that of searching only the rows that pass, under their own numbers."""
+
+import dask.array as da
+import numpy as np
+import oracle
+import pandas as pd
+import pytest
+import scipy.sparse
+from scipy.spatial.distance import cdist
+
+import knn_array as ka
+
+RNG = np.random.default_rng(0)
+X, Q = (RNG.integers(0, 6, (count, 7)).astype(np.float32) for count in (400, 40))
+Y, KEYS, OWN = RNG.integers(0, 3, 400), RNG.integers(0, 12, 400), RNG.integers(0, 13, 40)
+KEYS[:3] = 12  # so few pass that there is padding
+
+
+def conditions(own):
+    asked, column = own, (KEYS if own is None else own)[:, None]
+    return {
+        "mask": (KEYS % 3 == 1, KEYS % 3 == 1),
+        "nobody": (KEYS < 0, KEYS < 0),
+        "same": (ka.same(KEYS, asked), column == KEYS),
+        "different": (ka.different(KEYS, asked), column != KEYS),
+        "earlier": (ka.earlier(KEYS, asked), column > KEYS),
+        "apart": (ka.apart(KEYS, asked, 4), abs(KEYS - column) > 4),
+    }
+
+
+KINDS = pytest.mark.parametrize("kind", conditions(OWN))
+
+
+@KINDS
+def test_neighbours(way, kind):
+    (where, passes), model = (
+        conditions(OWN)[kind],
+        ka.NearestNeighbors(n_neighbors=6, algorithm=way.algorithm),
+    )
+    expected = oracle.passing(X, Q, 6, passes)
+    oracle.assert_same(way.found(model.fit(way(X)).kneighbors(way(Q), where=where)), expected)
+    graph = model.kneighbors_graph(Q, mode="distance", where=where)
+    oracle.assert_same((graph.data, graph.indices), (a[expected[1] < 400] for a in expected))
+
+
+@KINDS
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine", "inner_product"])
+def test_fitted_rows_as_queries(kind, metric):
+    where, passes = conditions(None)[kind]
+    rows = X * (np.arange(400) % 50 > 0)[:, None]
+    found = ka.kneighbors(rows, None, 4, metric=metric, where=where)
+    oracle.assert_same(found, oracle.passing(rows, None, 4, passes, metric))
+
+
+@KINDS
+def test_within_a_radius(on, kind):
+    where, passes = conditions(OWN)[kind]
+    distances, indices = oracle.passing(X, Q, 400, passes)
+    counts = ka.radius_neighbors(on(X), on(Q), 4.0, where=where, count_only=True)
+    np.testing.assert_array_equal(on.host(counts, np.int64), (distances <= 4).sum(axis=1))
+    found = ka.radius_neighbors(on(X), on(Q), 4.0, where=where)
+    for ours, theirs in zip(found, (distances, indices), strict=True):
+        np.testing.assert_array_equal(
+            np.concatenate([on.host(a) for a in ours]), theirs[distances <= 4]
+        )
+
+
+@KINDS
+@pytest.mark.parametrize(
+    "form", ["parts", "blocks", "sparse", "bits", "shards", "lazy", "precomputed"]
+)
+def test_every_form_of_references(kind, form, warm):
+    (where, passes), rows, queries = conditions(OWN)[kind], X, Q
+    model, metric = ka.NearestNeighbors(n_neighbors=6), "euclidean"
+    if form in ("sparse", "bits"):
+        rows, queries = (np.hstack([a > 3, np.zeros((len(a), 80))]) for a in (X, Q))
+    distances, indices = oracle.passing(rows, queries, 6, passes, metric)
+    if form == "parts":
+        model.fit(rows[:330]).partial_fit(rows[330:])
+    elif form == "blocks":
+        model.set_params(working_memory=0.02).fit(rows)
+    elif form == "sparse":
+        model.fit(scipy.sparse.csr_array(rows))
+    elif form == "bits":
+        model.set_params(metric="hamming").fit(rows > 0)
+        distances = np.round(distances**2) / rows.shape[1]
+    elif form == "precomputed":
+        model.set_params(metric="precomputed").fit(np.zeros((400, 400)))
+        queries = oracle.distances(Q, X)
+    else:
+        model.fit(da.from_array(rows, (150, 7)) if form == "shards" else rows)
+        queries = da.from_array(queries, (17, 7))
+    oracle.assert_same(model.kneighbors(queries, where=where), (distances, indices))
+
+
+@pytest.mark.parametrize("weights", ["uniform", "distance", lambda d: 1 / (1 + d)])
+def test_only_rows_that_pass_vote(on, weights):
+    classifier = ka.KNeighborsClassifier(6, weights=weights).fit(on(X), on(Y))
+    regressor = ka.KNeighborsRegressor(6, weights=weights).fit(on(X), on(Y * 1.5))
+    where = ka.same(KEYS, OWN)
+    shares, means = (
+        on.host(classifier.predict_proba(on(Q), where=where)),
+        on.host(regressor.predict(on(Q), where=where)),
+    )
+    for key in np.unique(OWN):
+        rows, k = key == KEYS, min(6, np.count_nonzero(key == KEYS))
+        alone = ka.KNeighborsRegressor(k, weights=weights).fit(X[rows], np.eye(3)[Y[rows]])
+        expected = alone.predict(Q[key == OWN])
+        np.testing.assert_allclose(shares[key == OWN], expected, atol=1e-14)
+        np.testing.assert_allclose(means[key == OWN], expected @ [0, 1.5, 3], atol=1e-14)
+    predicted = ka.knn_classify(on(X), on(Y), on(Q), 6, weights=weights, where=where)
+    np.testing.assert_array_equal(on.host(predicted), shares.argmax(axis=1))
+
+
+def test_a_query_that_nobody_may_vote_for_is_named():
+    own = np.where(np.arange(40) == 31, 99, OWN)
+    for model in (ka.KNeighborsClassifier(), ka.KNeighborsRegressor()):
+        with pytest.raises(ValueError, match=r"query 31.*where"):
+            model.fit(X, Y).predict(Q, where=ka.same(KEYS, own))
+
+
+DAYS = np.datetime64("2024-01-01") + np.concatenate([KEYS, OWN])
+
+
+@pytest.mark.parametrize(
+    ("keys", "gap"),
+    [
+        (DAYS, np.timedelta64(4, "D")),
+        (pd.Series(DAYS).dt.tz_localize("Europe/Paris"), pd.Timedelta(hours=96)),
+        (DAYS.tolist(), np.timedelta64(4, "D").item()),
+        (np.concatenate([KEYS, OWN]) + 2**62, 4),
+        ((np.concatenate([KEYS, OWN]) * 20 - 120).astype(np.int8), 80),
+        (np.concatenate([KEYS, OWN]) / 4, 1.0),
+        ([f"{key:02}" for key in [*KEYS, *OWN]], None),
+        (pd.Series([f"{key:02}" for key in [*KEYS, *OWN]], dtype="category"), None),
+    ],
+)
+def test_keys_as_users_have_them(keys, gap):
+    rows, own = keys[:400], keys[400:]
+    made = {kind: getattr(ka, kind)(rows, own) for kind in ("same", "different", "earlier")}
+    for kind, where in (
+        made if gap is None else made | {"apart": ka.apart(rows, own, gap)}
+    ).items():
+        expected = oracle.passing(X, Q, 5, conditions(OWN)[kind][1])
+        oracle.assert_same(ka.kneighbors(X, Q, 5, where=where), expected)
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        (np.arange(400), "must be a boolean"),
+        (np.ones(399, bool), "but 399"),
+        (ka.same(KEYS[1:], OWN), "but 399"),
+        (ka.same(KEYS), "each of 40 queries"),
+        (ka.same(KEYS, OWN.astype(str)), "use one type"),
+        (ka.earlier(np.where(KEYS == 3, np.nan, KEYS), OWN), "missing"),
+        (ka.apart(DAYS[:400], DAYS[400:], 3), "no unit"),
+        (ka.apart(KEYS, OWN, -1), "0 or more"),
+        (ka.apart(KEYS.astype(str), OWN.astype(str), 1), "numbers or times"),
+    ],
+)
+def test_bad_filters_are_refused(where, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ka.kneighbors(X, Q, 5, where=where)
+
+
+def test_a_mask_that_is_changed_between_calls(warm):
+    model, mask = ka.NearestNeighbors().fit(X), KEYS == 0
+    for _ in range(2):
+        oracle.assert_same(model.kneighbors(Q, where=mask), oracle.passing(X, Q, 5, mask))
+        mask[:] = KEYS == 1
+
+
+def test_a_function_as_the_metric():
+    found = ka.kneighbors(X, Q[:3], 2, metric=lambda a, b: abs(a - b).sum(), where=ka.same(KEYS, 4))
+    np.testing.assert_array_equal(
+        found.distances, np.sort(cdist(Q[:3], X[KEYS == 4], "cityblock"))[:, :2]
+    )
+
+
+def test_shares_stack_under_given_classes(on):
+    shares = ka.vote_proba(on([[3, 3, 7, 3]]), classes=[7, 5, 3])
+    np.testing.assert_array_equal(
+        on.host(shares[1] if isinstance(shares, tuple) else shares), [[0.25, 0, 0.75]]
+    )
+    with pytest.raises(ValueError, match=r"lacks \[7\]"):
+        ka.vote_proba([[3, 7]], classes=[3])
