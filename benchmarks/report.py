@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import median
 
 HEADER = (
-    "| Job | knn_array, s | Fastest peer, s | Ratio | Target | Peer agrees | Peak MB |\n"
-    "|---|---|---|---|---|---|---|"
+    "| Job | knn_array, s | Fastest peer, s | Ratio | Peer agrees | Peak MB |\n"
+    "|---|---|---|---|---|---|"
 )
 
 
@@ -29,13 +29,11 @@ def row(result):
     peer, seconds = fastest_peer(result), result["seconds"]
     cells = [result["job"], _timing(seconds["knn_array"]) + ("" if result["exact"] else " WRONG")]
     if peer is None:
-        cells += [str(result["notes"] or "none"), "", "", ""]
+        cells += [str(result["notes"] or "none"), "", ""]
     else:
-        missed = "" if ratio(result) >= result["target"] else ", missed"
         cells += [
             f"{peer} {_timing(seconds[peer])}",
             f"{ratio(result):.1f}x",
-            f"{result['target']:g}x{missed}",
         ]
         cells.append(f"{result['agreement'][peer]:.1%}")
     return f"| {' | '.join(cells)} | {result['megabytes']:.0f} |"
@@ -48,10 +46,8 @@ def chart(results, path):
     axes, names = figure.subplots(), [result["job"] for result in results]
     bars = axes.barh(names, [ratio(result) for result in results], color="#56B4E9", log=True)
     axes.bar_label(bars, fmt="%.1fx", label_type="center")
-    axes.plot([result["target"] for result in results], names, "k|", markersize=12, label="target")
     axes.set(xlabel="times as fast as the fastest peer", xlim=(1, None))
     axes.invert_yaxis()
-    axes.legend()
     figure.savefig(path, dpi=100)
 
 

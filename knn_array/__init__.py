@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .core.filters import apart, different, earlier, same
+from .core.conditions import apart, different, earlier, same
 from .functions import (
     kneighbors,
     knn_classify,

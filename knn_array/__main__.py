@@ -14,7 +14,10 @@ import numpy as np
 from .comparison import Job, available_devices, compare, made_up_job
 from .core.inputs import as_matrix
 from .core.validation import check_k
-from .devices.places import Array
+from .devices.places import HOST, Array
+from .engines import engine_of
+from .engines.trust import KernelError
+from .screens.catalog import every_kernel
 
 BUILT_IN = (100_000, 64, 5_000)
 COLUMNS = {
@@ -37,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         "--shape", nargs=3, type=int, default=BUILT_IN, metavar=sizes, help="of made-up data"
     )
     source.add_argument("--references", type=Path, metavar="NPY", help="your own rows")
+    source.add_argument("--compile", action="store_true", help="only build the CPU's kernels")
     add("--queries", type=Path, metavar="NPY", help="default: the references, each left out")
     add("--labels", type=Path, metavar="NPY", help="of the references; default: all the same")
     add("--truth", type=Path, metavar="NPY", help="labels of the queries, for the accuracy")
@@ -122,10 +126,20 @@ def _report(results: list[dict[str, Any]]) -> None:
     _print_table(table)
 
 
+def _compile() -> int:
+    kernels = every_kernel()
+    print(f"Compiling those of {len(kernels)} kernels that are not in the cache.", flush=True)
+    engine_of(HOST).obtain(kernels)
+    print("They are ready.")
+    return 0
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
     try:
+        if options.compile:
+            return _compile()
         _check_outputs(options)
         if options.plot:
             from .plotting import save_sweep
@@ -142,7 +156,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             options.json.write_text(json.dumps(results, indent=1))
         if options.plot:
             save_sweep(results, options.plot)
-    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+    except (ValueError, TypeError, OSError, ImportError, MemoryError, KernelError) as error:
         parser.exit(2, f"error: {error}\n")
     return int(any(result["identical"] is False for result in results))
 

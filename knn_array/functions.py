@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .core import votes
-from .core.filters import resolved
+from .core.conditions import resolved
 from .core.inputs import (
     as_matrix,
     as_numbers,
@@ -28,6 +28,7 @@ from .devices.boundary import Boundary
 from .devices.origins import Origin, unwrap
 from .devices.places import HOST, Array, is_sparse, work_place
 from .engines import engine_of
+from .manual import documented
 from .search.intake import taken
 from .search.pairwise import all_distances
 from .search.references import References
@@ -81,6 +82,7 @@ def _metric(metric: Any, p: float, params: Mapping[str, Any] | None, width: int)
     return resolve_metric(metric, p, params, width)
 
 
+@documented()
 def pairwise_distances(
     A: Any,
     B: Any = None,
@@ -93,6 +95,9 @@ def pairwise_distances(
     """Float64 distances of shape (len(A), len(B)). Without B, between the rows of A.
 
     The work happens on `device`, or else where B is. The result has A's array type and device.
+
+    >>> ka.pairwise_distances([[0, 0]], [[3, 4], [0, 1]])
+    array([[5., 1.]])
     """
     b, home = as_matrix(A if B is None else B, "A" if B is None else "B", metric, may_be_empty=True)
     a = _Queries(b, home, False) if B is None else _as_queries(A, "A", B, b.shape[1], metric)
@@ -106,10 +111,14 @@ def pairwise_distances(
         return a.give(all_distances(left, left if B is None else ready(b, "B"), bound, place))
 
 
+@documented()
 def top_k(values: Any, k: int, *, largest: bool = False) -> TopK:
     """The k smallest, or largest, values on the last axis, and their int64 indices, best first.
 
     The lower index wins a tie. Values keep their dtype.
+
+    >>> ka.top_k([7, 2, 9, 2], 2).indices
+    array([1, 3])
     """
     array, origin = as_numbers(values, "values")
     place, xp = engine_of(origin.place).place, origin.place.xp  # the engine brings its overrides
@@ -169,6 +178,7 @@ def _ballots(
     return ballots, classes, votes.neighbour_weights(place, distances, weights, temperature)
 
 
+@documented()
 def vote(
     labels: Any,
     distances: Any = None,
@@ -177,7 +187,11 @@ def vote(
     temperature: float = 1.0,
     tie_break: str = "smallest",
 ) -> Array:
-    """Each query's winner among its neighbours' labels: shape (queries, k), nearest first."""
+    """Each query's winner among its neighbours' labels: shape (queries, k), nearest first.
+
+    >>> ka.vote([[3, 8, 8]], [[0.1, 1, 1]], weights="distance")
+    array([3])
+    """
     check_option(tie_break, "tie_break", votes.TIE_BREAKS)
     with Boundary(unwrap(labels)[1].place):
         ballots, classes, weighed = _ballots(labels, distances, weights, temperature)
@@ -187,6 +201,7 @@ def vote(
         return ballots.give(classes.decode(winners))
 
 
+@documented()
 def vote_proba(
     labels: Any,
     distances: Any = None,
@@ -198,6 +213,9 @@ def vote_proba(
     """The classes, and each query's share of the votes for each.
 
     They are those in `labels`, sorted, unless `classes` lists them, so that batches can be stacked.
+
+    >>> ka.vote_proba([[3, 8]], classes=[3, 5, 8])[1]
+    array([[0.5, 0. , 0.5]])
     """
     with Boundary(unwrap(labels)[1].place):
         ballots, found, weighed = _ballots(labels, distances, weights, temperature)
@@ -254,6 +272,7 @@ def _searching(
         yield References.fit(values, bound, place, settings, "references", copy=False), asked, want
 
 
+@documented()
 def kneighbors(
     references: Any,
     queries: Any,
@@ -273,6 +292,9 @@ def kneighbors(
 
     A 1-D query is one query. With `queries=None`, each reference is a query, and is left out of
     its own neighbours.
+
+    >>> ka.kneighbors([[0], [1], [5]], [[4]], 2).indices
+    array([[2, 1]])
     """
     settings = Settings(algorithm, n_jobs, working_memory, progress)
     job = references, queries, k, metric, p, metric_params, device, settings, where
@@ -290,6 +312,7 @@ def kneighbors(
         return Neighbors(*map(asked.give, results))
 
 
+@documented()
 def radius_neighbors(
     references: Any,
     queries: Any,
@@ -310,6 +333,9 @@ def radius_neighbors(
 
     Both are object arrays, with an ordered array for each query. `radius` may have a value for
     each query. With `count_only`, only the counts are kept and returned.
+
+    >>> ka.radius_neighbors([[0], [1], [5]], [[0], [9]], 1, count_only=True)
+    array([2, 0])
     """
     settings = Settings(algorithm, n_jobs, working_memory, progress)
     job = references, queries, radius, metric, p, metric_params, device, settings, where
@@ -324,6 +350,7 @@ def radius_neighbors(
         return Neighbors(*(array[0] for array in found)) if asked.single else found
 
 
+@documented()
 def knn_classify(
     references: Any,
     labels: Any,
@@ -343,7 +370,11 @@ def knn_classify(
     working_memory: float | None = None,
     progress: bool = True,
 ) -> Array:
-    """Each query's label, by a vote of its k nearest references. A 1-D query is one query."""
+    """Each query's label, by a vote of its k nearest references. A 1-D query is one query.
+
+    >>> ka.knn_classify([[0], [1], [5]], [7, 7, 8], [[4]], 1)
+    array([8])
+    """
     settings = Settings(algorithm, n_jobs, working_memory, progress)
     check_option(tie_break, "tie_break", votes.TIE_BREAKS)
     votes.check_weighting(weights, temperature, metric)

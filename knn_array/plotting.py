@@ -19,9 +19,12 @@ try:
 except ImportError as error:
     raise ImportError('Plots need Matplotlib: pip install "knn_array[plot]".') from error
 
-# Okabe and Ito's palette, which stays distinct under colour blindness. Markers repeat with
+# From Okabe and Ito's palette and Paul Tol's, which suit colour blindness. Markers repeat with
 # another period, so that many classes still differ.
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000")
+COLOURS = (
+    "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999933", "#000000",
+    "#882255", "#332288", "#888888",
+)  # fmt: skip
 MARKERS = "os^DvP*"
 MARGIN = 0.05
 LARGEST_RESOLUTION = 4000
@@ -36,11 +39,13 @@ def _axes(ax: Any) -> Any:
     return matplotlib.pyplot.subplots(layout="constrained")[1]
 
 
-def _legend(ax: Any, handles: list[Any], labels: Sequence[Any], title: Any = None) -> None:
+def _legend(
+    ax: Any, handles: list[Any], labels: Sequence[Any], title: Any = None, **style: Any
+) -> None:
     """Labels stay text: Matplotlib would hide "_a", and typeset "$a$"."""
     shown = None if title is None else str(title)
     legend = ax.legend(
-        handles, ["x"] * len(handles), title=shown, loc="upper right", ncols=1 + len(handles) // 15
+        handles, ["x"] * len(handles), title=shown, ncols=1 + len(handles) // 15, **style
     )
     legend.get_title().set_parse_math(False)
     for text, label in zip(legend.get_texts(), labels, strict=True):
@@ -86,6 +91,19 @@ def _edges(values: Array) -> tuple[float, float]:
     return low - margin, high + margin
 
 
+def _answered(model: Any, queries: Any) -> Array:
+    """A radius classifier has no answer far from its rows."""
+    last = model.steps[-1][1] if hasattr(model, "steps") else model
+    if not (hasattr(last, "row_numbers_") and getattr(last, "outlier_label", 0) is None):
+        return np.ones(len(queries), bool)
+    rows = model[:-1].transform(queries) if last is not model and len(model) > 1 else queries
+    return on_host(last.radius_neighbors(rows, count_only=True)) > 0
+
+
+def _rows(queries: Any, mask: Array) -> Any:
+    return queries.filter(mask) if is_from(queries, "polars", "DataFrame") else queries[mask]
+
+
 def plot_decision_boundary(
     model: Any,
     X: Any,
@@ -98,7 +116,13 @@ def plot_decision_boundary(
     """Colour the plane by a fitted classifier's predictions, draw X on it, and return the Axes.
 
     With more than two features, `features` names the two to show, by name or position. The
-    others are held at their medians.
+    others are held at their medians. `resolution` is the number of cells on a side. Where a
+    radius classifier has no answer, the plane stays blank.
+
+    >>> import knn_array as ka
+    >>> X, y = [[0, 0], [1, 1]], ["a", "b"]
+    >>> ka.plot_decision_boundary(ka.KNeighborsClassifier(1).fit(X, y), X, y).get_xlabel()
+    'feature 0'
     """
     resolution = check_k(resolution, LARGEST_RESOLUTION, "resolution", "cells allowed on a side")
     names = column_names(X)
@@ -114,13 +138,16 @@ def plot_decision_boundary(
     grid = dict(zip(shown, (axis.ravel() for axis in np.meshgrid(*centres)), strict=True))
     held = {j: _typical(X, j) for j in range(width) if j not in grid}
 
-    predicted = []
+    predicted, heard = [], []
     for start in range(0, resolution**2, step := max(1024, 2**23 // width)):
         part = {j: values[start : start + step] for j, values in grid.items()}
         size = len(part[shown[0]])
         columns = [part[j] if j in part else np.full(size, held[j]) for j in range(width)]
         queries = type(X)(dict(zip(names, columns, strict=True))) if names else np.stack(columns, 1)
-        predicted.append(on_host(model.predict(queries)))
+        heard.append(answered := _answered(model, queries))
+        if answered.any():
+            kept = queries if answered.all() else _rows(queries, answered)
+            predicted.append(on_host(model.predict(kept)))
     classes, codes = encode(np.concatenate([labels, *predicted]), HOST)
     if len(classes) > MOST_CLASSES:
         raise ValueError(
@@ -130,20 +157,23 @@ def plot_decision_boundary(
 
     ax, colours = _axes(ax), [COLOURS[i % len(COLOURS)] for i in range(len(classes))]
     tints = 0.65 + 0.35 * matplotlib.colors.to_rgba_array(colours)[:, :3]
-    regions = codes[len(labels) :].reshape(resolution, resolution)
+    regions = np.ma.masked_all((resolution, resolution), int)
+    regions[np.concatenate(heard).reshape(regions.shape)] = codes[len(labels) :]
     ax.imshow(
         regions, cmap=matplotlib.colors.ListedColormap(tints), vmin=-0.5, vmax=len(classes) - 0.5,
         origin="lower", extent=(*edges[0], *edges[1]), aspect="auto", interpolation="nearest",
     )  # fmt: skip
-    area = float(np.clip(6000 / len(labels), 3, 28))
+    area = float(np.clip(6000 / len(labels), 1.5, 28))
     handles = [
         ax.scatter(
             *(values[codes[: len(labels)] == code] for values in points), s=area, color=colour,
-            marker=MARKERS[code % len(MARKERS)], edgecolors="white", linewidths=area / 60,
+            marker=MARKERS[code % len(MARKERS)], edgecolors="white", snap=False,
+            linewidths=area / 60 * (area > 3),
         )
         for code, colour in enumerate(colours)
     ]  # fmt: skip
-    _legend(ax, handles, classes.values, getattr(y, "name", None) or None)
+    beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "markerscale": (36 / area) ** 0.5}
+    _legend(ax, handles, classes.values, getattr(y, "name", None) or None, **beside)
     for set_label, j in zip((ax.set_xlabel, ax.set_ylabel), shown, strict=True):
         set_label(str(names[j]) if names else f"feature {j}", parse_math=False)
     return ax
@@ -157,7 +187,13 @@ def _described(params: dict[str, Any]) -> str:
 
 
 def plot_k_selection(cv_model: Any, *, ax: Any = None) -> Any:
-    """Draw a fitted CV estimator's scores against k, with standard errors. Returns the Axes."""
+    """Draw a fitted CV estimator's scores against k, with standard errors. Returns the Axes.
+
+    >>> import knn_array as ka
+    >>> model = ka.KNeighborsClassifierCV(cv=2).fit([[0], [1], [5], [6]], [7, 7, 8, 8])
+    >>> ka.plot_k_selection(model).get_ylabel()
+    'cross-validated accuracy'
+    """
     model = cv_model.steps[-1][1] if hasattr(cv_model, "steps") else cv_model
     if not hasattr(model, "standard_errors_"):
         raise ValueError("Pass a fitted KNeighborsClassifierCV or KNeighborsRegressorCV.")
@@ -178,7 +214,6 @@ def plot_k_selection(cv_model: Any, *, ax: Any = None) -> Any:
     best = model.best_index_
     handles += ax.plot(ks[best], means[best], "k*", markersize=12)
     _legend(ax, handles, [*labels, f"chosen: k={ks[best]}"])
-    ax.get_legend().set_loc("best")
     default = "accuracy" if hasattr(model, "classes_") else "R²"
     score = default if model.scoring_ is None else model.scoring_
     ax.set_ylabel(

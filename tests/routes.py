@@ -86,7 +86,7 @@ def forced(choose, short_cuts_taken=()):
     with (
         mock.patch.object(planner, "plan", plan),
         mock.patch.object(short_cuts, "FEWEST_GUIDED_ROWS", 0),
-        mock.patch.object(short_cuts, "_skipping_cost", return_value=Cost.of(0, 0, 0)),
+        mock.patch.object(short_cuts, "_skipping_cost", return_value=Cost.of(0, 0, 1)),
         mock.patch.object(guide, "BLOCK_ROWS", (16, 16)),
     ):
         yield plans

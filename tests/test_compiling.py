@@ -1,16 +1,19 @@
 """The cache of CPU kernels, the process that fills it, and the trial that each kernel passes."""
 
+import itertools
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+import routes
 from test_long_jobs import python
 
 import knn_array as ka
 from knn_array.core import folds
 from knn_array.engines.host.cpu import family
 from knn_array.engines.host.kernels.vectors import Value, Vectors
+from knn_array.screens.catalog import every_kernel
 
 PACKAGE = Path(ka.__file__).parent
 # It needs one kernel, and prints whether the answer is right, and how many compilers it started.
@@ -116,3 +119,15 @@ def test_a_fold_fails_when_defined_if_no_kernel_could_run_it():
     assert folds.Fold("squares", lambda xp, a, b, w: (xp.square(a - b),)).compilable
     assert all(hasattr(Vectors, name) for name in folds.FUNCTIONS)
     assert all(f"__{name}__" in vars(Value) for name in folds.OPERATORS)
+
+
+def test_compiling_ahead_covers_every_route_of_an_ordinary_job():
+    needed = set()
+    for metric, width, sparse in itertools.product(
+        ("cosine", "manhattan", "chebyshev"), (2, 40), (False, True)
+    ):
+        case = routes.Case(0, 400, "low rank", metric, width, sparse)
+        with routes.forced(lambda offers: needed.update(*(o.needs for o in offers)) or offers[-1]):
+            case.fitted("cpu").explain(case.queries)
+    assert len(needed) > 15
+    assert needed <= set(every_kernel())

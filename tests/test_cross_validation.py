@@ -172,3 +172,9 @@ def test_top_accuracy_counts_only_labels_with_a_vote():
     assert results["mean_test_top_1_accuracy"] == results["mean_test_accuracy"]
     voted = (y[oracle.kneighbors(rows, None, 4)[1]] == y[:, None]).any(axis=1)
     assert results["mean_test_top_5_accuracy"] == pytest.approx([voted.mean()])
+
+
+def test_fitted_rows_are_predicted_behind_a_preprocessor():
+    model = ka.KNeighborsClassifierCV([3], preprocessor=StandardScaler()).fit(X, Y)
+    distances, indices = oracle.kneighbors(StandardScaler().fit_transform(X), None, 3)
+    np.testing.assert_array_equal(model.predict(None), oracle.vote(Y[indices], distances))

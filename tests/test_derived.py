@@ -33,9 +33,9 @@ def test_outlier_factors_follow_the_rows_that_are_left():
     theirs = neighbors.LocalOutlierFactor(novelty=True).fit(X[10:])
     np.testing.assert_allclose(ours.score_samples(Q), theirs.score_samples(Q))
     mask = np.arange(300) % 2 == 0
-    np.testing.assert_array_equal(
-        ours.score_samples(Q, where=mask), ours.score_samples(Q, where=mask[10:])
-    )
+    expected = theirs.fit(X[10::2]).score_samples(Q)
+    np.testing.assert_allclose(ours.score_samples(Q, where=mask), expected)
+    assert ours.n_samples_fit_ == 290
 
 
 def with_gaps(rows, share):

@@ -4,6 +4,7 @@ import dask.array as da
 import numpy as np
 import oracle
 import pandas as pd
+import polars as pl
 import pytest
 import scipy.sparse
 from scipy.spatial.distance import cdist
@@ -151,10 +152,15 @@ def test_keys_as_users_have_them(keys, gap):
         (np.arange(400), "must be a boolean"),
         (np.ones(399, bool), "but 399"),
         (ka.same(KEYS[1:], OWN), "but 399"),
-        (ka.same(KEYS), "each of 40 queries"),
+        (ka.same(KEYS), "no query_keys.*each of 40 queries"),
+        ([ka.same(KEYS, OWN), KEYS > 3], "one mask or one condition"),
+        (pd.array([True, None] * 200), "fillna"),
+        (ka.same(pd.Series(DAYS[:400]).dt.tz_localize("UTC"), DAYS[0]), "time zone"),
         (ka.same(KEYS, OWN.astype(str)), "use one type"),
         (ka.earlier(np.where(KEYS == 3, np.nan, KEYS), OWN), "missing"),
-        (ka.apart(DAYS[:400], DAYS[400:], 3), "no unit"),
+        (ka.apart(DAYS[:400], DAYS[400:], 3), "not a timedelta"),
+        (ka.earlier(DAYS[:400].astype("M8[ns]"), np.datetime64("9999")), "coarser unit"),
+        (ka.apart(DAYS[:400].astype("M8[ns]"), DAYS[0], np.timedelta64(10**6, "D")), "coarser"),
         (ka.apart(KEYS, OWN, -1), "0 or more"),
         (ka.apart(KEYS.astype(str), OWN.astype(str), 1), "numbers or times"),
     ],
@@ -185,3 +191,44 @@ def test_shares_stack_under_given_classes(on):
     )
     with pytest.raises(ValueError, match=r"lacks \[7\]"):
         ka.vote_proba([[3, 7]], classes=[3])
+
+
+def test_times_of_different_kinds_match():
+    days = pd.Series(DAYS[:400])
+    zoned = pl.Series(DAYS[:400].astype("M8[us]")).dt.replace_time_zone("Asia/Tokyo")
+    for rows, key in (
+        (zoned, zoned[5]),
+        (zoned, days.dt.tz_localize("Asia/Tokyo")[5].tz_convert("UTC")),
+        (days, days[5].date()),
+        (days.dt.date, days[5]),
+    ):
+        for condition, passes in ((ka.same, KEYS[5] == KEYS), (ka.earlier, KEYS[5] > KEYS)):
+            found = ka.kneighbors(X, Q, 5, where=condition(rows, key))
+            oracle.assert_same(found, oracle.passing(X, Q, 5, passes))
+
+
+def test_earlier_follows_declared_categories():
+    stages = ["low", "mid", "high"]
+    names = [stages[i] for i in Y]
+    for rows in (
+        pd.Series(pd.Categorical(names, stages, True)),
+        pl.Series(names, dtype=pl.Enum(stages)),
+    ):
+        found = ka.kneighbors(X, Q, 5, where=ka.earlier(rows, "mid"))
+        oracle.assert_same(found, oracle.passing(X, Q, 5, Y == 0))
+        with pytest.raises(ValueError, match="outside the ordered categories"):
+            ka.kneighbors(X, Q, 5, where=ka.earlier(rows, "top"))
+
+
+def test_a_zero_query_that_few_rows_pass(rng):
+    rows, order = rng.standard_normal((900, 4)) * (np.arange(900) > 0)[:, None], np.arange(900)
+    found = ka.kneighbors(
+        rows, None, 2, metric="cosine", where=ka.earlier(order), algorithm="tuned"
+    )
+    oracle.assert_same(found, oracle.passing(rows, None, 2, order < order[:, None], "cosine"))
+
+
+@pytest.mark.parametrize("scoring", [None, "f1_micro"])
+def test_a_cross_validated_model_scores_under_a_filter(scoring):
+    model = ka.KNeighborsClassifierCV([3], scoring=scoring).fit(X, Y)
+    assert model.score(Q, Y[:40], where=ka.same(Y, Y[:40])) == 1 > model.score(Q, Y[:40])

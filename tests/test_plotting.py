@@ -1,5 +1,6 @@
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from sklearn.datasets import load_iris
@@ -49,3 +50,12 @@ def test_k_selection_shows_each_weighting_and_the_choice():
         ax.lines[1].get_xydata(), np.column_stack([[1, 3, 5], means[[3, 5, 1]]])
     )
     assert legend_of(ax)[-1] == f"chosen: k={model.best_params_['n_neighbors']}"
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_a_radius_classifier_leaves_far_cells_blank(piped):
+    rows, labels = pd.DataFrame({"a": [-1.0, 1.0], "b": [-1.0, 1.0]}), ["x", "y"]
+    model = ka.RadiusNeighborsClassifier(0.5)
+    model = (make_pipeline(StandardScaler(), model) if piped else model).fit(rows, labels)
+    regions = ka.plot_decision_boundary(model, rows, labels, resolution=9).images[0].get_array()
+    assert regions.diagonal()[::4].tolist() == [0, None, 1]

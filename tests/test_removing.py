@@ -27,8 +27,10 @@ def check(model, given, left):
     own = oracle.passing(X[:given], None, 3, left[:given])
     oracle.assert_same(model.kneighbors(), (array[numbers] for array in own))
     expected = oracle.passing(X[:given], Q, 3, (left & (Y != 1))[:given])
+    alike = oracle.passing(X[:given], None, 3, left[:given] & (Y[:given, None] == Y[:given]))
     for keys in (Y[:given], Y[numbers]):  # for each number given out, or each row that is left
         oracle.assert_same(model.kneighbors(Q, where=ka.different(keys, 1)), expected)
+        oracle.assert_same(model.kneighbors(where=ka.same(keys)), (a[numbers] for a in alike))
 
 
 @hypothesis.settings(max_examples=3)
@@ -73,8 +75,12 @@ def test_memory_is_reclaimed():
 
 def test_every_row_can_go_and_others_come():
     model = ka.KNeighborsClassifier(3).fit(X[:50], Y[:50]).remove(range(50))
-    with pytest.raises(ValueError, match="n_samples = 0"):
-        model.predict(Q)
+    radial = (
+        ka.RadiusNeighborsClassifier(outlier_label="most_frequent").fit(X, Y).remove(range(300))
+    )
+    for empty in (model, radial):
+        with pytest.raises(ValueError, match="Every row has been removed"):
+            empty.predict(Q)
     model = pickle.loads(pickle.dumps(model)).partial_fit(X[50:], Y[50:])
     check(model, 300, np.arange(300) >= 50)
 

@@ -11,6 +11,7 @@ from strategies import EXACT_METRICS, KINDS
 
 import knn_array as ka
 from knn_array.engines.host.cpu import family
+from knn_array.search import cascade
 
 HAS_TILES = family() != "standard"
 
@@ -58,3 +59,19 @@ def test_manhattan_on_what_pca_leaves(rng, faint, route):
         found = model.radius_neighbors(queries, 0.9).indices
     oracle.assert_same(found, oracle.within(references, queries, 0.9, "manhattan")[1])
     assert plans[0].offer.name.startswith(route)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev"])
+@pytest.mark.parametrize("width", [1, 3])
+def test_crowds_too_tight_for_float32_need_no_wide_search(rng, monkeypatch, metric, width):
+    rows = (
+        1.7e9
+        + 8e6 * rng.normal(size=(4, width))[np.arange(8000) % 4]
+        + rng.random((8000, width)) / 10
+    )
+    monkeypatch.setattr(cascade, "WIDEST_SHARE", 0)
+    monkeypatch.setattr(cascade, "search_directly", None)
+    monkeypatch.setattr(cascade, "WORTH_FINER", {True: np.inf})
+    with forced(named("k-d tree")):
+        found = ka.kneighbors(rows, rows[:200], 5, metric=metric)
+    oracle.assert_same(found, oracle.kneighbors(rows, rows[:200], 5, metric))

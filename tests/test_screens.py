@@ -57,9 +57,9 @@ def searched(build, place, metric, references, queries, k, room, radius=False, s
     space = space_of(measure.metric, rows, None)
     space.loose = True  # so that floors are returned
     distances = oracle.distances(queries, references, metric)
-    reach = np.stack(
-        [HOST.put(space.reach(place.put(column), asked)) for column in np.sort(distances).T], 1
-    )
+    owners = place.put(np.repeat(np.arange(len(queries)), len(references)))
+    reach = space.reach(place.put(np.sort(distances).ravel()), asked[owners])
+    reach = HOST.put(reach).reshape(distances.shape)
     order, kth = np.argsort(distances, kind="stable"), reach[:, min(k, len(references)) - 1]
     request = Request(0 if radius else k, place.put(kth) if radius else None, room, 1 << 24)
     ids, horizon, floors, _ = (

@@ -241,3 +241,12 @@ def test_rows_are_held_as_bits_until_another_value_comes(metric):
 def test_packed_rows_must_be_bytes():
     with pytest.raises(ValueError, match="packbits"):
         ka.kneighbors([[256]], [[1]], 1, metric="hamming", metric_params={"packed": True})
+
+
+@pytest.mark.parametrize("form", ["tocsr", "tocsc", "tocoo"])
+def test_many_repeated_entries_add_up_as_in_the_dense_form(rng, form):
+    rows = scipy.sparse.csr_array(
+        (rng.normal(size=400), rng.integers(0, 3, 400), [0, 400]), (1, 300)
+    )
+    rows = getattr(rows, form)()
+    assert not ka.pairwise_distances(rows, rows.toarray(), metric="chebyshev").any()

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import datetime
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..devices.origins import on_host
-from ..devices.places import HOST, Array, Place
-from .labels import as_labels, concatenated, encode
+from ..devices.places import Array, Place
 from .selection import ABSENT
 
 
@@ -87,139 +83,3 @@ class Listing:
             (starts[:, None] - self.first + steps) % span + self.first, self.keys.shape[0] - 1
         )
         return xp.where(steps < counts[:, None], place.gather(self.order, positions), ABSENT)
-
-
-class Condition(NamedTuple):
-    """What `same`, `different`, `earlier` and `apart` return, to be passed as `where=`."""
-
-    kind: str
-    row_keys: Any
-    query_keys: Any
-    gap: Any = None
-
-    def resolved(self, queries: int) -> Filter:
-        rows = _keys(self.row_keys, "row_keys")
-        asked = rows if self.query_keys is None else _keys(self.query_keys, "query_keys")
-        asked = np.full(queries, asked) if asked.ndim == 0 else asked
-        if rows.ndim != 1 or asked.shape != (queries,):
-            raise ValueError(
-                f"{self.kind}() got keys of shapes {rows.shape} and {asked.shape}; pass one key "
-                f"for each fitted row, and one for each of {queries} queries."
-            )
-        distinct, ranks = encode(concatenated(rows, asked, "query_keys", "the rows' keys"), HOST)
-        keys, own = np.split(ranks.astype(np.int32), [len(rows)])
-        if self.kind in ("earlier", "apart") and distinct.values.dtype.kind == "O":
-            _check_order(distinct.values)
-        if self.kind == "earlier":
-            return Filter(keys, np.zeros_like(own), own)
-        if self.kind != "apart":
-            return Filter(keys, own, own + 1, self.kind == "different")
-        lows, highs = _within_gap(distinct.values, self.gap)
-        return Filter(keys, lows[own], highs[own], outside=True)
-
-
-def _keys(given: Any, name: str) -> Array:
-    keys = on_host(given.compute() if hasattr(given, "compute") else given)
-    try:
-        return as_labels(keys, name)
-    except ValueError as error:
-        raise ValueError(f"{name} has missing or infinite keys; give every row a key.") from error
-
-
-def _check_order(values: Array) -> None:
-    try:
-        np.less(values[:-1], values[1:])
-    except TypeError as error:
-        raise TypeError(f"The keys cannot be put in order ({error}); use one type.") from error
-
-
-def _within_gap(values: Array, gap: Any) -> tuple[Array, Array]:
-    """For each of the rising values, the ranks of those no more than `gap` from it."""
-    kind, ranks = values.dtype.kind, np.arange(len(values))
-    if kind in "mM" and not isinstance(gap, datetime.timedelta | np.timedelta64):
-        raise TypeError(f'gap={gap!r} has no unit; for times pass one, as np.timedelta64(7, "D").')
-    gap = gap.to_timedelta64() if hasattr(gap, "to_timedelta64") else gap
-    gap = np.timedelta64(gap) if kind in "mM" else gap
-    # The difference of two integers, the larger first, always fits an unsigned one.
-    values = (
-        values.astype(np.uint64)
-        if kind in "biu"
-        else values.astype(float)
-        if kind == "f"
-        else values
-    )
-    low, high = np.zeros_like(ranks), ranks  # the lowest rank within the gap lies between these
-    try:
-        if not np.all(values[:1] - values[:1] <= gap):
-            raise ValueError(f"gap={gap!r} is out of range; pass 0 or more.")
-    except TypeError as error:
-        raise TypeError(
-            f"apart() needs numbers or times, and a gap of their kind ({error})."
-        ) from error
-    while np.any(low < high):
-        middle = (low + high) // 2
-        near = np.asarray(values - values[middle] <= gap, bool)
-        low, high = np.where(near, low, middle + 1), np.where(near, middle, high)
-    return low.astype(np.int32), np.searchsorted(low, ranks, side="right").astype(np.int32)
-
-
-def same(row_keys: Any, query_keys: Any = None) -> Condition:
-    """Rows with the query's key, such as its tenant or site.
-
-    Keys are numbers, text or times: one for each fitted row, and one for each query or one for
-    all. Leave out `query_keys` where the fitted rows are the queries.
-
-    >>> import knn_array as ka
-    >>> ka.kneighbors([[0], [1], [2]], [[0]], 1, where=ka.same(list("abb"), ["b"])).indices
-    array([[1]])
-    """
-    return Condition("same", row_keys, query_keys)
-
-
-def different(row_keys: Any, query_keys: Any = None) -> Condition:
-    """Rows without the query's key, such as its own patient or class. Keys are as for `same`.
-
-    >>> import knn_array as ka
-    >>> ka.kneighbors([[0], [1], [5]], None, 1, where=ka.different([7, 7, 8])).indices.ravel()
-    array([2, 2, 1])
-    """
-    return Condition("different", row_keys, query_keys)
-
-
-def earlier(row_keys: Any, query_keys: Any = None) -> Condition:
-    """Rows whose key is below the query's, so none from its future. Keys are as for `same`.
-
-    >>> import knn_array as ka
-    >>> ka.kneighbors([[0], [5]], [[5]], 1, where=ka.earlier([2020, 2024], [2024])).indices
-    array([[0]])
-    """
-    return Condition("earlier", row_keys, query_keys)
-
-
-def apart(row_keys: Any, query_keys: Any, gap: Any) -> Condition:
-    """Rows whose key is more than `gap` from the query's, so no overlapping window.
-
-    Keys are numbers or times, and `query_keys` is None where the fitted rows are the queries.
-
-    >>> import knn_array as ka
-    >>> ka.kneighbors([[0], [1], [2]], [[0]], 1, where=ka.apart([10, 11, 12], [10], 1)).indices
-    array([[2]])
-    """
-    return Condition("apart", row_keys, query_keys, gap)
-
-
-def resolved(
-    where: Any, queries: int, by_position: Callable[[Array, str], Array]
-) -> tuple[Array | None, Filter | None]:
-    """A mask or a filter. `by_position` checks that an array has one entry for each row."""
-    if isinstance(where, Condition):
-        filter = where.resolved(queries)
-        return None, filter._replace(keys=by_position(filter.keys, "row_keys"))
-    given = on_host(where.compute() if hasattr(where, "compute") else where)
-    mask = np.asarray(given)
-    if mask.dtype.kind != "b" or mask.ndim != 1 or np.ma.is_masked(given):
-        raise TypeError(
-            "where must be a boolean for each fitted row, or come from same, different, earlier or "
-            f"apart; got {mask.dtype} values of shape {mask.shape}."
-        )
-    return by_position(mask.copy(), "where"), None

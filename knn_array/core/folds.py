@@ -176,3 +176,9 @@ def fold_named(name: str) -> Fold:
     if kind == "weighted":
         return _weighted(fold_named(rest))
     return _power(float(rest)) if kind == "power" else _FOLDS[name]
+
+
+def common_folds() -> list[Fold]:
+    """All but those of a Minkowski p other than 1, 2 and infinity."""
+    weighted = (fold_named(f"weighted_{name}") for name in ("euclidean", "manhattan", "chebyshev"))
+    return [*_FOLDS.values(), *weighted]

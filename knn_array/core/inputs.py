@@ -51,6 +51,8 @@ def _from_container(value: Any, name: str) -> Array:
         raise TypeError(f"{name} is sparse, which only rows of features may be; call .toarray().")
     if hasattr(value, "kneighbors") or hasattr(value, "query_radius"):
         raise TypeError(f"{name} is a {type(value).__name__}; pass the rows that it was built on.")
+    if is_from(value, "polars", "LazyFrame"):
+        raise TypeError(f"{name} is a LazyFrame; call .collect().")
     if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
         raise ValueError(f"{name} has masked values; fill them or drop those rows.")
     if is_from(value, "pandas", "DataFrame"):

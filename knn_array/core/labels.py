@@ -84,6 +84,13 @@ def concatenated(
     """Both sets of labels, in a dtype that keeps distinct ones distinct."""
     check_comparable(first, second, name, others)
     joined = np.concatenate([first, second])
+    if joined.dtype.kind in "mM" and any(
+        np.any(it.astype(joined.dtype).astype(it.dtype) != it) for it in (first, second)
+    ):
+        raise ValueError(
+            f"{name} and {others} have times that {joined.dtype} cannot hold; convert both to a "
+            "coarser unit."
+        )
     if joined.dtype.kind == "f" and first.dtype != second.dtype:
         joined = _unmerged([*first.tolist(), *second.tolist()], joined)
         if joined.dtype.kind == "f" and "f" not in (first.dtype.kind, second.dtype.kind):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,8 @@ def canonical(value: Any) -> tuple[Any, Origin]:
             if isinstance(value, scipy.sparse.sparray | scipy.sparse.spmatrix)
             else value.get()
         )
-    matrix = scipy.sparse.csr_array(value if value.ndim == 2 else value.reshape(1, -1))
+    value = value if value.ndim == 2 else value.reshape(1, -1)
+    matrix = scipy.sparse.csr_array(value)
     if not matrix.has_canonical_format:
         matrix, ends = matrix.copy(), matrix.indptr
 
@@ -65,4 +67,19 @@ def canonical(value: Any) -> tuple[Any, Origin]:
         HOST.map_blocks(sort, matrix.shape[0], 1 + matrix.nnz // matrix.shape[0])
         matrix.has_sorted_indices = True
         matrix.sum_duplicates()
-    return matrix, Origin(place)
+    return _summed_in_order(value) if matrix.nnz < value.nnz else matrix, Origin(place)
+
+
+def _summed_in_order(value: Any) -> Any:
+    """As `toarray` adds repeated entries. SciPy's sort is not stable, which moves the last bit."""
+    import scipy.sparse
+
+    entries = copy.copy(value).tocoo()  # it notes flags on the object
+    order = np.lexsort((entries.col, entries.row))
+    ends = np.cumulative_sum(
+        np.bincount(entries.row, minlength=value.shape[0]), include_initial=True
+    )
+    matrix = scipy.sparse.csr_array((entries.data[order], entries.col[order], ends), value.shape)
+    matrix.has_sorted_indices = True
+    matrix.sum_duplicates()
+    return matrix

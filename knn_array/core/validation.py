@@ -55,7 +55,8 @@ def check_k(k: Any, available: float = math.inf, name: str = "k", what: str = "f
     if k < 1:
         raise ValueError(f"{name}={k} is below 1; ask for at least one neighbour.")
     if k > available:
-        raise ValueError(f"{name}={k} exceeds the {available} {what}; lower {name}.")
+        remedy = f"lower {name}" if available > 0 else "add rows"
+        raise ValueError(f"{name}={k} exceeds the {available} {what}; {remedy}.")
     return int(k)
 
 

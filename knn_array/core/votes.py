@@ -24,7 +24,10 @@ TIE_BREAKS = ("smallest", "nearest")
 NEAR = 2.0**-500
 # Up to this many classes, a column for each is cheaper than sorting a row's own classes.
 FEW_CLASSES = 32
-NONE_ALLOWED = "No row may vote for {query}: none passes `where` with a weight above zero."
+NONE_ALLOWED = (
+    "No row may vote for {query}: each has a weight of zero, or is excluded by `where`. Leave "
+    "that query out, or let more rows vote."
+)
 
 
 def check_weighting(weights: Any, temperature: Any, metric: str = "") -> None:

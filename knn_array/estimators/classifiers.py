@@ -12,6 +12,7 @@ from ..core import votes
 from ..core.labels import as_labels, check_comparable
 from ..core.validation import check_lengths, check_option
 from ..devices.places import Array, Place
+from ..manual import FITTED, documented
 from .fitted import Call, Fitted
 from .searches import KSearch, RadiusSearch, to_host
 from .supervised import Prediction, Supervised
@@ -110,19 +111,23 @@ class Classifier(ClassifierMixin, Supervised):
         return tags
 
 
+@documented("classes_", *FITTED)
 @dataclass(repr=False, eq=False)
 class KNeighborsClassifier(KSearch, Classifier):
     """Classifies each query by a vote of its `n_neighbors` nearest rows.
 
-    It takes scikit-learn's parameters. docs/api.md describes those that it adds.
+    >>> ka.KNeighborsClassifier(1).fit([[0], [1], [5]], [7, 7, 8]).predict([[4]])
+    array([8])
     """
 
 
+@documented("classes_", *FITTED)
 @dataclass(repr=False, eq=False)
 class RadiusNeighborsClassifier(RadiusSearch, Classifier):
     """Classifies each query by a vote of the rows within `radius`.
 
-    A query with none is an error, unless `outlier_label` is a label or "most_frequent".
+    >>> ka.RadiusNeighborsClassifier(2).fit([[0], [1], [5]], [7, 7, 8]).predict([[4]])
+    array([8])
     """
 
     _: KW_ONLY
@@ -136,7 +141,7 @@ class RadiusNeighborsClassifier(RadiusSearch, Classifier):
 
     def _outlier_labels(self, targets: Targets) -> list[Any] | None:
         given, classes = self.outlier_label, targets.classes or []
-        if given is None:
+        if given is None or not all(map(len, classes)):  # or every row has been removed
             return None
         if isinstance(given, str) and given == "most_frequent":
             return [c[t.argmax()] for c, t in zip(classes, targets.tallies(False), strict=True)]

@@ -27,6 +27,7 @@ from ..core.labels import as_labels, encode
 from ..core.validation import check_k, check_lengths, check_option
 from ..devices.origins import unwrap
 from ..devices.places import HOST, Array, is_array, is_sparse, place_of
+from ..manual import FEATURES, documented
 from . import storage
 from .classifiers import KNeighborsClassifier
 from .fitted import is_dask
@@ -39,6 +40,8 @@ DEFAULT_LARGEST_K = 30
 SETTINGS = "device", "algorithm", "n_jobs", "working_memory", "progress"
 # Mean scores this close, relatively, differ only by the order of their sums.
 SAME_SCORE = 1e-13
+RESULTS = "cv_results_", "standard_errors_", "best_params_", "best_score_", "best_estimator_"
+CANDIDATES = "The candidates. None is 1 to 30, as far as the folds allow."
 
 
 def _is_single(value: Any) -> bool:
@@ -133,8 +136,10 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
             if isinstance(given, dict)
             else {name: name for name in (sorted(given) if isinstance(given, set) else given)}
         )
-        check_option(self.refit, "refit", (None, *named))
-        return named, self.refit or next(iter(named))
+        if "score" in named:
+            raise ValueError('"score" is the name of whichever scorer chooses; use another name.')
+        check_option(self.refit, "refit", (None, True, *named))
+        return named, self.refit if isinstance(self.refit, str) else next(iter(named))
 
     def _preprocessed(self, X: Any, y: Any) -> tuple[Any, Any]:
         if self.preprocessor is None:
@@ -211,6 +216,8 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
         codes = None if single else encode(as_labels(groups, "groups").reshape(-1), HOST)[1]
         if codes is not None:
             check_lengths(len(y), len(codes), "groups")
+            if not codes.any():
+                raise ValueError("groups has one value; LeaveOneGroupOut needs two or more.")
         candidates = self._candidates(
             len(y) - (1 if codes is None else int(np.bincount(codes).max()))
         )
@@ -242,7 +249,7 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
     ) -> tuple[Array, tuple[float, float]]:
         (X, y, weights, _, scorings), started = data, time.perf_counter()
         known, held, scoring, scores = rows_of(X, train), rows_of(X, test), 0.0, []
-        if self.metric == "precomputed":
+        if "precomputed" in _listed(self.metric):
             known, held = (rows_of(part.T, train).T for part in (known, held))
         preprocessor, known = self._preprocessed(known, y[train])
         held = held if preprocessor is None else preprocessor.transform(held)
@@ -272,6 +279,10 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
         check_is_fitted(self, "best_estimator_")
         return self.best_estimator_
 
+    def _asked(self, X: Any) -> Any:
+        """With no X the fitted rows ask, and they have been preprocessed already."""
+        return self._best[-1] if X is None and isinstance(self._best, Pipeline) else self._best
+
     @property
     def n_features_in_(self) -> int:
         return int(self._best.n_features_in_)
@@ -282,14 +293,19 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
 
     def predict(self, X: Any, *, where: Any = None) -> Array:
         """The winner's predictions."""
-        return self._best.predict(X, where=where)
+        return self._asked(X).predict(X, where=where)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, where: Any = None) -> float:
         """The winner's score, by `scoring` where that is given."""
         best, weights = self._best, to_host(sample_weight)[0]
+        if where is not None and isinstance(best, Pipeline):
+            X, best = X if X is None else best[:-1].transform(X), best[-1]
         if self.scoring is None:
+            given = {"sample_weight": weights, "where": where}
+            return float(best.score(X, y, **{k: v for k, v in given.items() if v is not None}))
+        if where is not None:
             return float(
-                best.score(X, y, **({} if weights is None else {"sample_weight": weights}))
+                fold_scores(best, [{}], [self.scoring_], X, to_host(y)[0], weights, where)[0, 0]
             )
         return scorer_for(best, self.scoring_)(best, to_host(X)[0], to_host(y)[0], weights)
 
@@ -334,9 +350,18 @@ def _results(candidates: list[Candidate], named: dict[str, Array], times: Array)
     return results
 
 
+@documented(*RESULTS, *FEATURES, n_neighbors=CANDIDATES)
 @dataclass(repr=False, eq=False)
 class KNeighborsClassifierCV(ClassifierMixin, _NeighborsCV):
-    """A KNeighborsClassifier whose `n_neighbors` and `weights` are chosen from candidates."""
+    """A KNeighborsClassifier whose k is chosen by cross-validation.
+
+    `weights`, `metric`, `p` and `temperature` may be lists of candidates too.
+
+    >>> from sklearn.model_selection import LeaveOneOut
+    >>> model = ka.KNeighborsClassifierCV([1, 3], cv=LeaveOneOut())
+    >>> model.fit([[0], [1], [5], [6]], [7, 7, 8, 8]).best_params_["n_neighbors"]
+    1
+    """
 
     _plain = KNeighborsClassifier
     _pointwise = "accuracy"
@@ -352,12 +377,21 @@ class KNeighborsClassifierCV(ClassifierMixin, _NeighborsCV):
 
     def predict_proba(self, X: Any, *, where: Any = None) -> Any:
         """The winner's probabilities."""
-        return self._best.predict_proba(X, where=where)
+        return self._asked(X).predict_proba(X, where=where)
 
 
+@documented(*RESULTS, *FEATURES, n_neighbors=CANDIDATES)
 @dataclass(repr=False, eq=False)
 class KNeighborsRegressorCV(RegressorMixin, _NeighborsCV):
-    """A KNeighborsRegressor whose `n_neighbors` and `weights` are chosen from candidates."""
+    """A KNeighborsRegressor whose k is chosen by cross-validation.
+
+    `weights`, `metric`, `p` and `temperature` may be lists of candidates too.
+
+    >>> from sklearn.model_selection import LeaveOneOut
+    >>> model = ka.KNeighborsRegressorCV([1, 3], cv=LeaveOneOut())
+    >>> model.fit([[0], [1], [5], [6]], [1, 1, 9, 9]).best_params_["n_neighbors"]
+    1
+    """
 
     _plain = KNeighborsRegressor
     _pointwise = "neg_mean_squared_error"

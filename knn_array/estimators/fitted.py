@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from ..core.filters import resolved
+from ..core.conditions import resolved
 from ..devices.boundary import Boundary
 from ..devices.origins import FROM_HOST, Origin
 from ..devices.places import HOST, Array, is_from

@@ -19,6 +19,7 @@ from ..devices.boundary import Boundary
 from ..devices.origins import Origin
 from ..devices.places import HOST, Array, is_sparse
 from ..devices.threads import HOST_MEMORY, MIB, spans
+from ..manual import FEATURES, documented
 from .unsupervised import NearestNeighbors
 
 # One search finds this many times the neighbours that a column is likely to need, and a few more.
@@ -27,9 +28,19 @@ SURPLUS, SPARE = 1.5, 6
 DONOR_BYTES = 96
 
 
+@documented(
+    *FEATURES,
+    weights='"uniform", "distance", or a function of the distances.',
+    metric='"nan_euclidean", or a function of two rows and `missing_values`.',
+    copy="False fills X in place, where it can.",
+)
 @dataclass(repr=False, eq=False, kw_only=True)
 class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
-    """Fills each missing value with the mean of the nearest rows that have that feature."""
+    """Fills each missing value with the mean of the nearest rows that have that feature.
+
+    >>> ka.KNNImputer(n_neighbors=1).fit([[0, 3], [5, 9]]).transform([[4, float("nan")]])
+    array([[4., 9.]])
+    """
 
     missing_values: Any = np.nan
     n_neighbors: int = 5
@@ -59,13 +70,16 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             values[values == self.missing_values] = np.nan
         return values, origin
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Keep the rows. y is ignored."""
+    def _check_parameters(self) -> None:
         check_k(self.n_neighbors, name="n_neighbors")
         if not callable(self.weights):
             check_option(self.weights, "weights", ("uniform", "distance", None))
         if not callable(self.metric):
             check_option(self.metric, "metric", ("nan_euclidean",))
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Keep the rows. y is ignored."""
+        self._check_parameters()
         values, origin = self._read(X, reset=True)
         device = origin.place.name if self.device is None else self.device
         metric = (
@@ -90,6 +104,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def transform(self, X: Any) -> Any:
         """X with its missing values filled in."""
         check_is_fitted(self, "neighbors_")
+        self._check_parameters()
         values, origin = self._read(X, reset=False)
         missing, fitted = np.isnan(values), HOST.put(self.neighbors_._model.rows())
         wanted = missing & (self.n_present_ > 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import numbers
 import warnings
@@ -13,12 +14,13 @@ import numpy as np
 from sklearn.base import OutlierMixin
 from sklearn.utils.metaestimators import available_if
 
-from ..core.selection import ABSENT, Neighbors
+from ..core.conditions import Condition, resolved
+from ..core.selection import Neighbors
 from ..core.validation import check_k, check_option
-from ..core.votes import require_all
 from ..devices.boundary import Boundary
 from ..devices.origins import FROM_HOST
 from ..devices.places import HOST, Array
+from ..manual import FITTED, documented
 from ..search.request import Want
 from .fitted import Call, Fitted
 from .searches import KSearch, to_host
@@ -34,9 +36,6 @@ def _densities(kth: Array, found: Neighbors) -> Array:
 
 def _scores(kth: Array, densities: Array, _: None, found: Neighbors) -> tuple[Array]:
     found = Neighbors(*map(HOST.put, found))
-    require_all(
-        HOST, found.indices[:, -1] != ABSENT, "Fewer than n_neighbors rows pass for {query}."
-    )
     return (-(densities[found.indices] / _densities(kth, found)[:, None]).mean(axis=1),)
 
 
@@ -51,9 +50,14 @@ def _with_novelty(wanted: bool) -> Any:
     return available_if(check)
 
 
+@documented("negative_outlier_factor_", "offset_", *FITTED)
 @dataclass(repr=False, eq=False)
 class LocalOutlierFactor(OutlierMixin, KSearch):
-    """Scores each row by how much sparser its surroundings are than those of its neighbours."""
+    """Scores each row by how much sparser its surroundings are than those of its neighbours.
+
+    >>> ka.LocalOutlierFactor(2).fit_predict([[0], [1], [2], [50]])
+    array([ 1,  1,  1, -1])
+    """
 
     n_neighbors: int = 20
     _: KW_ONLY
@@ -63,6 +67,8 @@ class LocalOutlierFactor(OutlierMixin, KSearch):
     def _check_parameters(self) -> None:
         super()._check_parameters()
         check_option(self.novelty, "novelty", (True, False))
+        if self.metric == "inner_product":
+            raise ValueError('Densities need distances of 0 or more; use metric="cosine".')
         share: Any = self.contamination
         if share != "auto" and not (isinstance(share, numbers.Real) and 0 < float(share) <= 0.5):
             raise ValueError(
@@ -116,8 +122,17 @@ class LocalOutlierFactor(OutlierMixin, KSearch):
         with Boundary(model.origin.place):
             return model.origin.give(np.where(outliers, -1, 1))
 
+    def _among(self, where: Any) -> Self:
+        """A row's density depends on which others count, so a mask takes a model of its own."""
+        if isinstance(where, Condition):
+            raise TypeError("Outlier factors take only a mask as where; score each group in turn.")
+        twin = copy.copy(self)
+        roster = twin._model.roster
+        mask: Array = resolved(where, 0, roster.by_position)[0]
+        return twin.remove(roster.numbers[~np.delete(mask, roster.removed)])
+
     def _scored(self, X: Any, where: Any, finish: Callable[[float, Array], Array]) -> Array:
-        call = self._call(X, where)
+        call = (self if where is None else self._among(where))._call(X)
         call = call._replace(model=call.model.compacted)
         known = call.model.attributes
         reduce = functools.partial(_finished, finish, known["offset_"], known["_densities_"])

@@ -12,6 +12,7 @@ from sklearn.metrics import r2_score
 from ..devices.boundary import Boundary
 from ..devices.origins import unwrap
 from ..devices.places import Array, Place, place_of
+from ..manual import FITTED, documented
 from .fitted import Call, is_dask
 from .searches import KSearch, RadiusSearch, to_host
 from .supervised import Prediction, Supervised
@@ -45,17 +46,24 @@ class Regressor(RegressorMixin, Supervised):
         return float(r2_score(truth, predicted, sample_weight=weights))
 
 
+@documented(*FITTED)
 @dataclass(repr=False, eq=False)
 class KNeighborsRegressor(KSearch, Regressor):
     """Estimates each query's target from its `n_neighbors` nearest rows.
 
-    It takes scikit-learn's parameters. docs/api.md describes those that it adds.
+    >>> ka.KNeighborsRegressor(2).fit([[0], [1], [5]], [1, 2, 9]).predict([[0]])
+    array([1.5])
     """
 
 
+@documented(*FITTED)
 @dataclass(repr=False, eq=False)
 class RadiusNeighborsRegressor(RadiusSearch, Regressor):
-    """Estimates each query's target from the rows within `radius`."""
+    """Estimates each query's target from the rows within `radius`.
+
+    >>> ka.RadiusNeighborsRegressor(2).fit([[0], [1], [5]], [1, 2, 9]).predict([[0]])
+    array([1.5])
+    """
 
     def predict(self, X: Any, *, where: Any = None) -> Array:
         """As in scikit-learn, a query with no neighbour gets NaN, with a warning."""

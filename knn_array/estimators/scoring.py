@@ -16,7 +16,7 @@ from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring
 from sklearn.utils import _safe_indexing
 
-from ..core.filters import different
+from ..core.conditions import different
 from ..core.selection import Neighbors
 from ..devices.boundary import Boundary
 from ..devices.origins import unwrap
@@ -131,10 +131,11 @@ def fold_scores(
     X: Any,
     y: Array,
     weights: Array | None,
+    where: Any = None,
 ) -> Array:
     """(scorings, candidates), on held-out rows."""
     predictions, scores = (
-        Predictions(model, candidates, model._call(X)),
+        Predictions(model, candidates, model._call(X, where)),
         np.empty((len(scorings), len(candidates))),
     )
     X = X if scorings == [None] else to_host(X)[0]  # scorers take NumPy

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 import scipy.sparse
@@ -66,10 +66,30 @@ class KSearch(NeighborsBase):
         if type(k) is int and 0 < k <= available:
             return Want(k)
         what = f"{'other ' * own}fitted rows (n_samples = {available + own})"
-        return Want(check_k(k, available, "n_neighbors", what))
+        return Want(check_k(k, max(0, available), "n_neighbors", what))
 
     def _wants(self) -> dict[str, Callable[[Call], Want]]:
         return super()._wants() | {"kneighbors": self._want}
+
+    @overload
+    def kneighbors(
+        self,
+        X: Any = None,
+        n_neighbors: int | None = None,
+        return_distance: Literal[True] = True,
+        *,
+        where: Any = None,
+    ) -> Neighbors: ...
+
+    @overload
+    def kneighbors(
+        self,
+        X: Any = None,
+        n_neighbors: int | None = None,
+        return_distance: bool = True,
+        *,
+        where: Any = None,
+    ) -> Array: ...
 
     def kneighbors(
         self,

@@ -70,6 +70,8 @@ class Supervised(MultiOutputMixin, NeighborsBase):
     def _voting(self, call: Call) -> tuple[Want, Voting]:
         """A row of weight 0 takes none of the k places."""
         self._check_parameters()
+        if not call.model.roster.count:
+            raise ValueError("Every row has been removed; add some with partial_fit.")
         if call.model.metric[0] is not self.metric:
             votes.check_weighting(self.weights, self.temperature, call.model.metric[0])
         want, voters = self._want(call), call.targets.voters

@@ -9,6 +9,7 @@ from typing import Any, Self
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from ..core.validation import check_k, check_option
+from ..manual import FITTED, documented
 from ..search.request import Want, check_radius
 from .base import NeighborsBase
 from .fitted import Call
@@ -26,9 +27,14 @@ class Unsupervised(NeighborsBase):
         return self._fit(X, adding=True)
 
 
+@documented(*FITTED)
 @dataclass(repr=False, eq=False)
 class NearestNeighbors(KSearch, RadiusSearch, Unsupervised):
-    """Finds the k nearest rows, or those within a radius."""
+    """Finds the k nearest rows, or those within a radius.
+
+    >>> ka.NearestNeighbors(2).fit([[0], [1], [5]]).kneighbors([[4]]).indices
+    array([[2, 1]])
+    """
 
     n_neighbors: int = 5
     radius: float = field(default=1.0, kw_only=True)
@@ -42,6 +48,7 @@ class NearestNeighbors(KSearch, RadiusSearch, Unsupervised):
         NeighborsBase._check_parameters(self)
 
 
+@documented(*FITTED)
 @dataclass(repr=False, eq=False)
 class KNeighborsTransformer(
     ClassNamePrefixFeaturesOutMixin, TransformerMixin, KSearch, Unsupervised
@@ -49,6 +56,9 @@ class KNeighborsTransformer(
     """Turns rows into a sparse graph of their neighbours, for estimators that take one.
 
     In "distance" mode each row has one more entry, since a fitted row is its own neighbour.
+
+    >>> ka.KNeighborsTransformer(1).fit([[0], [1], [5]]).transform([[4]]).toarray()
+    array([[0., 3., 1.]])
     """
 
     _: KW_ONLY
@@ -77,11 +87,16 @@ class KNeighborsTransformer(
         return tags
 
 
+@documented(*FITTED)
 @dataclass(repr=False, eq=False)
 class RadiusNeighborsTransformer(
     ClassNamePrefixFeaturesOutMixin, TransformerMixin, RadiusSearch, Unsupervised
 ):
-    """Turns rows into a sparse graph of the rows within a radius, for estimators that take one."""
+    """Turns rows into a sparse graph of the rows within a radius, for estimators that take one.
+
+    >>> ka.RadiusNeighborsTransformer(3).fit([[0], [1], [5]]).transform([[4]]).toarray()
+    array([[0., 3., 1.]])
+    """
 
     radius: float = 1.0
     _: KW_ONLY
@@ -120,6 +135,7 @@ def _fitted_with_queries(
     return model, model._model.rows() if included else None
 
 
+@documented()
 def kneighbors_graph(
     X: Any,
     n_neighbors: int,
@@ -129,11 +145,16 @@ def kneighbors_graph(
     where: Any = None,
     **options: Any,
 ) -> Any:
-    """The graph of each row's nearest rows. `options` are those of NearestNeighbors."""
+    """The graph of each row's nearest rows, as a SciPy CSR matrix.
+
+    >>> ka.kneighbors_graph([[0], [1], [5]], 1).indices.tolist()
+    [1, 0, 1]
+    """
     model, queries = _fitted_with_queries(X, mode, include_self, options)
     return model.kneighbors_graph(queries, n_neighbors, mode, where=where)
 
 
+@documented()
 def radius_neighbors_graph(
     X: Any,
     radius: float,
@@ -143,6 +164,10 @@ def radius_neighbors_graph(
     where: Any = None,
     **options: Any,
 ) -> Any:
-    """The graph of the rows within a radius of each. `options` are those of NearestNeighbors."""
+    """The graph of the rows within a radius of each, as a SciPy CSR matrix.
+
+    >>> ka.radius_neighbors_graph([[0], [1], [5]], 1).indices.tolist()
+    [1, 0]
+    """
     model, queries = _fitted_with_queries(X, mode, include_self, options)
     return model.radius_neighbors_graph(queries, radius, mode, where=where)

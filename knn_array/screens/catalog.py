@@ -1,5 +1,11 @@
 """The screens that the planner asks for offers."""
 
+import itertools
+
+from ..core.folds import common_folds
+from ..devices.places import HOST
+from ..engines import engine_of
+from ..engines.engine import Needs
 from .bits import offer as bits
 from .boxes import offer as boxes
 from .integer import offer as integer
@@ -10,3 +16,9 @@ from .tensor import offer as tensor
 from .tree import offer as tree
 
 SCREENS: tuple[Supplier, ...] = (portable, integer, tree, tensor, boxes, sparse, bits)
+
+
+def every_kernel() -> Needs:
+    """For this CPU. The exact distances come first, since the screens' trials use them."""
+    forms = (engine_of(HOST).exact_needs(common_folds(), form) for form in ("dense", "sparse"))
+    return tuple(dict.fromkeys(itertools.chain(*forms, *(screen.kernels() for screen in SCREENS))))

@@ -52,6 +52,7 @@ class Offer(NamedTuple):
     held: int | None = None  # candidates for each query, where it returns fewer than its room
     batch: int = EFFICIENT_BATCH
     fallbacks: tuple[Fallback, ...] = ()
+    recentres: bool = False  # whether it is cheap enough to build again about a crowd of queries
     # A scan of every row can be offered again, over so many coordinates, or over its own with
     # None, and with that surplus.
     rescan: Callable[[int | None, float], Offer] | None = None
@@ -105,3 +106,6 @@ class Supplier(Protocol):
     def offers(self, situation: Situation, rival: Offer | None) -> Iterable[Offer]:
         """From the job's shape. A long job asks again with the best so far, and then a screen
         may also probe the data, if that could lead to a better offer."""
+
+    def kernels(self) -> Needs:
+        """The CPU kernels that it may need on this machine, to compile them ahead of time."""

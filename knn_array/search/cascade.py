@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..core.duplicates import distinct
 from ..core.filters import Filter, Listing
@@ -45,6 +47,16 @@ FAILED_RETRIES = 16
 WORTH_FINER = {False: 4, True: 48}
 # A query is not screened if this share of the rows pass for it, or fewer; with no screen, more.
 LISTED_SHARE = {False: 1 / 100, True: 1 / 4}
+# A crowd of queries is within this share of its distance from the centre. So many of them repay a
+# screen of their own, and after so many crowds that do not, no more are sought.
+CROWD, WORTH_RECENTRING, MOST_MISSES = 2.0**-8, 16, 4
+
+
+class Retry(NamedTuple):
+    screen: Screen
+    room: int
+    fresh: bool = False  # whether to forget the distances found so far
+    chosen: Array | None = None  # marks the queries that it is for, if not all that are unsure
 
 
 class Cascade:
@@ -106,7 +118,7 @@ class Cascade:
         reaches_blanks = blanks and want.k is None and not holds(want.radius < 1)
         if self.plan.offer.build is None or reaches_blanks:
             return self._directly(queries, want)
-        if queries.blank is None:
+        if queries.blank is None or not xp.any(queries.blank):
             return self._voters(queries) if self.plan.as_set else self._screened(queries, want)
         # A blank query is at distance 1 from every row, so the first that pass are its answer.
         blank, others = xp.nonzero(queries.blank)[0], xp.nonzero(~queries.blank)[0]
@@ -176,8 +188,8 @@ class Cascade:
         self, queries: Rows, found: Neighbors, sure: Array, bound: Array, want: Want
     ) -> Neighbors:
         place, xp, k = self.place, self.place.xp, self.want.k
-        for screen, room, fresh in self._retries(lambda: queries[xp.nonzero(~sure)[0]]):
-            unsure = ~sure
+        for screen, room, fresh, chosen in self._retries(queries, sure):
+            unsure = ~sure if chosen is None else chosen
             left, known = queries[xp.nonzero(unsure)[0]], None if fresh and k else bound[unsure]
             theirs = want.of(place, xp.nonzero(unsure)[0])
             if len(left) > 4 * PILOT:
@@ -203,26 +215,48 @@ class Cascade:
         self.want.check_width(len(queries), better.indices.shape[1], self.memory)
         return replaced(place, found, ~sure, better)
 
-    def _retries(self, unsettled: Callable[[], Rows]) -> Iterator[tuple[Screen, int, bool]]:
-        """(screen, room, whether to forget the distances found so far), cheapest first."""
+    def _retries(self, queries: Rows, sure: Array) -> Iterator[Retry]:
+        """Cheapest first. `sure` is kept up to date between them."""
+
+        def unsettled() -> Rows:
+            return queries[self.place.xp.nonzero(~sure)[0]]
+
         index, plan, k = self.index, self.plan, self.copies
         room, widest = 2 * plan.room, int(index.count * WIDEST_SHARE)
         if k is None and self.want.k is not None:
-            yield self._primary(), room, False
+            yield Retry(self._primary(), room)
         elif k is not None:
             self._note_waste(len(unsettled()) * plan.room)
             known = index.copies_for(k)
-            yield self._primary(), room, False
+            yield Retry(self._primary(), room)
             self._note_waste(len(unsettled()) * WASTE_PER_ROW * index.count // FAILED_RETRIES)
             if index.copies_for(k) != known:
-                yield self._primary(), room, False
+                yield Retry(self._primary(), room)
+        if plan.offer.recentres:
+            yield from self._recentred(queries, sure, room)
         while room < widest:
             room = min(16 * room, widest)
-            yield self._primary(), room, False
+            yield Retry(self._primary(), room)
         for key, build in plan.offer.fallbacks:
             if len(left := unsettled()) >= WORTH_FINER[plan.tuned]:
                 finer = functools.partial(build, queries=left)
-                yield index.screen(key, finer, k) if key else finer(index.material(k)), room, True
+                screen = index.screen(key, finer, k) if key else finer(index.material(k))
+                yield Retry(screen, room, fresh=True)
+
+    def _recentred(self, queries: Rows, sure: Array, room: int) -> Iterator[Retry]:
+        """Float32 cannot tell apart the rows of a tight crowd far from the centre, on the host."""
+        material, build = self.index.material(self.copies), self.plan.offer.build
+        assert build is not None
+        left, misses = np.flatnonzero(~sure), 0
+        points = material.space.coordinates(queries[left], as_queries=True, box=math.inf)
+        while len(left) >= WORTH_RECENTRING and misses < MOST_MISSES:
+            near = np.abs(points - points[0]).max(axis=1) <= CROWD * np.abs(points[0]).max()
+            crowd, left, points = left[near], left[~near], points[~near]
+            if len(crowd) >= WORTH_RECENTRING:
+                space = material.space.centred_on(queries[crowd])
+                chosen = np.isin(np.arange(len(queries)), crowd)
+                yield Retry(build(material._replace(space=space)), room, True, chosen)
+            misses += int(np.count_nonzero(sure[crowd])) < WORTH_RECENTRING
 
     def _note_waste(self, candidates: int) -> None:
         self.index.wasted += candidates

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...core.bits import EXACT_COUNT
+from ...core.metrics import BOOLEAN
+from ...engines.engine import Needs
 from .. import costs
 from ..costs import Cost
 from ..offers import Offer, Situation
@@ -43,3 +45,7 @@ def offers(situation: Situation, rival: Offer | None) -> Iterator[Offer]:
             has_kernels=True,
             held=job.k,
         )
+
+
+def kernels() -> Needs:
+    return tuple(map(scan_kernel, BOOLEAN))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...engines.engine import Needs
 from .. import costs
 from ..costs import Cost
 from ..offers import Material, Offer, Situation
@@ -60,3 +61,7 @@ def offers(situation: Situation, rival: Offer | None) -> Iterator[Offer]:
             has_kernels=True,
             fallbacks=(FLOAT64,) if situation.norm == 2 else (),
         )
+
+
+def kernels() -> Needs:
+    return ()

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from statistics import NormalDist
 from typing import NamedTuple
 
+from ...engines.engine import Needs
+from ...engines.host import cpu
 from ...engines.host.buffers import RECTANGLE
 from .. import costs
 from ..costs import NS, Cost
@@ -100,8 +102,15 @@ def _offer(situation: Situation, codes: Coding, narrowed: int | None, surplus: f
     )
 
 
+def _kinds(family: str) -> list[Coding]:
+    return [it for it in KINDS if f"{family.replace('avxvnni', 'avx2')}_{it.operation}" in TILES]
+
+
 def offers(situation: Situation, rival: Offer | None) -> Iterator[Offer]:
-    family = situation.machine.family.replace("avxvnni", "avx2")
-    for codes in KINDS if situation.tunable and rival is None else ():
-        if codes.norm == situation.norm and f"{family}_{codes.operation}" in TILES:
+    for codes in _kinds(situation.machine.family) if situation.tunable and rival is None else ():
+        if codes.norm == situation.norm:
             yield _offer(situation, codes, None, _surplus(situation, codes))
+
+
+def kernels() -> Needs:
+    return RECTANGLE, *(k for it in _kinds(cpu.family()) for k in integer_kernels(it.operation))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...core.rows import Rows
+from ...engines.engine import Needs
 from .. import costs
 from ..costs import Cost
 from ..offers import Fallback, Material, Offer, Situation
@@ -99,3 +100,7 @@ def offers(situation: Situation, rival: Offer | None) -> Iterator[Offer]:
         yield _offer(situation, False, None, surplus)
         if situation.exact:
             yield _offer(situation, True, None, surplus)
+
+
+def kernels() -> Needs:
+    return ()

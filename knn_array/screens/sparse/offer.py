@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from ...core.metrics import Metric
 from ...core.rows import Rows
 from ...devices.places import HOST
 from ...engines import engine_of
+from ...engines.engine import Needs
 from ...engines.host.buffers import RECTANGLE
 from ...engines.host.engine import WORTH_COMPILING
 from ...engines.host.kernel import Kernel, kernel_at
@@ -94,3 +96,8 @@ def offers(situation: Situation, rival: Offer | None) -> Iterator[Offer]:
                 ),
             ),
         )
+
+
+def kernels() -> Needs:
+    variants = itertools.product(("products", "gaps"), (np.float32, np.float64))
+    return RECTANGLE, *itertools.starmap(scan_kernel, variants)

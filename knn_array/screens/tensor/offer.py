@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...engines.engine import Needs
 from .. import costs
 from ..costs import Cost
 from ..offers import Material, Offer, Situation
@@ -71,3 +72,7 @@ def offers(situation: Situation, rival: Offer | None) -> Iterator[Offer]:
         and situation.norm == situation.metric.norm
     ):
         yield _offer(situation, None, 1.0)
+
+
+def kernels() -> Needs:
+    return ()

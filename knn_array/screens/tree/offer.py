@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,13 +11,14 @@ import numpy as np
 
 from ...devices.blas import matmul
 from ...devices.places import HOST, Array
+from ...engines.engine import Needs
 from ...engines.host.buffers import RECTANGLE
 from .. import costs
 from ..costs import Cost
 from ..offers import Material, Offer, Situation
 from ..portable.offer import FLOAT64
 from ..profile import SAMPLE_ELEMENTS, Profile
-from .screen import BUILDERS, TreeScreen, leaf_rows, search_kernel, tree_room
+from .screen import BUILDERS, WIDEST_UNROLLED, TreeScreen, leaf_rows, search_kernel, tree_room
 
 
 class Rates(NamedTuple):
@@ -69,6 +71,7 @@ def _offer(situation: Situation, visits: float) -> Offer:
         brackets=True,
         held=tree_room(job.k),
         batch=BATCH,
+        recentres=True,
         fallbacks=(FLOAT64,) if situation.norm == 2 else (),
     )
 
@@ -130,3 +133,8 @@ def _share_visited(profile: Profile, k: int) -> float:
     needed = np.mean(np.linalg.norm(gaps, norm, axis=2) <= reach[:, None])
     share = min(1.0, DETOURS * max(needed, 1 / len(nodes)))
     return float(share * thinning ** (0.35 * (1 - share)))  # more rows bring neighbours closer
+
+
+def kernels() -> Needs:
+    variants = itertools.product((1.0, 2.0, math.inf), range(1, WIDEST_UNROLLED + 2))
+    return RECTANGLE, *BUILDERS, *itertools.starmap(search_kernel, variants)

@@ -27,6 +27,7 @@ SHARED_ROWS = 1 << 14
 SORTED_ROWS = {False: 320, True: 24}
 
 
+WIDEST_UNROLLED = 4
 BUILDERS = POINTS, SPLIT, DESCEND, ORDER, FILL = tuple(
     kernel_at(f"screens.tree.kernels.building:{step}_kernel")
     for step in ("points", "split", "descend", "order", "fill")
@@ -35,7 +36,7 @@ BUILDERS = POINTS, SPLIT, DESCEND, ORDER, FILL = tuple(
 
 def search_kernel(norm: float, width: int) -> Kernel:
     """It is compiled for each norm, and for each of the smallest widths."""
-    variant = f"{norm:g} {width}" if width <= 4 else f"{norm:g}"
+    variant = f"{norm:g} {width}" if width <= WIDEST_UNROLLED else f"{norm:g}"
     return kernel_at(
         "screens.tree.kernels.search:search_kernel", variant, "screens.tree.screen:trial"
     )
@@ -48,7 +49,7 @@ def trial(variant: str) -> bool:
 
 def leaf_rows(width: int) -> int:
     """Rows in a leaf of the tree. Boxes prune less as features are added, so leaves grow."""
-    return 32 if width <= 2 else 48 if width <= 4 else 96
+    return 32 if width <= 2 else 48 if width <= WIDEST_UNROLLED else 96
 
 
 def tree_room(k: int) -> int:
