@@ -179,7 +179,10 @@ def test_sparse_rows_and_a_gpu(cuda, form, route):
     model, expected = ka.NearestNeighbors(device="cuda").fit(form(X)), oracle.kneighbors(X, Q, 5)
     assert route in model.explain(form(Q))
     oracle.assert_same(model.kneighbors(form(Q)), expected)
-    given = [cupyx.scipy.sparse.csr_matrix(scipy.sparse.csr_matrix(form(rows))) for rows in (X, Q)]
+    given = [  # of CuPy's formats, only COO can be made without cuSPARSE
+        cupyx.scipy.sparse.coo_matrix((cuda(m.data), (cuda(m.row), cuda(m.col))), m.shape)
+        for m in (form(X).tocoo(), form(Q).tocoo())
+    ]
     oracle.assert_same(cuda.found(ka.kneighbors(*given, 5)), expected)
     predicted = ka.KNeighborsClassifier().fit(given[0], cuda(Y)).predict(given[1])
     np.testing.assert_array_equal(cuda.host(predicted), ka.knn_classify(X, Y, Q, 5))
