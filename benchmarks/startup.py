@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 
 import numpy as np
 from sklearn.datasets import load_iris
@@ -25,32 +26,44 @@ for _ in range(2):
 TIMED = "import time; started = time.perf_counter()\n{}\nprint(time.perf_counter() - started)"
 
 
-def seconds(code, cache):
-    environment = os.environ | {"NUMBA_CACHE_DIR": cache}
-    return list(
-        map(float, subprocess.check_output([sys.executable, "-c", code], env=environment).split())
-    )
+SCRIPT = """
+import numpy as np
+from {library} import KNeighborsClassifier
+rows = np.random.default_rng(0).standard_normal((54_000, 384), np.float32)
+KNeighborsClassifier().fit(rows[4000:], np.arange(50_000) % 9).predict(rows[:4000])
+"""
+
+
+def seconds(code, cache=None):
+    """With no `cache`, an empty one."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+        environment = os.environ | {"NUMBA_CACHE_DIR": cache or empty}
+        printed = subprocess.check_output([sys.executable, "-c", code], env=environment)
+        time.sleep(0 if cache else 3)  # for the compiler to end
+    return list(map(float, printed.split()))
+
+
+def median(code, cache=None):
+    return statistics.median(seconds(TIMED.format(code), cache)[0] for _ in range(3))
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as cache:
         X, y = load_iris(return_X_y=True)
-        np.savez(path := f"{folder}/iris.npz", X=X, y=y)
-        cold = [seconds(TIMED.format(IRIS.format(path=path)), folder)[0] for _ in range(5)]
-        print(f"Imports, then classifying Iris: {statistics.median(cold):.2f} s\n")
-    print(
-        "| Job | First call ever, s | First call of a later process, s | Warm, s |\n"
-        "|---|---|---|---|"
-    )
-    euclidean = [(width, "euclidean") for width in (64, 12, 3)]
-    for width, metric in (*euclidean, (64, "cosine"), (64, "manhattan")):
-        with tempfile.TemporaryDirectory() as folder:
-            (ever, _), (later, warm) = (
-                seconds(LARGE.format(width=width, metric=metric), folder) for _ in range(2)
-            )
-        print(
-            f"| 100,000 x {width}, {metric} | {ever:.1f} | {later:.2f} | {warm:.3f} |", flush=True
-        )
+        np.savez(path := f"{cache}/iris.npz", X=X, y=y)
+        print(f"Imports, then classifying Iris: {median(IRIS.format(path=path), cache):.2f} s")
+        everything = "from knn_array.__main__ import every_kernel, engine_of, HOST\n"
+        everything += "engine_of(HOST).obtain(every_kernel())"
+        print(f"Compiling every kernel: {seconds(TIMED.format(everything), cache)[0]:.0f} s")
+        print(f"A script, empty cache: {median(SCRIPT.format(library='knn_array')):.2f} s")
+        for library in ("knn_array", "sklearn.neighbors", "sklearnex.neighbors"):
+            print(f"A script, {library}: {median(SCRIPT.format(library=library), cache):.2f} s")
+        print("\n| Job | First call, empty cache, s | Full cache, s | Warm, s |\n|---|---|---|---|")
+        euclidean = [(width, "euclidean") for width in (64, 12, 3)]
+        for width, metric in (*euclidean, (64, "cosine"), (64, "manhattan")):
+            code = LARGE.format(width=width, metric=metric)
+            (ever, _), (later, warm) = seconds(code), seconds(code, cache)
+            print(f"| 100,000 x {width}, {metric} | {ever:.2f} | {later:.2f} | {warm:.3f} |")
 
 
 if __name__ == "__main__":

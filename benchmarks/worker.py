@@ -1,5 +1,6 @@
 """Runs inside each contender's own process: some libraries change the threading of others."""
 
+import gc
 import sys
 import time
 import tracemalloc
@@ -50,7 +51,9 @@ def load(contender, job, folder):
 def run(keep):
     started = time.perf_counter()
     answer = _state["run"](_state["data"])
-    return time.perf_counter() - started, answer if keep else None
+    seconds = time.perf_counter() - started
+    gc.collect()  # memory that one library still holds makes the next one wait for fresh pages
+    return seconds, answer if keep else None
 
 
 def peak_megabytes():
