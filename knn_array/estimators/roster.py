@@ -89,7 +89,9 @@ class Roster:
         known = (later >= len(self.table)) & (later < self.stored)
         known[listed] = self.table[positions[listed]] == numbers[listed]
         positions = np.where(listed, positions, later)
-        known &= ~np.isin(positions, self.removed)
+        known &= self.removed.searchsorted(positions) == self.removed.searchsorted(
+            positions, "right"
+        )
         if not known.all():
             raise ValueError(
                 f"The model has no row {numbers[~known][:5].tolist()}, so nothing was removed; "
