@@ -138,9 +138,8 @@ class Cascade:
 
     def _directly(self, queries: Rows, want: Want) -> Neighbors:
         slices, tuned = self.plan.slices, self.plan.tuned
-        return search_directly(
-            self.measure, queries, self.references, want, self.memory, slices, tuned
-        )
+        memory = self.memory if want.k else self.memory // 2  # a tile, and all that is kept so far
+        return search_directly(self.measure, queries, self.references, want, memory, slices, tuned)
 
     def _primary(self) -> Screen:
         assert self.plan.offer.build is not None

@@ -91,7 +91,8 @@ class Precomputed(Searcher):
             if fewest < want.k:
                 raise ValueError(
                     f"{want.k} neighbors per sample are required, but a row of the graph has "
-                    f"{fewest} that may be found; build it with more, or lower n_neighbors."
+                    f"{fewest} that may be found; build it with more neighbours, or lower "
+                    "n_neighbors."
                 )
             found = ordered(HOST, *found, want.k)
         return Neighbors(*map(self.place.put, found))
