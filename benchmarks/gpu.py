@@ -34,6 +34,7 @@ def run(limit, arguments, environment, rehearse):
     command = [sys.executable, "-u", *arguments]
     if rehearse:
         command, limit = [SIMULATOR / "run", sys.prefix, *command], REHEARSAL_SLOWDOWN * limit
+        environment = environment | {"SIMGPU_CHECK": "1"}  # a test makes a fault on purpose
     with subprocess.Popen(
         command, cwd=ROOT, env=os.environ | environment, start_new_session=True
     ) as stage:

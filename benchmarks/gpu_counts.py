@@ -69,9 +69,10 @@ def peak_of_fit_and_index(metric="euclidean", count=40_000, width=128):
 
     references = drawn(count, width)
     work(references[:2000])  # the kernels' trials
-    cupy.get_default_memory_pool().free_all_blocks()
-    before = counted(lambda: None)["peak_bytes"]
-    return (counted(lambda: work(references))["peak_bytes"] - before) / references.nbytes
+    pool = cupy.cuda.MemoryPool()  # the default one may have room left from earlier work
+    with cupy.cuda.using_allocator(pool.malloc):
+        work(references)
+    return pool.total_bytes() / references.nbytes
 
 
 def screen_after(count, width, queries):
