@@ -5,7 +5,7 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import pairwise_distances
 
 ORACLE_QUERIES = 24
-NEIGHBOUR_TASKS = ("kneighbors", "single", "graph")
+NEIGHBOUR_TASKS = ("kneighbors", "single", "graph", "own")
 
 
 def _distances(job, queries, references):
@@ -27,6 +27,8 @@ def matches_oracle(job, data, answer):
         return True  # GridSearchCV is the oracle, and its agreement is reported
     rows = np.unique(np.linspace(0, len(data.queries) - 1, ORACLE_QUERIES).astype(int))
     distances, answer = _distances(job, data.queries[rows], data.references), answer[rows]
+    if job.task == "own":
+        distances[np.arange(len(rows)), rows] = np.inf
     nearest = np.argsort(distances, axis=1, stable=True)[:, : job.k]
     if job.task == "pairwise":
         return np.array_equal(answer, distances)

@@ -26,7 +26,9 @@ def _estimators(library, job, **extra):
 
     def regress(data):
         model = library.KNeighborsRegressor(k, **options)
-        return model.fit(data.references, data.labels.astype(float)).predict(data.queries)
+        return model.fit(data.references, data.labels.astype(float, copy=False)).predict(
+            data.queries
+        )
 
     def within(data):
         return np.array(
@@ -37,6 +39,7 @@ def _estimators(library, job, **extra):
         "kneighbors": lambda data: searcher(data).kneighbors(data.queries)[1],
         "predict": lambda data: classifier(data).predict(data.queries),
         "predict_proba": lambda data: classifier(data).predict_proba(data.queries),
+        "own": lambda data: searcher(data).kneighbors_graph().indices.reshape(-1, k),
         "single": single,
         "predict_one": lambda data: one_by_one(classifier(data).predict, data),
         "regress": regress,
@@ -124,7 +127,7 @@ def _from_search(job, build, within=None):
     def neighbours(data):
         return (
             np.asarray(build(data.references)(data.queries))
-            .reshape(-1, job.k)
+            .reshape(-1, job.searched)
             .astype(np.int64, copy=False)
         )
 
@@ -140,6 +143,7 @@ def _from_search(job, build, within=None):
     return {
         "kneighbors": neighbours,
         "graph": neighbours,
+        "own": lambda data: neighbours(data)[:, 1:],
         "predict": lambda data: counts(data).argmax(axis=1),
         "predict_proba": lambda data: counts(data) / job.k,
         "regress": lambda data: data.labels[neighbours(data)].mean(axis=1),
@@ -170,7 +174,7 @@ def faiss_flat(job):
 
     def build(references):
         index = indexed(references)
-        return lambda queries: index.search(ready(queries), job.k)[1]
+        return lambda queries: index.search(ready(queries), job.searched)[1]
 
     def within(data):
         return np.diff(indexed(data.references).range_search(ready(data.queries), job.radius**2)[0])
@@ -197,7 +201,9 @@ def pytorch(job):
 
         def search(queries):
             blocks = ready(queries).split(max(64, 2**23 // len(references)))
-            return torch.cat([scores(b).topk(job.k, largest=False).indices for b in blocks]).numpy()
+            return torch.cat(
+                [scores(b).topk(job.searched, largest=False).indices for b in blocks]
+            ).numpy()
 
         return search
 
@@ -214,7 +220,7 @@ def scipy(job):
     def build(references):
         tree = KDTree(references, balanced_tree=False, compact_nodes=False)
         return lambda queries: tree.query(
-            queries, job.k, p=p, workers=-1 if len(queries) > 64 else 1
+            queries, job.searched, p=p, workers=-1 if len(queries) > 64 else 1
         )[1]
 
     return p and _from_search(job, build)
@@ -228,7 +234,7 @@ def pykdtree(job):
 
     def build(references):
         tree = KDTree(ready(references))
-        return lambda queries: tree.query(ready(queries), job.k)[1]
+        return lambda queries: tree.query(ready(queries), job.searched)[1]
 
     return _from_search(job, build) if job.metric == "euclidean" else None
 

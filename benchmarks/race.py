@@ -72,7 +72,6 @@ def race(job, processes, repeats, limit, peers):
     ours = answers["knn_array"]
     return {
         "job": job.name,
-        "target": job.target,
         "seconds": times,
         "notes": notes,
         "exact": bool(checking.matches_oracle(job, data, ours)),
@@ -116,7 +115,7 @@ def main():
     processes, results = Processes(options.earlier), []
     print(f"{platform.machine()}, {multiprocessing.cpu_count()} cores\n\n{report.HEADER}")
     for suite, planned in chosen:
-        job = planned._replace(copy=not options.borrow)
+        job = planned._replace(copy=planned.copy and not options.borrow)
         results.append(
             {"suite": suite, **race(job, processes, options.repeats, options.limit, options.peers)}
         )

@@ -40,6 +40,11 @@ def clusters(rng, count, width):
     return 100 * gaussian(rng, 50, width)[rng.integers(0, 50, count)] + gaussian(rng, count, width)
 
 
+def bursts(rng, count, width):
+    """Unix times in three spells of ten seconds, months apart."""
+    return 1.7e9 + 8e6 * rng.integers(0, 3, (count, width)) + 10 * uniform(rng, count, width)
+
+
 def low_rank(rng, count, width):
     rank = 1 + width // 16
     return gaussian(rng, count, rank) @ gaussian(rng, rank, width) + 0.1 * gaussian(
