@@ -14,7 +14,7 @@ from ..screens.costs import Job
 from ..screens.offers import Offer, Situation
 from ..screens.profile import REPEAT_ROWS, Blur, Profile, blur_of
 from ..screens.spaces import is_faithful, screen_norm
-from .short_cuts import guided, projected
+from .short_cuts import guided, paired, projected
 
 # Waking another thread is worth it for a call that takes this many seconds.
 WORTH_THREADS = 250e-6
@@ -55,6 +55,7 @@ class Task(NamedTuple):
     alike: bool = True  # whether equal queries have equal answers
     exact: Needs = ()  # the engine's kernels for this metric
     filtered: bool = False
+    own: int = 0  # where the queries look like the references, the bytes that a pairing may take
 
     @property
     def copies(self) -> int | None:
@@ -108,7 +109,7 @@ def situation_of(task: Task, profile: Profile, machine: Machine, history: Histor
     norm = None if unscreened or metric.norm is None else screen_norm(metric.norm)
     return Situation(
         job, metric, task.algorithm, machine, profile, norm, tunable, task.exact if tunable else (),
-        Blur(min(task.width, ASSUMED_DIMENSION)), *history[:3],
+        Blur(min(task.width, ASSUMED_DIMENSION)), task.own, *history[:3],
     )  # fmt: skip
 
 
@@ -144,8 +145,9 @@ def _informed(situation: Situation, task: Task, best: Offer, long: bool) -> Situ
 
 def with_short_cuts(situation: Situation, offers: list[Offer]) -> list[Offer]:
     offers = offers + _screens(situation, situation.choose(offers))
-    offers = projected(situation, offers, situation.choose(offers + guided(situation, offers)))
-    return offers + guided(situation, offers)
+    rivals = offers + guided(situation, offers) + paired(situation, offers)
+    offers = projected(situation, offers, situation.choose(rivals))
+    return offers + guided(situation, offers) + paired(situation, offers)
 
 
 def _is_swamped(situation: Situation, task: Task) -> bool:
@@ -194,6 +196,7 @@ def detailed(
         long
         and machine.is_cpu
         and task.alike
+        and best.pairing is None
         and task.metric.form == "dense"
         and job.queries >= 4 * REPEAT_ROWS
     )

@@ -12,7 +12,7 @@ from ..devices.places import Array
 from ..engines.engine import Machine, Needs
 from .costs import Cost, Job
 from .profile import Blur, Profile
-from .protocol import Screen
+from .protocol import Recall, Request, Screen
 from .spaces import Space
 
 # Fewer queries than this share each read of the references too little.
@@ -34,6 +34,16 @@ class Fallback(NamedTuple):
 
     key: Hashable
     build: Callable[..., Screen]  # from a Material, and those `queries`
+
+
+class Pairing(NamedTuple):
+    """How a scan serves both rows of a pair at once, where the queries are the references."""
+
+    needs: Needs
+    room: int  # candidates for each row
+    nbytes: int  # for all the rows, while the call lasts
+    # From the screen, the rows, the request, and a function to tell each share that is done.
+    run: Callable[[Screen, Rows, Request, Callable[[float], None]], Recall]
 
 
 class Offer(NamedTuple):
@@ -59,6 +69,8 @@ class Offer(NamedTuple):
     coarse: bool = False  # whether it rounds to bytes, which uneven rows make costly
     # A scan that can skip blocks gives the bytes of a row, and a query's seconds in the pass.
     skippable: tuple[int, float] | None = None
+    pairable: Pairing | None = None  # what such a scan could do
+    pairing: Pairing | None = None  # what it is to do
 
 
 class Situation(NamedTuple):
@@ -71,6 +83,7 @@ class Situation(NamedTuple):
     tunable: bool  # whether kernels may be used
     exact: Needs  # the kernels of the exact distance
     blur: Blur
+    own: int  # where the queries are the references, the bytes that a pairing may take
     allowance: float  # bytes that a screen may keep
     served: int  # queries so far
     built: frozenset[Hashable]  # keys of the screens that exist

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ..core.filters import Filter
 from ..core.rows import Rows
@@ -48,6 +48,22 @@ class Screen(Protocol):
     def space(self) -> Any:
         """Its reach(distances, queries) is the horizon that covers every row so near."""
 
-    nbytes: int
+    @property
+    def nbytes(self) -> int: ...
 
     def candidates(self, queries: Rows, request: Request) -> Candidates: ...
+
+
+class Recalled(NamedTuple):
+    """Stands in for a screen at a first attempt whose candidates are known."""
+
+    space: Any
+    found: Candidates
+    nbytes: int = 0
+
+    def candidates(self, queries: Rows, request: Request) -> Candidates:
+        return self.found
+
+
+# For the references with these numbers, whose candidates were all found ahead.
+Recall: TypeAlias = Callable[[Array], Recalled]

@@ -17,16 +17,19 @@ from .spaces import Space
 QUERIES, K = 11, 2
 
 
+def hard_problem(place: Place, norm: float, width: int, count: int) -> tuple[Space, Rows, Rows]:
+    """References far from the origin, with twins and ragged edges, and some queries."""
+    values = 1000 + np.random.default_rng(0).standard_normal((count + 37, width))
+    values[-3:] = values[:3] + 1e-6
+    references, queries = (Rows(place, place.put(a)) for a in (values, values[:QUERIES] + 0.01))
+    return Space(resolve_metric("minkowski", norm, None, width), references), references, queries
+
+
 def finds_all(
     build: Callable[..., Screen], place: Place, norm: float, width: int, count: int
 ) -> bool:
-    """Far from the origin, with twins and ragged edges."""
-    rng, count = np.random.default_rng(0), count + 37
-    values = 1000 + rng.standard_normal((count, width))
-    values[-3:] = values[:3] + 1e-6
-    references, queries = (Rows(place, place.put(a)) for a in (values, values[:QUERIES] + 0.01))
-    metric = resolve_metric("minkowski", norm, None, width)
-    space, distances = Space(metric, references), Measure(metric, place).dense(queries, references)
+    space, references, queries = hard_problem(place, norm, width, count)
+    distances = Measure(space.metric, place).dense(queries, references)
     return holds_the_nearest(build(space, references, None), queries, distances)
 
 

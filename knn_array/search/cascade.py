@@ -29,7 +29,7 @@ from ..devices.hoping import assumed, confirmed, holds
 from ..devices.places import Array
 from ..devices.threads import spans
 from ..planning.planner import Plan
-from ..screens.protocol import Request, Screen
+from ..screens.protocol import Recall, Request, Screen
 from .direct import search_directly, search_listed
 from .index import Index
 from .membership import nearest_set
@@ -63,8 +63,10 @@ class Cascade:
     """Answers one batch of queries from one index."""
 
     def __init__(
-        self, index: Index, plan: Plan, want: Want, memory: int, listing: Listing | None = None
-    ) -> None:
+        self, index: Index, plan: Plan, want: Want, memory: int, listing: Listing | None = None,
+        recall: Recall | None = None,
+    ) -> None:  # fmt: skip
+        self.recall = recall
         # A copy of a row cannot stand in for it under a filter.
         self.listing, self.copies = listing, None if want.filter else want.k
         self.index, self.plan, self.want, self.memory = index, plan, want, memory
@@ -76,17 +78,17 @@ class Cascade:
 
     def search(self, values: Array) -> Neighbors | Voters:
         if not self.plan.repeats:
-            return self._search(values)
+            return self._search(values, self.want)
         gather, compact = self.place.gather, self.place.compact
         chosen, owners = distinct(Rows(self.place, values))
-        found = self._search(gather(values, chosen))
+        found = self._search(gather(values, chosen), self.want.of(self.place, chosen))
         self.want.check_width(values.shape[0], found.indices.shape[1], self.memory)
         return type(found)(
             *(gather(compact(array), owners) for array in found if array is not None)
         )
 
-    def _search(self, values: Array) -> Neighbors | Voters:
-        queries, want = self.measure.prepare(values, assumed), self.want
+    def _search(self, values: Array, want: Want) -> Neighbors | Voters:
+        queries = self.measure.prepare(values, assumed)
         if not self.place.is_host and self.references.is_clear:
             self.measure.cleared(queries, math.inf, assumed)
         if want.filter is None or self.listing is None:
@@ -119,7 +121,9 @@ class Cascade:
         if self.plan.offer.build is None or reaches_blanks:
             return self._directly(queries, want)
         if queries.blank is None or not xp.any(queries.blank):
-            return self._voters(queries) if self.plan.as_set else self._screened(queries, want)
+            return (
+                self._voters(queries, want) if self.plan.as_set else self._screened(queries, want)
+            )
         # A blank query is at distance 1 from every row, so the first that pass are its answer.
         blank, others = xp.nonzero(queries.blank)[0], xp.nonzero(~queries.blank)[0]
         first = self.references if want.filter else self.references[0 : want.k or 1]
@@ -153,7 +157,7 @@ class Cascade:
             self.want.k or 0, reach, room, self.memory // slices, slices, bracket, filter
         )
 
-    def _voters(self, queries: Rows) -> Voters:
+    def _voters(self, queries: Rows, want: Want) -> Voters:
         screen, k = self._primary(), self.want.k
         assert k is not None
         candidates = screen.candidates(
@@ -165,7 +169,11 @@ class Cascade:
         if count := len(unsure):
             sure = self.place.full(count, False, self.place.xp.bool)
             voters[unsure] = self._retried(
-                queries[unsure], nobody(self.place, count, k), sure, bound, self.want
+                queries[unsure],
+                nobody(self.place, count, k),
+                sure,
+                bound,
+                want.of(self.place, unsure),
             ).indices
         return Voters(voters)
 
@@ -177,7 +185,8 @@ class Cascade:
                 if want.has_one_radius
                 else want.radius[:, 0]
             )
-        found, sure = self._attempt_at_once(self._primary(), queries, bound, self.plan.room, want)
+        screen = self._primary() if self.recall is None else self.recall(want.numbers)
+        found, sure = self._attempt_at_once(screen, queries, bound, self.plan.room, want)
         if confirmed(sure):
             return found
         bound = xp.asarray(found.distances[:, -1], copy=True) if bound is None else bound

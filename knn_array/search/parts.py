@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from ..core.maps import MappedFile, is_read_only_map
 from ..core.metrics import Metric
 from ..devices.places import HOST, Array, Place, is_sparse, place_of
 from ..devices.threads import CALL, spans
-from .forms import gathered, restored
+from .forms import converted, gathered, is_nearly_dense, restored
 from .index import Index
+from .intake import taken
 
 # For each value, the most that a screen on a device takes, and the least on the host; and what
 # a metric that rewrites the rows adds. Then the bytes for each row.
@@ -111,6 +112,44 @@ class Part:
             self.place.wait()  # another thread may use it at once, on another stream
             self.subset = subset
         return subset[1]
+
+
+def part_of(
+    values: Any, metric: Metric, place: Place, check: Callable[[Any], None], copy: bool
+) -> Part | None:
+    """In the metric's form, if the rows can take it."""
+    keeps_sparse = metric.form == "dense" and is_sparse(values) and not is_nearly_dense(values)
+    if (metric.form != "dense" or is_sparse(values)) and not keeps_sparse:
+        values = taken(place, values, check, copy=False)
+        if (held := converted(values, metric)) is None:
+            return None
+        values, check, copy = held, lambda _: None, copy and held is values
+    uploads = place.is_cuda and isinstance(values, np.ndarray)  # which makes a copy anyway
+    part = Part(taken(place, values, check, copy=copy and not uploads), metric, place)
+    if copy and uploads and part.index is None and part.file is None:
+        part.values = values.copy()
+    return part
+
+
+def narrowed(part: Part, like: Array) -> Array | None:
+    """Its values in the dtype of `like`, if that loses nothing."""
+    place, values = place_of(part.values), part.values
+    if (
+        is_sparse(values)
+        or is_sparse(like)
+        or part.file is not None
+        or values.dtype == like.dtype
+        or place_of(like) is not place
+    ):
+        return None
+    with np.errstate(all="ignore"):
+        narrow = place.xp.astype(values, like.dtype)
+    before, after = place.widen(values), place.widen(narrow)
+    return (
+        narrow
+        if place.xp.all((before == after) | ((before != before) & (after != after)))
+        else None
+    )
 
 
 def joined(arrays: Sequence[Array]) -> Array:

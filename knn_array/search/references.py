@@ -15,18 +15,17 @@ from ..core.rows import scattered
 from ..core.selection import Neighbors, Voters, merged, nobody, renumbered, split_and_merge, stacked
 from ..devices.boundary import Boundary
 from ..devices.hoping import Test, holds
-from ..devices.places import HOST, Array, Place, is_sparse, nearest_place, place_of
+from ..devices.places import HOST, Array, Place, is_sparse, nearest_place
 from ..devices.threads import CALL, parallel_map, spans
 from ..engines import engine_of
 from ..planning.explanation import explained
-from ..planning.planner import ASSUMED_WITHIN, Task
+from ..planning.planner import ASSUMED_WITHIN
 from .batching import batching
-from .forms import converted, form_for, gathered, is_nearly_dense, restored, stored_width
+from .forms import converted, form_for, gathered, restored, stored_width
 from .index import Index
-from .intake import taken
-from .parts import Part, Stack, joined
+from .parts import Part, Stack, joined, narrowed, part_of
 from .request import ENTRY_BYTES, Settings, Want
-from .route import Route
+from .route import Route, task_of
 from .searcher import Schedule, Searcher
 
 
@@ -66,17 +65,17 @@ class References(Searcher):
         if settings.algorithm == "tuned":
             engine_of(place).require_tuned(metric)
         held, place = form_for(values, metric, place)
-        part = _part(values, held, place, functools.partial(metric.check, name=name), copy)
+        part = part_of(values, held, place, functools.partial(metric.check, name=name), copy)
         if part is None:  # not zeros and ones after all
             held, place = form_for(values, metric, place, may_pack=False)
-            part = _part(values, held, place, functools.partial(metric.check, name=name), copy)
+            part = part_of(values, held, place, functools.partial(metric.check, name=name), copy)
         assert part is not None
         return cls([part], metric)
 
     def _refitted(self, place: Place, may_pack: bool) -> References:
         values = self.values
         held, place = form_for(values, self.given, place, may_pack)
-        part = _part(values, held, place, lambda _: None, copy=False)
+        part = part_of(values, held, place, lambda _: None, copy=False)
         return self._refitted(place, False) if part is None else References([part], self.given)
 
     @functools.cached_property
@@ -93,12 +92,12 @@ class References(Searcher):
             return Part(joined([first.values, second.values]), self.metric, self.place)
 
         self.check_files()
-        more = _part(
+        more = part_of(
             values, self.metric, self.place, functools.partial(self.given.check, name="X"), copy
         )
         if more is None:
             return self.unpacked.extended(values, copy=copy)
-        if (narrow := _narrowed(more, self.parts[0].values)) is not None:
+        if (narrow := narrowed(more, self.parts[0].values)) is not None:
             more = Part(narrow, self.metric, self.place)
         return References(appended(self.parts, more, join), self.given)
 
@@ -166,33 +165,6 @@ class References(Searcher):
         held = converted(block, self.metric)
         return None if held is None else self.place.put(held)
 
-    def _task(
-        self,
-        index: Index,
-        count: int,
-        want: Want,
-        settings: Settings,
-        whole: bool,
-        filter: Filter | None,
-    ) -> Task:
-        """Unless the index holds the `whole` of the references, merging will take distances."""
-        k, radius, as_set = want.at_most(index.count)[:3]
-        if not want.has_one_radius:
-            radius = float(np.sort(HOST.put(radius), axis=None)[count // 2])
-        return Task(
-            self.metric,
-            index.count,
-            index.stored_width,
-            count,
-            k,
-            radius,
-            as_set and whole and not filter,
-            settings.algorithm,
-            want.is_shared,
-            index.exact,
-            filter is not None,
-        )
-
     def _route(
         self,
         index: Index,
@@ -202,17 +174,18 @@ class References(Searcher):
         whole: bool,
         filter: Filter | None,
     ) -> Route:
-        task = self._task(index, queries.shape[0], want, settings, whole, filter)
-        return Route(index, task, functools.partial(self._draw, queries), filter)
+        task = task_of(index, queries, want, settings, whole, filter)
+        route = Route(index, task, functools.partial(self._draw, queries), filter)
+        if route.plan.offer.pairing is not None:
+            route.pair(queries, filter, settings)
+        return route
 
     def explain(self, queries: Any, want: Want, settings: Settings) -> str:
         self.check_files()
         lines, pieces = [], self._pieces(want, queries.shape[0])
         for piece in pieces:
             if piece.kept is not None:
-                task = self._task(
-                    piece.kept, queries.shape[0], want, settings, len(pieces) == 1, piece.filter
-                )
+                task = task_of(piece.kept, queries, want, settings, len(pieces) == 1, piece.filter)
                 preview = functools.partial(
                     piece.kept.preview, task, functools.partial(self._draw, queries)
                 )
@@ -235,11 +208,11 @@ class References(Searcher):
             return self._schedule(queries, want, settings, row_bytes)
         sparse = is_sparse(queries.arrays[0] if isinstance(queries, Stack) else queries)
         values = stored_width(queries) if is_sparse(queries) else 0 if sparse else self.width
-        size, threaded, search = self._schedule(queries, want, settings, row_bytes + 16 * values)
+        schedule = self._schedule(queries, want, settings, row_bytes + 16 * values)
 
         def in_form(block: Any, want: Want) -> Any:
             if (held := self._in_form(block)) is not None:
-                return search(held, want)
+                return schedule.search(held, want)
             found: dict[int, Neighbors] = {}
             self.unpacked.run(
                 block,
@@ -249,7 +222,7 @@ class References(Searcher):
             )
             return stacked(self.place, [found[start] for start in sorted(found)])
 
-        return Schedule(size, threaded, in_form)
+        return schedule._replace(search=in_form)
 
     def _schedule(self, queries: Any, want: Want, settings: Settings, row_bytes: int) -> Schedule:
         self.check_files()
@@ -258,19 +231,18 @@ class References(Searcher):
         if len(self.parts) == 1 and want.among is None and first.index and first.count:
             route = self._route(first.index, queries, want, settings, True, want.filter)
             size, threads = batching([first.index], [route.plan], want, count, memory, row_bytes)
-            return Schedule(
-                size, threads > 1, functools.partial(route.search, memory=memory // threads)
-            )
+            search = functools.partial(route.search, memory=memory // threads)
+            return Schedule(size, threads > 1, search, route.recall is not None)
         pieces = self._pieces(want, count)
         if not pieces or any(piece.kept is None for piece in pieces):
             row_bytes += 8 * self.width * (self.metric.form != "sparse") + 2 * ENTRY_BYTES * (
                 want.k or ASSUMED_WITHIN
             )
-            search = functools.partial(self._search_anew, settings=settings, memory=memory // 4)
+            anew = functools.partial(self._search_anew, settings=settings, memory=memory // 4)
             return Schedule(
                 max(1, memory // 4 // row_bytes),
                 False,
-                functools.partial(self._over, pieces, search),
+                functools.partial(self._over, pieces, anew),
             )
         routes = {
             p.kept: self._route(p.kept, queries, want, settings, len(pieces) == 1, p.filter)
@@ -284,7 +256,8 @@ class References(Searcher):
         def planned(piece: _Piece, block: Array, want: Want) -> Neighbors | Voters:
             return routes[piece.load()].search(block, want, memory // threads)
 
-        return Schedule(size, threads > 1, functools.partial(self._over, pieces, planned))
+        numbered = any(route.recall for route in routes.values())
+        return Schedule(size, threads > 1, functools.partial(self._over, pieces, planned), numbered)
 
     def _over(
         self,
@@ -339,43 +312,6 @@ class References(Searcher):
             for part, own in zip(self.parts, masks, strict=True)
         ]
         return References([part for part in parts if part.count] or parts[:1], self.given)
-
-
-def _part(
-    values: Any, metric: Metric, place: Place, check: Callable[[Any], None], copy: bool
-) -> Part | None:
-    """In the metric's form, if the rows can take it."""
-    keeps_sparse = metric.form == "dense" and is_sparse(values) and not is_nearly_dense(values)
-    if (metric.form != "dense" or is_sparse(values)) and not keeps_sparse:
-        values = taken(place, values, check, copy=False)
-        if (held := converted(values, metric)) is None:
-            return None
-        values, check, copy = held, lambda _: None, copy and held is values
-    uploads = place.is_cuda and isinstance(values, np.ndarray)  # which makes a copy anyway
-    part = Part(taken(place, values, check, copy=copy and not uploads), metric, place)
-    if copy and uploads and part.index is None and part.file is None:
-        part.values = values.copy()
-    return part
-
-
-def _narrowed(part: Part, like: Array) -> Array | None:
-    place, values = place_of(part.values), part.values
-    if (
-        is_sparse(values)
-        or is_sparse(like)
-        or part.file is not None
-        or values.dtype == like.dtype
-        or place_of(like) is not place
-    ):
-        return None
-    with np.errstate(all="ignore"):
-        narrow = place.xp.astype(values, like.dtype)
-    before, after = place.widen(values), place.widen(narrow)
-    return (
-        narrow
-        if place.xp.all((before == after) | ((before != before) & (after != after)))
-        else None
-    )
 
 
 def _arrived(kind: type[References], values: Array, metric: Metric, on_gpu: bool) -> References:

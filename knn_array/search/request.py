@@ -31,6 +31,7 @@ class Want(NamedTuple):
     as_set: bool = False  # whether Voters will do
     among: Array | None = None  # a NumPy mask of the rows that may be found
     filter: Filter | None = None
+    numbers: Array | None = None  # of the queries among the references, if a route needs them
 
     @property
     def has_one_radius(self) -> bool:
@@ -43,6 +44,10 @@ class Want(NamedTuple):
 
     def of(self, place: Place, which: slice | Array) -> Want:
         """For some of the queries."""
+        if self.numbers is not None:
+            return (
+                self._replace(numbers=None).of(place, which)._replace(numbers=self.numbers[which])
+            )
         if self.is_shared:
             return self
         radius = self.radius

@@ -2,19 +2,54 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from ..core.filters import Filter, Listing
 from ..core.selection import Neighbors, Voters
-from ..devices.places import Array
+from ..devices.places import HOST, Array
 from ..devices.threads import CALL
 from ..planning.planner import Plan, Task
+from ..screens.protocol import Recall, Request
 from .cascade import Cascade
 from .index import Index
-from .request import Want
+from .progress import Progress
+from .request import Settings, Want
 
 # Putting the rows in order of their keys costs about as much as scanning them for so many queries.
 WORTH_LISTING = 16
+# Beyond half the working memory, a pairing may take so many bytes for each value of the rows.
+PAIRING_VALUE_BYTES = 4
+COMPARED_ROWS = 8
+
+
+def _are_rows(queries: Any, index: Index, rows: slice) -> bool:
+    return np.array_equal(queries[rows], index.values[rows])
+
+
+def task_of(
+    index: Index, queries: Any, want: Want, settings: Settings, whole: bool, filter: Filter | None
+) -> Task:
+    """Unless the index holds the `whole` of the references, merging will take distances."""
+    count, (k, radius, as_set), own = queries.shape[0], want.at_most(index.count)[:3], 0
+    if not want.has_one_radius:
+        radius = float(np.sort(HOST.put(radius), axis=None)[count // 2])
+    if count == index.count and k and whole and isinstance(queries, np.ndarray):
+        alike = isinstance(index.values, np.ndarray) and _are_rows(
+            queries, index, slice(COMPARED_ROWS)
+        )
+        own = alike * (
+            CALL.memory // 2 + int(min(PAIRING_VALUE_BYTES * queries.size, index.allowance))
+        )
+    return Task(
+        index.metric, index.count, index.stored_width, count, k, radius,
+        as_set and whole and not filter, settings.algorithm, want.is_shared, index.exact,
+        filter is not None, own,
+    )  # fmt: skip
 
 
 class Route:
@@ -28,6 +63,7 @@ class Route:
         )
         self.index, self.task, self.draw, self.engine = index, task, draw, index.engine
         self.changes, self.must_be_tuned = -1, task.algorithm == "tuned"
+        self.recall: Recall | None = None
         self.engine.guarded(self._current, self.must_be_tuned)
         index.served += task.queries
         if self.plan.wish is not None:
@@ -45,6 +81,25 @@ class Route:
             self.changes = self.engine.changes
         return self.plan
 
+    def pair(self, queries: Any, filter: Filter | None, settings: Settings) -> None:
+        """Find the candidates of all the queries now, if the plan is to pair the references."""
+        index, offer, same = (
+            self.index,
+            self.plan.offer,
+            functools.partial(_are_rows, queries, self.index),
+        )
+        if not (offer.pairing and offer.build and all(HOST.map_blocks(same, *queries.shape))):
+            return
+        screen = index.screen(offer.key, offer.build, self.task.copies)
+        request = Request(self.task.k or 0, None, offer.pairing.room, CALL.memory, filter=filter)
+        with contextlib.closing(Progress(index.count, settings.progress)) as progress:
+            self.recall = offer.pairing.run(
+                screen,
+                index.rows(),
+                request,
+                lambda share: progress.advance(int(share * index.count)),
+            )
+
     def search(self, block: Array, want: Want, memory: int) -> Neighbors | Voters:
         want = want.at_most(self.index.count)
         if self.keys is not None:
@@ -54,7 +109,8 @@ class Route:
             want = want._replace(filter=filter.on(self.index.place))
 
         def run() -> Neighbors | Voters:
-            return Cascade(self.index, self._current(), want, memory, self.listing).search(block)
+            cascade = Cascade(self.index, self._current(), want, memory, self.listing, self.recall)
+            return cascade.search(block)
 
         self.engine.refresh()
         return self.engine.guarded(run, self.must_be_tuned)

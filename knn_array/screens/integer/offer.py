@@ -12,9 +12,10 @@ from ...engines.engine import Needs
 from ...engines.host import cpu
 from ...engines.host.buffers import RECTANGLE
 from .. import costs
-from ..costs import NS, Cost
-from ..offers import Material, Offer, Situation
+from ..costs import NS, Cost, Job
+from ..offers import Material, Offer, Pairing, Situation
 from ..portable.offer import FLOAT32, FLOAT64
+from . import pairs
 from .guide import Guide
 from .kernels.layout import TILES
 from .screen import IntegerScreen, integer_kernels
@@ -42,6 +43,8 @@ FIRST_REVIEW_ROWS = 1024
 # grows with the root of the width.
 BYTE_ROUNDING, WORD_ROUNDING = 0.041, 2e-5
 ROW_BYTES = 32  # beyond its codes
+# Every row's buffer lasts through a pairing, so each has less room than in a batch.
+PAIRED_ROOM, PAIRED_PER_SURPLUS = 32, 2.5
 
 
 class Coding(NamedTuple):
@@ -67,6 +70,12 @@ def _surplus(situation: Situation, codes: Coding) -> float:
     rounding = BYTE_ROUNDING if codes.size == 1 else WORD_ROUNDING * math.sqrt(job.width)
     passing = normal.cdf(normal.inv_cdf(share) + rounding * math.sqrt(blur.dimension))
     return max(passing, blur.byte_twins if codes.size == 1 else blur.word_twins) / share
+
+
+def _pairing(job: Job, codes: Coding, surplus: float) -> Pairing:
+    room = int(min(PAIRED_PER_SURPLUS * job.k * surplus, job.references)) + PAIRED_ROOM
+    row = job.width * codes.size + pairs.ROW_BYTES + pairs.CANDIDATE_BYTES * room
+    return Pairing((pairs.pair_kernel(codes.operation),), room, job.references * row, pairs.paired)
 
 
 def _offer(situation: Situation, codes: Coding, narrowed: int | None, surplus: float) -> Offer:
@@ -99,6 +108,7 @@ def _offer(situation: Situation, codes: Coding, narrowed: int | None, surplus: f
         rescan=functools.partial(_offer, situation, codes),
         coarse=codes.size == 1,
         skippable=(row_bytes, scan * NS),
+        pairable=None if narrowed else _pairing(job, codes, surplus),
     )
 
 
@@ -113,4 +123,7 @@ def offers(situation: Situation, rival: Offer | None) -> Iterator[Offer]:
 
 
 def kernels() -> Needs:
-    return RECTANGLE, *(k for it in _kinds(cpu.family()) for k in integer_kernels(it.operation))
+    operations = [it.operation for it in _kinds(cpu.family())]
+    return RECTANGLE, *(
+        k for it in operations for k in (*integer_kernels(it), pairs.pair_kernel(it))
+    )

@@ -77,7 +77,7 @@ class IntegerScreen:
         variant: str,
         guide: Guide | None = None,
     ) -> None:
-        self.guide = guide
+        self.guide, self.variant = guide, variant
         self.space, self.tile = space, TILES[tile_name(variant)]
         self.encode, self.scan = integer_kernels(variant)
         self.steps = -(-space.width // self.tile.features)
@@ -140,7 +140,7 @@ class IntegerScreen:
         arguments = ids, blocks, self.segments, is_query, columns, Codes(codes, stats)
         self.encode(source_of(rows), self.frame, *arguments)
 
-    def _encode_queries(self, lifted: Rows) -> tuple[Array, Array]:
+    def encode_queries(self, lifted: Rows) -> tuple[Array, Array]:
         """Each query's codes in a row of their own, and the queries' stats."""
         blocks, length = -(-len(lifted) // LANES), self.steps + self.segments
         group = self.tile.group
@@ -154,7 +154,7 @@ class IntegerScreen:
     def candidates(self, queries: Rows, request: Request) -> Candidates:
         count, tile, k = len(queries), self.tile, request.k
         lifted = self.space.lift(queries, as_queries=True)
-        codes, stats = self._encode_queries(lifted)
+        codes, stats = self.encode_queries(lifted)
         horizons, ranks = np.full(len(codes), EVERYTHING), np.full(count, k)
         horizons[count:] = -1.0
         if request.reach is not None:
@@ -197,5 +197,7 @@ class IntegerScreen:
         else:
             unit = self.unit / self.space.magnification
             found = scan(self.visits, self.guide.signposts(queries, k, unit))
-        horizon = found.horizon * (self.unit * (1 - 1e-12))
-        return found._replace(horizon=np.where(found.horizon == EVERYTHING, np.inf, horizon))
+        return found._replace(horizon=self.in_space(found.horizon))
+
+    def in_space(self, horizons: Array) -> Array:
+        return np.where(horizons == EVERYTHING, np.inf, horizons * (self.unit * (1 - 1e-12)))

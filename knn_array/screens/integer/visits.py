@@ -33,15 +33,22 @@ def scattered_panels(count: int, members: Array | None, lanes: int) -> tuple[Arr
     return ids, scattered(HOST, panels, panels)
 
 
-def _in_turn(first: int, stop: int, longest: int, k: int, guessing: bool) -> Array:
-    """There is a review each time the length scanned doubles."""
+def likely_rank(k: int, share: float) -> int:
+    """A share of the rows holds about that share of the k nearest, and rarely this many."""
+    expected = k * share
+    return min(k, int(expected + 3.4 * math.sqrt(expected) + 2.6))
+
+
+def in_turn(shape: tuple[int, ...], first: int, stop: int, k: int, guessing: bool) -> Array:
+    """For panels whose codes have this shape. A review comes each time the length doubles."""
+    _, steps, lanes, group = shape
+    rows = min(VISIT_BYTES // (steps * group), VISIT_ROWS)
+    longest = max(1, (rows if rows < GROUP else rows // GROUP * GROUP) // lanes)
     visits, review, total = [], longest, stop - first
     for start in range(0, total, longest):
         end, rank = min(start + longest, total), 0
         if end in (review, total):
-            # The share of the rows seen holds about that share of the k, and rarely this many.
-            expected, review = k * end / total, 2 * review
-            rank = min(k, int(expected + 3.4 * math.sqrt(expected) + 2.6)) if guessing else k
+            rank, review = likely_rank(k, end / total) if guessing else k, 2 * review
         visits.append((first + start, first + end, rank, 0))
     return np.array(visits, np.int64).reshape(-1, 4)
 
@@ -50,13 +57,11 @@ def _in_turn(first: int, stop: int, longest: int, k: int, guessing: bool) -> Arr
 def visits_to_all(
     shape: tuple[int, ...], slices: int, queries: int, k: int, guessing: bool
 ) -> list[Array]:
-    """For each thread's slice of scattered panels, whose codes have this shape."""
-    panels, steps, lanes, group = shape
-    rows = min(VISIT_BYTES // (steps * group), VISIT_ROWS)
-    longest = max(1, (rows if rows < GROUP else rows // GROUP * GROUP) // lanes)
-    lead = min(panels // 4, HEAD_START_BYTES // (queries * steps * lanes * group))
+    """For each thread's slice of scattered panels."""
+    panels = shape[0]
+    lead = min(panels // 4, HEAD_START_BYTES // (queries * math.prod(shape[1:])))
     ends = [lead + (panels - lead) * i // slices for i in range(1, slices + 1)]
-    return [_in_turn(*span, longest, k, guessing) for span in itertools.pairwise([0, *ends])]
+    return [in_turn(shape, *span, k, guessing) for span in itertools.pairwise([0, *ends])]
 
 
 def visits_to_leaves(edges: Array, lanes: int) -> Array:

@@ -10,25 +10,15 @@ from numba import types
 from ....devices.places import Array
 from ....engines.host.kernels.filtering import KEYS, passes
 from ....engines.host.kernels.layout import Keys, Results
-from ....engines.host.kernels.ranking import COUNTED, rank_value
 from ....engines.host.kernels.results import RESULTS
 from ....engines.host.kernels.signatures import helper, kernel, reads, record, writes
 from ....engines.host.kernels.vectors import lowest_bit
-from .encoding import ROUNDING
 from .guide import SIGNPOSTS, choose_queries
+from .horizons import begin, limit_to, review
 from .layout import (
-    BASE,
     EVERYTHING,
-    GAIN,
     GROUP,
-    HIDDEN,
-    LENGTH,
-    OWN,
-    REACH,
-    RESIDUAL,
-    SCALE,
     SPARE,
-    SQUARE,
     TILES,
     Aims,
     Buffers,
@@ -36,50 +26,14 @@ from .layout import (
     Signposts,
     tile_name,
 )
-from .scoring import collect_group, guess_from_bests, largest_residuals, passing_groups
+from .scoring import collect_group, first_guess, largest_residuals, passing_groups
 from .tiles import multiply
-
-
-@helper
-def _limit_to(is_dot: bool, horizon: float, query: Any, state: Any) -> None:
-    """Set a query's horizon: drop what lies beyond, and fold it into the terms of the test."""
-    stats, terms, horizons, counts, floors, guesses, found = state
-    kept = np.uint64(0)
-    for i in range(np.uint64(counts[query])):
-        floor = floors[query, i]
-        floors[query, kept], guesses[query, kept] = floor, guesses[query, i]
-        found[query, kept] = found[query, i]
-        kept += np.uint64(floor <= horizon)
-    counts[query], horizons[query] = kept, horizon
-    residual = np.float64(stats[RESIDUAL, query])
-    reach: float = (horizon + residual) * (1 + ROUNDING)
-    if horizon < 0:
-        base, reach = -np.inf, 0.0
-    elif is_dot:
-        base, reach = reach * reach - stats[SQUARE, query] - residual * residual, 2 * reach
-    else:
-        base, reach = reach, 1 + ROUNDING
-    terms[query, BASE], terms[query, REACH] = base, reach
-
-
-@helper
-def _review(is_dot: bool, rank: int, query: Any, state: Any) -> None:
-    """Draw a horizon in to the rank-th guess. At rank 0 it moves only if the buffer is full."""
-    _, _, horizons, counts, floors, guesses, found = state
-    room, start = found.shape[1] - SPARE, np.int64(query) * found.shape[1]
-    full = counts[query] >= room
-    if 0 < rank <= counts[query]:
-        guess = rank_value(guesses, start, counts[query], rank, rank // 32)
-        _limit_to(is_dot, min(horizons[query], guess), query, state)
-    if full and 4 * counts[query] > 3 * room:  # give up the farther half, or a fixed horizon whole
-        half = rank_value(floors, start, counts[query], room // 2, room // 32) if rank else 0.0
-        _limit_to(is_dot, min(horizons[query], half * (1 - ROUNDING) - 1e-30), query, state)
 
 
 @helper
 def _filtered(keys: Keys, ids: Array, query: int, held: int, state: Any) -> int:
     """Drop those of the new candidates that do not pass. Returns how many are then held."""
-    _, _, _, counts, floors, guesses, found = state
+    counts, floors, guesses, found = state[3:7]
     kept: int = counts[query]
     for i in range(kept, held):
         floors[query, kept], guesses[query, kept] = floors[query, i], guesses[query, i]
@@ -88,34 +42,29 @@ def _filtered(keys: Keys, ids: Array, query: int, held: int, state: Any) -> int:
     return kept
 
 
-@kernel(
-    record(Codes(reads(types.uint8, 4), reads(types.float32, 2))),
-    reads(types.int32, 1),
-    record(Codes(reads(types.uint8, 3), reads(types.float32, 2, "A"))),
-    record(
-        Aims(
-            reads(types.int64, 1),
-            writes(types.float64, 1),
-            reads(types.float64, 1),
-            types.float64,
-            KEYS,
-        )
-    ),
-    reads(types.int64, 2),
-    SIGNPOSTS,
-    record(
-        Buffers(
-            writes(types.float32, 3),
-            writes(types.int32, 2),
-            writes(types.float32, 2),
-            writes(types.int32, 1),
-            writes(types.float32, 2),
-            writes(types.int64, 2),
-        )
-    ),
-    RESULTS,
-    types.int64,
+REFERENCES = record(Codes(reads(types.uint8, 4), reads(types.float32, 2)))
+QUERIES = record(Codes(reads(types.uint8, 3), reads(types.float32, 2, "A")))
+AIMS = record(
+    Aims(
+        reads(types.int64, 1),
+        writes(types.float64, 1),
+        reads(types.float64, 1),
+        types.float64,
+        KEYS,
+    )
 )
+BUFFERS = record(
+    Buffers(
+        writes(types.float32, 3), writes(types.int32, 2), writes(types.float32, 2),
+        writes(types.int32, 1), writes(types.float32, 2), writes(types.int64, 2),
+    )
+)  # fmt: skip
+
+
+@kernel(
+    REFERENCES, reads(types.int32, 1), QUERIES, AIMS, reads(types.int64, 2), SIGNPOSTS, BUFFERS,
+    RESULTS, types.int64,
+)  # fmt: skip
 def scan_kernel(variant: str) -> Any:
     name = tile_name(variant)
     is_dot, lanes, height = not name.endswith("gaps"), TILES[name].panel, TILES[name].rows
@@ -136,19 +85,13 @@ def scan_kernel(variant: str) -> Any:
         counts, reviewed, chosen = counters[0], counters[1], counters[2]
         floors, guesses = estimates[0], estimates[1]
         peaks, bests, scores = runs[0], runs[1], runs[2]
-        state = query_stats, terms, horizons, counts, floors, guesses, found
         count, room, guided = len(ranks), found.shape[1] - SPARE, len(guide[0]) > 0
+        state = query_stats, terms, horizons, counts, floors, guesses, found, room
         for spare in range(count, count + height):
             chosen[spare] = 0
         for i in range(count):
-            query = np.uint64(i)
-            own = np.float64(query_stats[RESIDUAL, query])
-            length = query_stats[SQUARE, query] + own * own
-            terms[query, GAIN], terms[query, OWN] = 2 * query_stats[SCALE, query], own
-            terms[query, LENGTH] = length
-            terms[query, HIDDEN] = hidden[query] + 4 * ROUNDING * abs(length)
-            chosen[query], counts[query], reviewed[query] = i, 0, 0
-            _limit_to(is_dot, horizons[query], query, state)
+            chosen[i], reviewed[i] = i, 0
+            begin(is_dot, hidden[i], np.uint64(i), state)
         for turn in range(len(visits) * (1 + guided)):
             start, stop, rank, leaf = visits[turn % len(visits)]
             visit, active, first = (stats, start * lanes, (stop - start) * lanes), count, 0
@@ -164,20 +107,12 @@ def scan_kernel(variant: str) -> Any:
                     query = np.uint64(i)
                     k = ranks[query]
                     wanted = min(k, rank or k)
-                    seeding = k > 0 and not len(keys.rows) and horizons[query] == EVERYTHING
-                    while True:
-                        groups = passing_groups(name, visit, totals, row, terms, i, peaks, bests)
-                        if not seeding:
-                            break
-                        # Lanes' bests are distinct rows, so they give a first horizon cheaply.
-                        seeding = False
-                        known = guess_from_bests(
-                            name, visit, terms, i, caution, peaks, bests, max(COUNTED, 4 * wanted)
+                    if k > 0 and not len(keys.rows) and horizons[query] == EVERYTHING:
+                        guess = first_guess(
+                            name, visit, totals, row, terms, i, caution, peaks, bests, wanted
                         )
-                        if 3 * wanted > 2 * known:
-                            break
-                        guess = rank_value(bests, 0, known, wanted, wanted // 8)
-                        _limit_to(is_dot, min(EVERYTHING, guess), query, state)
+                        limit_to(is_dot, min(EVERYTHING, guess), query, state)
+                    groups = passing_groups(name, visit, totals, row, terms, i, peaks, bests)
                     while groups:
                         held = collect_group(
                             name, visit, totals, row, lowest_bit(groups), terms, i, caution,
@@ -187,10 +122,10 @@ def scan_kernel(variant: str) -> Any:
                             held = _filtered(keys, ids, i, held, state)
                         counts[query], groups = held, groups & (groups - 1)
                         if held >= min(room, 2 * (reviewed[query] + k) + GROUP):
-                            _review(is_dot, k, query, state)
+                            review(is_dot, k, query, state)
                             reviewed[query] = counts[query]
                     if rank and (not guided or counts[query] > reviewed[query]):
-                        _review(is_dot, wanted, query, state)
+                        review(is_dot, wanted, query, state)
                         reviewed[query] = counts[query]
                 first += rows
         for i in range(count):

@@ -7,12 +7,14 @@ A row's score is GAIN * SCALE * total - SQUARE, and it passes if that is above
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any
 
 from numba import types
 
+from ....engines.host.kernels.ranking import COUNTED, rank_value
 from ....engines.host.kernels.vectors import (
     F32,
     I32,
@@ -36,6 +38,7 @@ from .layout import (
     RESIDUAL,
     SCALE,
     SQUARE,
+    STATS,
     TERMS,
     TILES,
 )
@@ -76,14 +79,17 @@ class _Visit:
         result: Value = self.stats[kind].at(group * GROUP).load(offset, self.lanes)
         return result
 
-    def score(self, totals: Memory, row: Value, gain: Value, group: Value, offset: Any) -> Value:
+    def totals(self, totals: Memory, row: Value, group: Value, offset: Any, lanes: int) -> Value:
         panel, rows = self.tile.panel, self.tile.rows
         here = totals.at(group * (GROUP * rows) + row * panel)
-        total = here.load((offset & -panel) * rows + (offset & panel - 1), self.lanes).to(F32)
-        square = self.stat(SQUARE, group, offset)
-        if not self.is_dot:
-            return -total - square
-        return self.v.fma(total * self.stat(SCALE, group, offset), gain, -square)
+        return here.load((offset & -panel) * rows + (offset & panel - 1), lanes).to(F32)
+
+    def scored(self, total: Value, scale: Value, square: Value, gain: Value) -> Value:
+        return self.v.fma(total * scale, gain, -square) if self.is_dot else -total - square
+
+    def score(self, totals: Memory, row: Value, gain: Value, group: Value, offset: Any) -> Value:
+        scale, square = (self.stat(kind, group, offset) for kind in (SCALE, SQUARE))
+        return self.scored(self.totals(totals, row, group, offset, self.lanes), scale, square, gain)
 
     def bar(self, terms: list[Value], residual: Value) -> Value:
         return self.v.fma(residual, -terms[REACH], -terms[BASE])
@@ -126,14 +132,19 @@ def passing_groups(
     return bits.get()
 
 
-@traced(types.int64)
-def guess_from_bests(
-    v: Vectors, name: str, visit: list[Any], terms: Memory, query: Value, caution: Value,
-    peaks: Memory, bests: Memory, enough: Value,
+@traced(types.float32)
+def first_guess(
+    v: Vectors, name: str, visit: list[Any], totals: Memory, row: Value, terms: Memory,
+    query: Value, caution: Value, peaks: Memory, bests: Memory, rank: Value,
 ) -> Value:  # fmt: skip
-    """Turn the best scores into guesses at those rows' distances, and fold them down to about
-    `enough`. Returns how many there are."""
-    rows, own = _Visit(v, name, visit), _terms_of(terms, query)
+    """At the rank-th distance in a visit, or infinity. Lanes' bests are distinct rows, so the
+    guesses at their distances, folded down to a few for each rank, give one cheaply."""
+    passing_groups.trace(v, name, visit, totals, row, terms, query, peaks, bests)
+    rows, own, enough = (
+        _Visit(v, name, visit),
+        _terms_of(terms, query),
+        v.maximum(4 * rank, COUNTED),
+    )
     count = rows.groups * rows.lanes
     kept, slot = v.minimum((enough + (rows.lanes - 1)) & -rows.lanes, count), Variable(count * 0)
     with v.loop(0, count, rows.lanes) as j:
@@ -144,7 +155,34 @@ def guess_from_bests(
         )
         bests.store(slot.get(), v.where(j < kept, guess, v.minimum(guess, before)))
         slot.set(v.where(slot.get() + rows.lanes < kept, slot.get() + rows.lanes, 0))
-    return kept
+    result = Variable(v.constant(math.inf, F32))
+    with v.when(3 * rank <= 2 * kept):
+        result.set(rank_value.trace(v, bests, v.constant(0, I64), kept, rank, rank // 8))
+    return result.get()
+
+
+@traced(types.int64)
+def passing_rows(
+    v: Vectors, name: str, visit: list[Any], totals: Memory, row: Value, group: Value,
+    terms: Memory, query: Value, scores: Memory,
+) -> Value:  # fmt: skip
+    """A bit for each row of a group that passes. It leaves their scores in `scores`."""
+    rows, own, bits = _Visit(v, name, visit), _terms_of(terms, query), Variable(v.constant(0, I64))
+
+    def mark(group: Value, offset: Any) -> Value:
+        score = rows.score(totals, row, own[GAIN], group, offset)
+        scores.store(offset, score)
+        return (score > rows.bar(own, rows.stat(RESIDUAL, group, offset))).mask() << offset
+
+    for whole in (True, False):
+        with v.when((group < rows.length // GROUP) == int(whole)):
+            bits.set(rows.over_group(group, operator.or_, mark, whole))
+    return bits.get()
+
+
+def _put(buffers: list[Memory], query: Value, held: Value, *values: Value) -> None:
+    for buffer, value in zip(buffers, values, strict=True):
+        buffer.store(query * buffer.shape[1] + held, value)
 
 
 @traced(types.int64)
@@ -153,23 +191,26 @@ def collect_group(
     terms: Memory, query: Value, caution: Value, scores: Memory, buffers: list[Memory], held: Value,
 ) -> Value:  # fmt: skip
     """Append the rows that pass to the query's floors, guesses and positions. Returns its count."""
-    rows, own = _Visit(v, name, visit), _terms_of(terms, query)
-
-    def mark(group: Value, offset: Any) -> Value:
-        score = rows.score(totals, row, own[GAIN], group, offset)
-        scores.store(offset, score)
-        return (score > rows.bar(own, rows.stat(RESIDUAL, group, offset))).mask() << offset
-
-    bits, count = Variable(v.constant(0, I64)), Variable(held)
-    for whole in (True, False):
-        with v.when((group < rows.length // GROUP) == int(whole)):
-            bits.set(rows.over_group(group, operator.or_, mark, whole))
+    rows, own, count = _Visit(v, name, visit), _terms_of(terms, query), Variable(held)
+    bits = Variable(passing_rows.trace(v, name, visit, totals, row, group, terms, query, scores))
     with v.repeat(lambda: bits.get() != 0):
         lane = lowest_bit.trace(v, bits.get())
         slot = group * GROUP + lane
         found = rows.estimates(own, caution, scores.load(lane), rows.stats[RESIDUAL].load(slot))
-        for buffer, value in zip(buffers, (*found, (rows.start + slot).to(I32)), strict=True):
-            buffer.store(query * buffer.shape[1] + count.get(), value)
+        _put(buffers, query, count.get(), *found, (rows.start + slot).to(I32))
         bits.set(bits.get() & (bits.get() - 1))
         count.set(count.get() + 1)
     return count.get()
+
+
+@traced()
+def collect_pair(
+    v: Vectors, name: str, visit: list[Any], totals: Memory, row: Value, group: Value, lane: Value,
+    terms: Memory, query: Value, other: Value, caution: Value, buffers: list[Memory], held: Value,
+) -> None:  # fmt: skip
+    """Write one total's floor and guess for `query`, which may be either of its two rows."""
+    rows, own, table = _Visit(v, name, visit), _terms_of(terms, query), visit[0]
+    stats = [table.load(kind * table.shape[1] + other) for kind in range(STATS)]
+    total = rows.totals(totals, row, group, lane, 0)
+    score = rows.scored(total, stats[SCALE], stats[SQUARE], own[GAIN])
+    _put(buffers, query, held, *rows.estimates(own, caution, score, stats[RESIDUAL]))
