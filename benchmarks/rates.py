@@ -26,6 +26,7 @@ from knn_array.search.request import Want
 from . import synthetic
 
 PULL = 0.15
+MOST_VALUES = 3 * 10**7
 LONGEST = 0.5  # seconds; a route expected to take longer is not timed
 
 
@@ -48,10 +49,9 @@ def timed(call):
 
 def observations(rng, rates, family):
     """For each route of one random job: (seconds, the share of them that each rate predicts)."""
-    count, width, asked, k = (
-        round(np.exp(rng.uniform(*np.log(it))))
-        for it in ((2e3, 2e5), (2, 400), (1, 2000), (1, 100))
-    )
+    ranges = np.log([(300, 4e5), (2, 3000), (1, 4000), (1, 200)])
+    count, width, asked, k = np.exp(rng.uniform(*ranges.T)).round().astype(int).tolist()
+    count = min(count, MOST_VALUES // width)
     rows = getattr(synthetic, rng.choice(["gaussian", "low_rank"]))(
         rng, count + asked, width
     ).astype("f4")
@@ -94,7 +94,7 @@ def observations(rng, rates, family):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=60)
+    parser.add_argument("--jobs", type=int, default=200)
     named, family = tables(), knn_array.engines.engine_of(HOST).machine().family
     for table in named.values():
         table.setdefault(family, table["default"])

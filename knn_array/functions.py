@@ -35,6 +35,9 @@ from .search.references import References
 from .search.request import Settings, Want, as_radius
 from .search.searcher import Ragged, by_query, count_within
 
+# For more queries than this, checking the references is a small share of searching them.
+FEW_QUERIES = 64
+
 
 class TopK(NamedTuple):
     values: Array
@@ -269,7 +272,11 @@ def _searching(
         want = want._replace(among=among, filter=filter)
     bound, place = _metric(metric, p, params, width), work_place(device, home.place)
     with settings.boundary(place, asked.origin.place):
-        yield References.fit(values, bound, place, settings, "references", copy=False), asked, want
+        glanced = where is None and not own and 0 < asking <= FEW_QUERIES
+        fitted = References.fit(
+            values, bound, place, settings, "references", copy=False, glanced=glanced
+        )
+        yield fitted, asked, want
 
 
 @documented()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,13 @@ class Rows:
     scaling: Array | None = None
     blank: Array | None = None
     is_clear: bool = False  # whether no value is so near 0 that a term could underflow
+    # Their check, while it is put off. Meanwhile, a reader must `check` what it reads.
+    unchecked: Callable[[Array], None] | None = None
+
+    def check(self, part: Rows) -> Rows:
+        if (check := self.unchecked) is not None:
+            check(part.values)
+        return part
 
     def __len__(self) -> int:
         return int(self.values.shape[0])
@@ -92,9 +100,8 @@ class Rows:
     def sample(self, count: int, members: Array | None = None) -> Rows:
         """At most `count` rows, spread so that no period in the data can hide from them."""
         total = len(self) if members is None else members.shape[0]
-        if total <= count:
-            return self.among(members, slice(0, total))
-        return self.among(members, scattered(self.place, count, total))
+        which = slice(0, total) if total <= count else scattered(self.place, count, total)
+        return self.check(self.among(members, which))
 
 
 def scattered(place: Place, count: int, total: int) -> Array:

@@ -82,7 +82,8 @@ class Underflow:
             self.is_clear(rows, 8 * count * rows.stored_width) for rows in (queries, references)
         ):
             return distances
-        owners, columns = xp.nonzero(faint)
+        cells = xp.nonzero(xp.reshape(faint, (-1,)))[0]
+        owners, columns = cells // faint.shape[1], cells % faint.shape[1]
         chosen, values = columns if ids is None else ids[faint], []
         for part in spans(count, max(16, place.block_elements() // queries.width)):
             a, b, features = queries[owners[part]].beside(references[chosen[part]])

@@ -188,3 +188,9 @@ def spans(count: int, size: int) -> list[slice]:
     """Slices of at most `size` that cover range(count)."""
     size = max(1, size)
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def even_spans(count: int, size: int) -> list[slice]:
+    """The same, as few and as nearly equal as can be. The first is the longest."""
+    pieces = -(-count // max(1, size))
+    return [slice(-(-count * i // pieces), -(-count * (i + 1) // pieces)) for i in range(pieces)]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..engines.host.products import PRODUCTS
 from ..screens import costs
 from ..screens.components import (
     GUIDE_COMPONENTS,
@@ -112,11 +113,11 @@ def projected(situation: Situation, offers: list[Offer], rival: Offer) -> list[O
 
 
 def _on_components(job: Job, scan: Offer, components: Components, kept: int) -> Offer:
-    inner = scan.build
+    inner, tuned = scan.build, bool(scan.needs)
 
     def build(material: Material) -> Screen:
         assert inner is not None
-        space = ProjectedSpace(material.space, components.rotated(kept), *material[1:3])
+        space = ProjectedSpace(material.space, components.rotated(kept), *material[1:3], tuned)
         return inner(material._replace(space=space))
 
     rates = job.rates(PROJECTING)
@@ -125,6 +126,7 @@ def _on_components(job: Job, scan: Offer, components: Components, kept: int) -> 
     return scan._replace(
         name=f"{scan.name} on {kept} rotated components", build=build, key=(scan.key, kept),
         cost=scan.cost.plus(_projection(job, kept)).plus(rounds), loose=True, rescan=None,
+        needs=(*scan.needs, PRODUCTS) if tuned else (),
     )  # fmt: skip
 
 
@@ -199,7 +201,8 @@ def _skipping(job: Job, scan: Offer, guide: Space, share: float) -> Offer:
     return scan._replace(
         name=f"{scan.name}, skipping far blocks", build=build, key=(scan.key, "guided"),
         cost=_skipping_cost(job, scan, share, guide.loose),
-        needs=(*scan.needs, *BUILDERS), rescan=None, skippable=None, pairable=None,
+        needs=(*scan.needs, *BUILDERS, *[PRODUCTS] * guide.loose),
+        rescan=None, skippable=None, pairable=None,
     )  # fmt: skip
 
 

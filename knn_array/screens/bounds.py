@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from ..devices.places import Array, Place
@@ -15,6 +16,8 @@ TF32 = 2.0**-10
 TENSOR_CORE = 2.0**-22
 # float16 values below this are stored as 0.
 HALF_FLUSH = 2.0**-14
+# Longer rows are summed in pieces, or the worst case of their rounding would let every row pass.
+LONGEST_SUM = 2048
 # Covers whatever underflows, or is flushed to zero, in a float32 sum of products.
 UNDERFLOW, ROOT_OF_UNDERFLOW = 2.0**-80, 2.0**-40
 # Stands in for an infinite horizon: farther than any two points of the box.
@@ -49,6 +52,14 @@ def aimed(
 def product_error(width: int, rounding: float, operands: float = 0.0) -> float:
     """The relative error of a dot product, in any order, whose operands were rounded too."""
     return 1.1 * (width + 8) * rounding + 2.1 * operands
+
+
+def summed(pieces: Iterator[Array]) -> Array:
+    """Of a long sum, whose error is then that of one piece and as many more terms."""
+    total = next(pieces)
+    for piece in pieces:
+        total += piece
+    return total
 
 
 class ProductBound:

@@ -12,10 +12,11 @@ from .integer import offer as integer
 from .offers import Supplier
 from .portable import offer as portable
 from .sparse import offer as sparse
+from .stream import offer as stream
 from .tensor import offer as tensor
 from .tree import offer as tree
 
-SCREENS: tuple[Supplier, ...] = (portable, integer, tree, tensor, boxes, sparse, bits)
+SCREENS: tuple[Supplier, ...] = (portable, stream, integer, tree, tensor, boxes, sparse, bits)
 
 
 def every_kernel() -> Needs:

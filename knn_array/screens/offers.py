@@ -62,6 +62,7 @@ class Offer(NamedTuple):
     held: int | None = None  # candidates for each query, where it returns fewer than its room
     batch: int = EFFICIENT_BATCH
     fallbacks: tuple[Fallback, ...] = ()
+    checks: bool = False  # whether its scan checks references that are unchecked
     recentres: bool = False  # whether it is cheap enough to build again about a crowd of queries
     # A scan of every row can be offered again, over so many coordinates, or over its own with
     # None, and with that surplus.

@@ -12,6 +12,7 @@ from ..core.measure import Measure
 from ..core.rows import Rows
 from ..devices.blas import matmul
 from ..devices.places import HOST, Array
+from .bounds import LONGEST_SUM
 from .spaces import Space, sample_rows, space_for
 
 T = TypeVar("T")
@@ -119,9 +120,11 @@ def blur_of(profile: Profile) -> Blur:
     squares = products.diagonal() + 1e-100
     sums = squares + squares[:, None]
     gaps = (1 - 2 * products / sums)[pairs]
-    cosines = (products / np.sqrt(squares * squares[:, None]))[pairs]
+    cosines = products / np.sqrt(squares * squares[:, None])
+    means = cosines.mean(axis=0)  # which come of the centre's own error
+    cosines = (cosines - means - means[:, None])[pairs]
     if len(gaps) < 2:
         return Blur(1.0)
-    blurs = BYTE_BLUR, WORD_BLUR, FLOAT_BLUR * space.width
+    blurs = BYTE_BLUR, WORD_BLUR, FLOAT_BLUR * min(space.width, LONGEST_SUM)
     shares = (np.count_nonzero((gaps > 1e-14) & (gaps < blur)) / len(gaps) for blur in blurs)
     return Blur(min(space.width, 1 / (cosines.var() + 1e-100)), *shares)

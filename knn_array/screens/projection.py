@@ -10,7 +10,9 @@ from ..core.rows import Rows
 from ..devices.blas import matmul
 from ..devices.places import Array
 from ..devices.threads import spans
-from .bounds import FLOAT32, FLOAT64, product_error
+from ..engines.host.kernels.layout import PADDING
+from ..engines.host.products import PRODUCTS, Products
+from .bounds import FLOAT32, FLOAT64, product_error, summed
 from .spaces import SAMPLE, Space
 
 # This share of a row's squared length joins the rest, whose square root is then well conditioned.
@@ -27,7 +29,9 @@ class Sketch(Space):
     lifts = loose = True
     growth = 1.0
 
-    def __init__(self, base: Space, basis: Array, references: Rows, members: Array | None) -> None:
+    def __init__(
+        self, base: Space, basis: Array, references: Rows, members: Array | None, tuned: bool = True
+    ) -> None:
         self.base, self.metric, self.place, self.norm = base, base.metric, base.place, base.norm
         xp, (width, kept), on_host = self.place.xp, basis.shape, self.place.is_host
         # Off the host, a float32 product may be rounded to TF32.
@@ -35,9 +39,12 @@ class Sketch(Space):
         self.pieces = spans(width, SUMMED_AT_ONCE * max(1, 128 // kept) if on_host else width)
         basis = basis.astype(np.float32).astype(np.float64)
         self.basis = xp.astype(self.place.put(np.ascontiguousarray(basis)), self.dtype)
+        self.fused = None  # its longer pieces round no more than those do
+        if tuned and on_host and width >= PADDING and not base.lifts:
+            self.fused = Products(base.frame, basis.T, 7 * SUMMED_AT_ONCE)
         of_product = product_error(self.pieces[0].stop + len(self.pieces), rounding)
         self.error = self._error(basis, of_product, rounding) + 4 * rounding
-        self._frame(self.lift(references.sample(SAMPLE, members), as_queries=False))
+        self._settle(self.lift(references.sample(SAMPLE, members), as_queries=False))
         self.magnification = self.scale
 
     def _error(self, basis: Array, of_product: float, rounding: float) -> float:
@@ -46,12 +53,17 @@ class Sketch(Space):
     def _lengths(self, points: Array) -> Array:
         raise NotImplementedError
 
-    def _products(self, points: Array) -> Array:
-        products = (self.place.product(points[:, p], self.basis[p, :]) for p in self.pieces)
-        total = next(products)
-        for product in products:
-            total += product
-        return total
+    def _products(self, rows: Rows, as_queries: bool) -> tuple[Array, Array]:
+        """The rows' coordinates in the base times the basis, and their squared lengths."""
+        place, count = self.place, len(rows)
+        if self.fused is not None and PRODUCTS.entry is not None:
+            out = self.fused.zeros(count)
+            squares = np.zeros(out.shape[1], np.float32)
+            self.fused.add(rows, out, squares)
+            return np.ascontiguousarray(out[:, :count].T), squares[:count]
+        points = self.base.coordinates(rows, as_queries, dtype=self.dtype)
+        pieces = (place.product(points[:, piece], self.basis[piece, :]) for piece in self.pieces)
+        return summed(pieces), place.squares(points)
 
     def allowance(self, queries: Rows) -> tuple[float, Array]:
         lengths = 1.01 * self._lengths(self.base.coordinates(queries, True, dtype=self.dtype))
@@ -81,9 +93,8 @@ class ProjectedSpace(Sketch):
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
         place, xp = self.place, self.place.xp
-        points = self.base.coordinates(rows, as_queries, dtype=self.dtype)
-        components = self._products(points)
-        rest = xp.sqrt(xp.abs(place.squares(points) * (1 + BALLAST) - place.squares(components)))
+        components, squares = self._products(rows, as_queries)
+        rest = xp.sqrt(xp.abs(squares * (1 + BALLAST) - place.squares(components)))
         return Rows(place, xp.concat([components, rest[:, None]], axis=1))
 
     def hidden(self, lifted: Rows) -> Array:
@@ -104,8 +115,7 @@ class PooledSpace(Sketch):
         return self.place.widen(self.place.xp.sum(self.place.xp.abs(points), axis=1))
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
-        points = self.base.coordinates(rows, as_queries, dtype=self.dtype)
-        return Rows(self.place, self._products(points))
+        return Rows(self.place, self._products(rows, as_queries)[0])
 
 
 def sketch_of(base: Space, basis: Array, references: Rows, members: Array | None) -> Sketch:

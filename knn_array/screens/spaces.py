@@ -11,6 +11,7 @@ import numpy as np
 from ..core.metrics import Metric
 from ..core.rows import Rows
 from ..devices.places import HOST, Array
+from ..engines.host.kernels.layout import Frame
 
 # Coordinates are clipped to this box, so that float32 holds their squares. Clipping never
 # lengthens a distance, so lower bounds stay true.
@@ -26,7 +27,7 @@ SHORTEST = 1e-140
 
 def sample_rows(rows: Rows) -> int:
     """Fewer where they are wide, so that a sample stays cheap."""
-    return min(SAMPLE, max(36, 256 * SAMPLE // rows.width))
+    return min(SAMPLE, max(36 if rows.width < 8192 else 12, 256 * SAMPLE // rows.width))
 
 
 def screen_norm(p: float) -> float:
@@ -66,11 +67,11 @@ class Space:
         p = metric.norm
         self.norm = screen_norm(p)
         self.stretch = self.features ** (1 / self.norm - 1 / p) if p > self.norm else 1.0
-        self._frame(
+        self._settle(
             self.lift(references.sample(sample_rows(references), members), as_queries=False)
         )
 
-    def _frame(self, sample: Rows) -> None:
+    def _settle(self, sample: Rows) -> None:
         xp, metric = self.place.xp, self.metric
         assert metric.norm is not None
         points = sample.read()
@@ -96,10 +97,15 @@ class Space:
         if self.single:
             self.centre = centre.astype(np.float32).astype(np.float64)
 
+    @property
+    def frame(self) -> Frame:
+        """For the CPU's kernels."""
+        return Frame(self.centre, self.factors, -BOX, BOX)
+
     def centred_on(self, queries: Rows) -> Space:
         """The same space about another centre: rounding is finest near it."""
         moved = copy.copy(self)
-        moved._frame(self.lift(queries.sample(SAMPLE), as_queries=True))
+        moved._settle(self.lift(queries.sample(SAMPLE), as_queries=True))
         return moved
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:

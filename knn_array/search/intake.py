@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
 from ..core.maps import is_read_only_map
 from ..devices.places import HOST, Array, Place, is_sparse, place_of
 
+Check: TypeAlias = Callable[[Array], None]
 
-def taken(place: Place, values: Array, check: Callable[[Array], None], *, copy: bool) -> Array:
+
+def taken(place: Place, values: Array, check: Check, *, copy: bool) -> Array:
     """Check a whole matrix for work on `place`, and if asked make it our own in the same pass.
 
     NumPy arrays stay on the host, and others move to `place`. A read-only map is never copied.
@@ -31,5 +34,5 @@ def taken(place: Place, values: Array, check: Callable[[Array], None], *, copy: 
             kept[block] = values[block]
         check(kept[block])
 
-    HOST.map_blocks(take, *values.shape)
+    HOST.map_blocks(take, len(values), values.shape[1] if copy else 1 + values.shape[1] // 4)
     return kept

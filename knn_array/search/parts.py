@@ -15,7 +15,7 @@ from ..devices.places import HOST, Array, Place, is_sparse, place_of
 from ..devices.threads import CALL, spans
 from .forms import converted, gathered, is_nearly_dense, restored
 from .index import Index
-from .intake import taken
+from .intake import Check, taken
 
 # For each value, the most that a screen on a device takes, and the least on the host; and what
 # a metric that rewrites the rows adds. Then the bytes for each row.
@@ -40,7 +40,15 @@ class Piece(NamedTuple):
 class Part:
     """Without an `index`, they are too large to keep one. `chosen` are the rows that count."""
 
-    def __init__(self, values: Array, metric: Metric, place: Place, chosen: Array | None = None):
+    def __init__(
+        self,
+        values: Array,
+        metric: Metric,
+        place: Place,
+        chosen: Array | None = None,
+        unchecked: Check | None = None,
+    ):
+        self.unchecked = unchecked
         self.values, self.metric, self.place, self.chosen = values, metric, place, chosen
         self.count = values.shape[0] if chosen is None else len(chosen)
         self.file = MappedFile(values) if is_read_only_map(values) else None
@@ -78,7 +86,10 @@ class Part:
                 )
             values = self.place.put(values.toarray() if self.is_expanded else values)
             return Index(
-                self.place.compact(values) if self.place.is_cuda else values, self.metric, allowance
+                self.place.compact(values) if self.place.is_cuda else values,
+                self.metric,
+                allowance,
+                self.unchecked,
             )
 
         if self.chosen is None:
@@ -114,9 +125,7 @@ class Part:
         return subset[1]
 
 
-def part_of(
-    values: Any, metric: Metric, place: Place, check: Callable[[Any], None], copy: bool
-) -> Part | None:
+def part_of(values: Any, metric: Metric, place: Place, check: Check, copy: bool) -> Part | None:
     """In the metric's form, if the rows can take it."""
     keeps_sparse = metric.form == "dense" and is_sparse(values) and not is_nearly_dense(values)
     if (metric.form != "dense" or is_sparse(values)) and not keeps_sparse:

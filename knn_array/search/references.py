@@ -61,14 +61,19 @@ class References(Searcher):
         name: str,
         *,
         copy: bool,
+        glanced: bool = False,
     ) -> References:
+        """`glanced` references serve one unfiltered search, which is left to check them."""
         if settings.algorithm == "tuned":
             engine_of(place).require_tuned(metric)
         held, place = form_for(values, metric, place)
-        part = part_of(values, held, place, functools.partial(metric.check, name=name), copy)
+        check = functools.partial(metric.check, name=name)
+        if glanced and place.is_host and isinstance(values, np.ndarray) and held.is_read_in_place:
+            return cls([Part(values, held, place, unchecked=check)], metric)
+        part = part_of(values, held, place, check, copy)
         if part is None:  # not zeros and ones after all
             held, place = form_for(values, metric, place, may_pack=False)
-            part = part_of(values, held, place, functools.partial(metric.check, name=name), copy)
+            part = part_of(values, held, place, check, copy)
         assert part is not None
         return cls([part], metric)
 

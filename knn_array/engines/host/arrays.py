@@ -15,6 +15,8 @@ from ...devices.primitives import override, standard
 MIXER = 0x5851F42D4C957F2D
 # With fewer values, or shorter rows, calling BLAS costs more than the pass that it saves.
 BLAS_VALUES, BLAS_WIDTH = 1 << 14, 48
+# `vecdot` lets other threads run only if it has over 500 rows, so a block is cut into short ones.
+RUN = 256
 # With so few, each call costs more than its pass.
 FEW_VALUES = 1 << 10
 
@@ -85,17 +87,29 @@ def unsorted(place: Place, values: Array, order: Array) -> Array:
     return result
 
 
+def _longest_run(values: Array) -> float:
+    """A length that no value exceeds, from one pass that clears ordinary rows; or infinity."""
+    if values.dtype not in (np.float32, np.float64):
+        return math.inf
+    if values.flags.forc:
+        flat = values.ravel("K")
+        parts = [flat[: flat.size // RUN * RUN].reshape(-1, RUN), flat[None, -RUN:]]
+    elif values.strides[-1] == values.itemsize and values.shape[-1] >= BLAS_WIDTH:
+        parts = [values]
+    else:
+        return math.inf
+    with np.errstate(all="ignore"):
+        return math.sqrt(sum(float(np.vecdot(part, part).max()) for part in parts))
+
+
 @override("numpy", validation.is_within)
 def is_within(place: Place, values: Array, limit: float) -> bool:
     if values.dtype.kind != "f" and limit > 2.0**64:
         return True
     if values.dtype.itemsize == 2:  # NumPy compares float16 one value at a time
         values = values.astype(np.float32)
-    in_line = values.dtype in (np.float32, np.float64) and values.strides[-1:] == (values.itemsize,)
-    if in_line and values.size >= BLAS_VALUES and values.shape[-1] >= BLAS_WIDTH:
-        with np.errstate(all="ignore"):  # one pass, which clears ordinary rows
-            if math.sqrt(np.vecdot(values, values).max()) < limit / 2:
-                return True
+    if values.size >= BLAS_VALUES and _longest_run(values) < limit / 2:
+        return True
     if values.size <= FEW_VALUES:
         return (
             float(

@@ -22,7 +22,7 @@ from ...engines.host.buffers import (
 from ...engines.host.kernel import Kernel, kernel_at
 from ...engines.host.kernels.layout import LANES, Frame, Results
 from ..protocol import Candidates, Request, united
-from ..spaces import BOX, Space
+from ..spaces import Space
 from ..trial import finds_all
 from .guide import UNGUIDED, Guide
 from .kernels.layout import (
@@ -82,7 +82,7 @@ class IntegerScreen:
         self.encode, self.scan = integer_kernels(variant)
         self.steps = -(-space.width // self.tile.features)
         self.segments = -(-self.steps // self.tile.segment)
-        self.frame, self.unit = Frame(space.centre, space.factors, -BOX, BOX), 1.0
+        self.frame, self.unit = space.frame, 1.0
         if space.norm == 1:
             self._fit_range(references.sample(RANGE_SAMPLE, members))
         # Rounding errors mostly cancel, so this share of their worst case nearly always suffices.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...core.rows import Rows
 from ...engines.engine import Needs
 from .. import costs
-from ..costs import Cost
+from ..costs import Cost, Job
 from ..offers import Fallback, Material, Offer, Situation
 from .screen import PortableScreen
 
@@ -59,23 +59,29 @@ def _build_fine(material: Material, queries: Rows) -> PortableScreen:
 FLOAT32, FLOAT64 = Fallback("portable", build), Fallback(None, _build_fine)
 
 
+def float_surplus(situation: Situation) -> float:
+    return max(1.0, situation.blur.float_twins * situation.job.references / situation.job.k)
+
+
+def selecting(job: Job, tuned: bool, width: int, surplus: float) -> float:
+    """All of a query's work but its scores."""
+    rates = job.rates(RATES)
+    rows = min(job.references, MOST_GROUPED_ROWS)
+    neighbour = rates.candidate * surplus + rates.neighbour_row * rows
+    first = rates.first_score * min(job.references, FIRST_ROWS)
+    candidates = job.k * (surplus if tuned else 1 + CAUTION * (surplus - 1)) + 1
+    query = rates.query + rates.query_value * width + first + job.k * neighbour
+    return query + costs.refine(job, tuned, candidates)
+
+
 def _offer(situation: Situation, tuned: bool, width: int | None, surplus: float) -> Offer:
     job, rates = situation.job, situation.job.rates(RATES)
     width = width or job.width
     row = width * (rates.product + rates.read / min(job.queries, costs.SHARING)) + rates.score
-    neighbour = rates.candidate * surplus + rates.neighbour_row * min(
-        job.references, MOST_GROUPED_ROWS
-    )
-    query = (
-        rates.query
-        + rates.query_value * width
-        + rates.first_score * min(job.references, FIRST_ROWS)
-    )
-    candidates = job.k * (surplus if tuned else 1 + CAUTION * (surplus - 1)) + 1
     cost = Cost.of(
         rates.build + job.references * (rates.build_row + width * rates.build_value),
         rates.call,
-        job.references * row + query + job.k * neighbour + costs.refine(job, tuned, candidates),
+        job.references * row + selecting(job, tuned, width, surplus),
     )
     return Offer(
         "portable screen",
@@ -96,7 +102,7 @@ def offers(situation: Situation, rival: Offer | None) -> Iterator[Offer]:
     if situation.machine.is_cpu or (
         not situation.tunable and ROWS_PER_NEIGHBOUR * job.k <= job.references
     ):
-        surplus = max(1.0, situation.blur.float_twins * job.references / job.k)
+        surplus = float_surplus(situation)
         yield _offer(situation, False, None, surplus)
         if situation.exact:
             yield _offer(situation, True, None, surplus)

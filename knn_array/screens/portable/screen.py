@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ...core.filters import Filter
 from ...core.rows import Rows
 from ...devices.places import Array
-from ...devices.threads import spans
-from ..bounds import BEYOND, FLOAT32, FLOAT64, TF32, Bound, ProductBound, product_error
+from ...devices.threads import even_spans
+from ..bounds import (
+    BEYOND,
+    FLOAT32,
+    FLOAT64,
+    LONGEST_SUM,
+    TF32,
+    Bound,
+    ProductBound,
+    product_error,
+    summed,
+)
 from ..protocol import Request
 from ..spaces import Space
 from .groups import Chunk, GroupScreen
@@ -36,9 +46,12 @@ class PortableScreen(GroupScreen):
         xp = self.place.xp
         self.dtype = xp.float64 if fine else xp.float32
         operands = 0.0 if fine or self.place.is_host else TF32
+        self.pieces = even_spans(space.width, LONGEST_SUM)
+        terms, rounding = self.pieces[0].stop + len(self.pieces) - 1, FLOAT64 if fine else FLOAT32
         # The squared length is a sum of its own, and then one more term of the product.
-        self.error = product_error(2 * space.width, FLOAT64 if fine else FLOAT32, operands)
-        self.own_error = product_error(space.width, FLOAT64 if fine else FLOAT32)
+        self.error = product_error(2 * terms, rounding, operands)
+        self.own_error = product_error(terms, rounding)
+        self.converted = 0 if stored else space.width + 1  # values for each row of a chunk
         self.unit = min(1 << self.count.bit_length() // 2 >> 2 or 1, LARGEST_GROUP)
         self.padded = -(-self.count // self.unit) * self.unit
         self.table = self._table(slice(0, self.padded)) if stored else None
@@ -46,6 +59,9 @@ class PortableScreen(GroupScreen):
         if self.table is not None:
             self.nbytes = self.table.size * (8 if fine else 4)
             self.longest = math.sqrt(float(xp.max(self.table[: self.count, -1]))) * 1.001
+
+    def _squares(self, points: Array) -> Array:
+        return summed(self.place.squares(points[:, piece]) for piece in self.pieces)
 
     def _table(self, rows: slice) -> Array:
         """Each row's coordinates times -2, then its squared length."""
@@ -57,7 +73,7 @@ class PortableScreen(GroupScreen):
             source = slice(rows.start + block.start, rows.start + block.stop)
             chosen = self.references.among(self.members, source)
             points = self.space.coordinates(chosen, False, dtype=self.dtype)
-            table[block, width] = place.squares(points)
+            table[block, width] = self._squares(points)
             points *= -2.0
             table[block, :width] = points
 
@@ -67,30 +83,38 @@ class PortableScreen(GroupScreen):
         return table
 
     def scan(self, queries: Rows, request: Request, turn: int) -> tuple[Bound, Iterator[Chunk]]:
-        place, xp = self.place, self.place.xp
+        xp = self.place.xp
         points = self.space.framed(queries, dtype=self.dtype)
-        left = place.full((len(queries), points.shape[1] + 1), 1.0, self.dtype)
-        left[:, :-1] = points
-        squares = xp.astype(place.squares(points), xp.float64)
+        squares = xp.astype(self._squares(points), xp.float64)
         bound = ProductBound(xp, squares, self.own_error, self.error, self.longest)
-        return bound, self._chunks(left, request, turn)
+        return bound, self._chunks(points, request, turn)
 
-    def _chunks(self, left: Array, request: Request, part: int) -> Iterator[Chunk]:
-        count, parts = left.shape[0], request.slices
+    def _scorer(self, points: Array) -> Callable[[slice], Array]:
+        """From a run of the rows to their scores."""
+        place, (count, width) = self.place, points.shape
+        left = place.full((count, width + 1), 1.0, self.dtype)
+        left[:, :-1] = points
+        pieces = [*self.pieces[:-1], slice(self.pieces[-1].start, width + 1)]
+
+        def scores(rows: slice) -> Array:
+            table = self._table(rows) if self.table is None else self.table[rows, :]
+            return summed(place.product(left[:, piece], table[:, piece].T) for piece in pieces)
+
+        return scores
+
+    def _chunks(self, points: Array, request: Request, part: int) -> Iterator[Chunk]:
+        count, parts, score = points.shape[0], request.slices, self._scorer(points)
         units = self.padded // self.unit
         first, last = units * part // parts, units * (part + 1) // parts
-        held = count if self.table is not None else max(count, left.shape[1])
+        held = max(count, self.converted)
         scores = min(request.memory // 32, HOST_SCORES if self.place.is_host else 2**31)
         most = max(1, scores // held // self.unit, 8 * request.k // self.unit)
-        pieces = -(-(last - first) // most)
-        for piece in spans(last - first, -(-(last - first) // pieces)):
+        for piece in even_spans(last - first, most):
             rows = slice((first + piece.start) * self.unit, (first + piece.stop) * self.unit)
-            yield self._chunk(left, rows, request.k or request.room // 8, request.filter)
+            yield self._chunk(score(rows), rows, request.k or request.room // 8, request.filter)
 
-    def _chunk(self, left: Array, rows: slice, wanted: int, filter: Filter | None) -> Chunk:
+    def _chunk(self, scores: Array, rows: slice, wanted: int, filter: Filter | None) -> Chunk:
         place, xp = self.place, self.place.xp
-        table = self._table(rows) if self.table is None else self.table[rows, :]
-        scores = place.product(left, table.T)
         count, length = scores.shape
         if rows.stop > self.count:
             scores[:, self.count - rows.start :] = xp.inf

@@ -12,9 +12,8 @@ from ...devices.places import HOST, Array
 from ...devices.threads import parallel_map, spans, thread_count
 from ...engines.host.buffers import aligned, as_rectangles, empty_results, keys_of, source_of
 from ...engines.host.kernel import Kernel, kernel_at
-from ...engines.host.kernels.layout import Frame
 from ..protocol import Candidates, Request
-from ..spaces import BOX, Space
+from ..spaces import Space
 from ..trial import finds_all
 from .kernels.layout import BLOCK, BLOCKS_AT_ONCE, FAN, Queries, Scratch, Tree
 
@@ -88,7 +87,7 @@ class TreeScreen:
     def _read(self, rows: Rows, as_queries: bool, out: Array) -> None:
         space = self.space
         source = source_of(space.lift(rows, as_queries))
-        POINTS(source, Frame(space.centre, space.factors, -BOX, BOX), out)
+        POINTS(source, space.frame, out)
 
     def _split(self, points: Array, depth: int) -> None:
         self.sampled = min(len(points), SAMPLED_PER_LEAF << depth)

@@ -45,10 +45,16 @@ def scaler(
 
 
 def _turn(a: Value, b: Value, c: Value, d: Value) -> list[Value]:
-    """Transpose four vectors of four."""
-    even, odd = [0, 4, 2, 6], [1, 5, 3, 7]
-    halves = [(a.shuffle(lanes, b), c.shuffle(lanes, d)) for lanes in (even, odd)]
-    return [x.shuffle(lanes, y) for lanes in ([0, 1, 4, 5], [2, 3, 6, 7]) for x, y in halves]
+    """Transpose four vectors, in each of their halves of four lanes."""
+
+    def paired(x: Value, y: Value, lanes: list[int]) -> Value:
+        return x.shuffle(lanes + [lane + 4 for lane in lanes], y)
+
+    halves = [
+        [paired(*both, lanes) for both in ((a, b), (c, d))]
+        for lanes in ([0, 8, 2, 10], [1, 9, 3, 11])
+    ]
+    return [paired(x, y, lanes) for lanes in ([0, 1, 8, 9], [2, 3, 10, 11]) for x, y in halves]
 
 
 def each_feature(
@@ -68,11 +74,10 @@ def each_feature(
             with v.when((j & (CACHE_LINE // SIZES[dtype] - 1)) == 0):
                 for row in later:
                     v.prefetch(row.at(j))
-            fours = [start.load(j, 4).to(F64) for start in starts]
-            for step, (low, high) in enumerate(
-                zip(_turn(*fours[:4]), _turn(*fours[4:]), strict=True)
-            ):
-                use(j + step, scale(low.shuffle(range(LANES), high)))
+            fours = [start.load(j, 4) for start in starts]
+            eights = (a.shuffle(range(LANES), b) for a, b in zip(fours[:4], fours[4:], strict=True))
+            for step, feature in enumerate(_turn(*eights)):
+                use(j + step, scale(feature.to(F64)))
         for row in later:
             v.prefetch(row.at(width - 1))
         with v.loop(width & -4, width) as j:
@@ -84,18 +89,20 @@ def rows_ahead(v: Vectors, source: list[Any]) -> Value:
     return v.where(source[0].shape[1] <= SHORT_ROW, v.constant(4 * LANES, I64), LANES)
 
 
+def framed(v: Vectors, frame: list[Any], j: Value, values: Value, features: int = 0) -> Value:
+    """The float32 coordinates of feature j, or of so many from j on."""
+    centre, factors, lowest, highest = frame
+    point = ((values - centre.load(j, features)) * factors.load(j, features)).to(F32)
+    return v.minimum(v.maximum(point, lowest), highest)
+
+
 def each_coordinate(
     v: Vectors, source: list[Any], frame: list[Any], rows: Value, upcoming: Value,
     use: Callable[[Value, Value], None],
 ) -> None:  # fmt: skip
     """Like each_feature, with the rows' float32 coordinates."""
-    centre, factors, lowest, highest = frame
-
-    def framed(j: Value, x: Value) -> None:
-        point = ((x - centre.load(j)) * factors.load(j)).to(F32)
-        use(j, v.minimum(v.maximum(point, lowest), highest))
-
-    each_feature(v, source, rows, upcoming, centre.shape[0], framed)
+    width = frame[0].shape[0]
+    each_feature(v, source, rows, upcoming, width, lambda j, x: use(j, framed(v, frame, j, x)))
 
 
 def run_of(v: Vectors, first: Value, count: Value) -> Value:

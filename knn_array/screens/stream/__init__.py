@@ -1,0 +1,1 @@
+"""The stream screen, which reads the references in place and keeps nothing."""
