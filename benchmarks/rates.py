@@ -26,6 +26,8 @@ from knn_array.search.request import Want
 from . import synthetic
 
 PULL = 0.15
+LEAST = 0.25  # of its scaled value, that a rate may become
+UNTIMED = "finding", "finding_value"  # probes, which a build finds already made
 MOST_VALUES = 3 * 10**7
 LONGEST = 0.5  # seconds; a route expected to take longer is not timed
 
@@ -107,6 +109,7 @@ def main():
     relative = np.array([amounts / seconds for seconds, amounts in seen])
     typical = 1 / np.median(relative.sum(axis=1))
     pull = PULL / typical * np.eye(len(rates))
+    relative[:, [field in UNTIMED for _, field in rates]] = 0
     factors = nnls(
         np.vstack([relative, pull]), np.r_[np.ones(len(seen)), np.full(len(rates), PULL)]
     )[0]
@@ -115,7 +118,7 @@ def main():
         ("the fit", factors),
     ):
         print(f"# Median error of {name}: {np.median(np.abs(relative @ scales - 1)):.0%}")
-    factors = iter(factors)
+    factors = iter(np.maximum(factors, LEAST * typical))
     for name, table in named.items():
         fitted = {
             field: float(f"{value * next(factors):.2g}")

@@ -4,15 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .core.conditions import apart, different, earlier, same
-from .functions import (
-    kneighbors,
-    knn_classify,
-    pairwise_distances,
-    radius_neighbors,
-    top_k,
-    vote,
-    vote_proba,
-)
+from .functions.distances import pairwise_distances, top_k
+from .functions.searches import kneighbors, knn_classify, radius_neighbors
+from .functions.voting import vote, vote_proba
 
 if TYPE_CHECKING:
     from .estimators.classifiers import KNeighborsClassifier, RadiusNeighborsClassifier
@@ -79,11 +73,15 @@ _LAZY = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _imported(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
     return globals()[name]
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+    __getattr__ = _imported
 
 
 def __dir__() -> list[str]:

@@ -148,7 +148,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"{rows:,} references, {width} features, {len(job.queries):,} queries, k={options.k}")
         if no_gpu:
             print(f"No GPU, so only the CPU is timed. {no_gpu}")
-        print("The first call includes fitting, and any compiling.\n", flush=True)
+        print(
+            "The first call includes fitting, and may precede the compiled kernels.\n", flush=True
+        )
         sweep = options.sweep or options.plot is not None
         results = compare(job, devices, sweep, n_neighbors=options.k, metric=options.metric)
         _report(results)

@@ -11,6 +11,7 @@ import numpy as np
 
 from .devices.cuda import device_count
 from .devices.places import HOST, Array, named_place
+from .engines import engine_of
 from .estimators.classifiers import KNeighborsClassifier, correct
 
 REPEATS = 3
@@ -66,6 +67,7 @@ def time_device(
     place, model = named_place(device), KNeighborsClassifier(device=device, **options)
     asked = None if job.left_out else job.queries
     first, labels = _timed(lambda: model.fit(job.references, job.labels).predict(asked))
+    engine_of(place).refresh(wait=True)
     with_transfers = without = _warm(lambda: model.predict(job.queries))
     if place is not HOST:
         there = place.put(job.queries)

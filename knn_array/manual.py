@@ -43,7 +43,7 @@ TEXTS = {
     "device": '"cpu", "cuda" or "cuda:1". None is where the references are.',
     "n_jobs": "Threads. None is every permitted core.",
     "copy": "False borrows X, which must then stay unchanged.",
-    "working_memory": "MiB of temporaries for one call. None is 256 on a CPU.",
+    "working_memory": "MiB of temporaries for one call. None is 64 a thread, and at least 256.",
     "progress": "Whether a long call shows a bar, on a terminal or in a notebook.",
     "cv": "A number of folds, or any scikit-learn splitter.",
     "scoring": 'A scorer, or a list or dict of them. "top_5_accuracy" works for any count.',

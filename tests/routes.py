@@ -156,6 +156,7 @@ class Case:
         seen = []
         with forced(lambda offers: seen.extend(map(label, offers)) or offers[-1]):
             self.fitted(device).explain(self.queries)
+            self.fitted(device).explain()
         return list(dict.fromkeys(seen))
 
     def check(self, device, route, taken):
@@ -165,6 +166,9 @@ class Case:
 
         with forced(choose, taken) as plans:
             model = self.fitted(device)
+            if route.endswith("each pair once"):
+                self.check_own(model)
+                return label(plans[0].offer)
             oracle.assert_same(model.kneighbors(self.queries), self.nearest)
             voters = np.nonzero(model.predict_proba(self.queries))[1].reshape(-1, self.k)
             np.testing.assert_array_equal(voters, np.sort(self.nearest[1]))
@@ -184,6 +188,19 @@ class Case:
                 ),
             )
         return label(plans[0].offer)
+
+    def check_own(self, model):
+        """The references as queries: left out, not left out, and under a filter."""
+        rows, k, metric = self.references, self.k, self.metric
+        some, everyone = self.rng.permutation(len(rows))[:40], np.arange(len(rows))
+        groups = self.rng.integers(0, 3, len(rows))
+        for found, passes in (
+            (model.kneighbors(), some[:, None] != everyone),
+            (model.kneighbors(rows.copy()), np.ones((len(some), len(rows)), bool)),
+            (model.kneighbors(where=ka.different(groups, groups)), groups[some, None] != groups),
+        ):
+            expected = oracle.passing(rows, rows[some], k, passes, metric)
+            oracle.assert_same([array[some] for array in found], expected)
 
     def run(self, device, tally, mixes):
         """Each route, with so many random mixes of the short cuts."""

@@ -6,7 +6,7 @@ from types import TracebackType
 
 from . import blas
 from .places import Place
-from .threads import CALL, HOST_MEMORY, MIB
+from .threads import CALL, MIB, host_memory
 
 # Larger batches than this allows gain nothing on a GPU.
 DEVICE_MEMORY = 8192 * MIB
@@ -33,8 +33,10 @@ class Boundary:
 
     def __enter__(self) -> None:
         self.outer = CALL.n_jobs, CALL.memory, CALL.blas, CALL.algorithm, CALL.assumptions
+        # A call made from inside a worker stays on its thread.
+        n_jobs = 1 if CALL.n_jobs == 1 else self.n_jobs
         try:
-            memory = self._memory()
+            memory = self._memory(n_jobs)
             if self.source is not self.place:
                 self.source.wait()
         except Exception as error:
@@ -42,16 +44,14 @@ class Boundary:
             raise
         self.device = self.place.active()
         self.device.__enter__()
-        CALL.memory, CALL.blas = memory, CALL.blas or blas.Hold()
+        CALL.n_jobs, CALL.memory, CALL.blas = n_jobs, memory, CALL.blas or blas.Hold()
         CALL.algorithm, CALL.assumptions = self.algorithm or CALL.algorithm, None
-        if CALL.n_jobs != 1:  # a call made from inside a worker stays on its thread
-            CALL.n_jobs = self.n_jobs
 
-    def _memory(self) -> int:
+    def _memory(self, n_jobs: int | None) -> int:
         if self.working_memory is not None:
             return int(min(self.working_memory * MIB, 2**60))
         free = self.place.free_bytes()
-        return HOST_MEMORY if free is None else min(free // 3, DEVICE_MEMORY)
+        return host_memory(n_jobs) if free is None else min(free // 3, DEVICE_MEMORY)
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None

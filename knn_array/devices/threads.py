@@ -15,7 +15,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MIB = 1 << 20
-HOST_MEMORY = 256 * MIB
+# The default working memory: at least the first, and the second for each thread.
+HOST_MEMORY, THREAD_MEMORY = 256 * MIB, 64 * MIB
 
 
 class _Call(threading.local):
@@ -102,6 +103,13 @@ def thread_count() -> int:
         asked = os.environ.get("OMP_NUM_THREADS", "")  # how joblib and Dask share out cores
         n_jobs = int(asked) if asked.isdecimal() else cores
     return max(1, min(cores, n_jobs) if n_jobs >= 0 else cores + 1 + n_jobs)
+
+
+@functools.lru_cache(maxsize=16)
+def host_memory(n_jobs: int | None) -> int:
+    """Threads share it, and a smaller share would leave their batches too short."""
+    with using(n_jobs):
+        return max(HOST_MEMORY, THREAD_MEMORY * thread_count())
 
 
 class using:

@@ -59,8 +59,8 @@ class Engine:
         else:
             self.wish_for(needs, saving)
 
-    def refresh(self) -> None:
-        """Take in any kernels that have been compiled in the background."""
+    def refresh(self, wait: bool = False) -> None:
+        """Take in any kernels that have been compiled in the background, or `wait` for them."""
 
     def withdraw(self, error: KernelError, warn: bool) -> None:
         self.trust.withdraw(error, warn)

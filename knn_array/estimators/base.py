@@ -10,7 +10,6 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
@@ -27,6 +26,7 @@ from ..search.references import References
 from ..search.request import Settings, Want, checked_settings
 from ..search.searcher import Searcher
 from . import storage
+from .bases import BaseEstimator
 from .fitted import Call, Fitted, is_dask
 from .roster import Roster
 from .targets import Targets

@@ -6,13 +6,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from sklearn.base import ClassifierMixin
 
 from ..core import votes
 from ..core.labels import as_labels, check_comparable
 from ..core.validation import check_lengths, check_option
 from ..devices.places import Array, Place
 from ..manual import FITTED, documented
+from .bases import ClassifierMixin
 from .fitted import Call, Fitted
 from .searches import KSearch, RadiusSearch, to_host
 from .supervised import Prediction, Supervised

@@ -9,14 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy.stats import rankdata
-from sklearn.base import (
-    BaseEstimator,
-    ClassifierMixin,
-    MultiOutputMixin,
-    RegressorMixin,
-    clone,
-    is_classifier,
-)
+from sklearn.base import clone, is_classifier
 from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut, check_cv
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
@@ -29,6 +22,7 @@ from ..devices.origins import unwrap
 from ..devices.places import HOST, Array, is_array, is_sparse, place_of
 from ..manual import FEATURES, documented
 from . import storage
+from .bases import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from .classifiers import KNeighborsClassifier
 from .fitted import is_dask
 from .regressors import KNeighborsRegressor

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from ..core.conditions import resolved
 from ..devices.boundary import Boundary
 from ..devices.origins import FROM_HOST, Origin
-from ..devices.places import HOST, Array, is_from
+from ..devices.places import Array, is_from
+from ..search.ragged import Ragged
 from ..search.references import References
 from ..search.request import Settings, Want
-from ..search.searcher import Ragged, Searcher
+from ..search.searcher import Searcher
 from .roster import Roster
 from .targets import Targets
 
@@ -112,15 +113,18 @@ class Call(NamedTuple):
             found = local.collect(queries, want, settings, reducer, origin.place, row_bytes)
             return [origin.give(result) for result in found]
 
-    def within(self, want: Want, origin: Origin) -> Ragged:
-        """Flat neighbours, of that kind. Their counts are in NumPy."""
+    def within(self, want: Want, origin: Origin) -> list[Ragged]:
+        """Flat neighbours, of that kind, in pieces."""
         want, roster = self.narrowed(want), self.model.roster
         with self.boundary():
             if (local := self.local) is None:
                 from ..search.shards import gather_within
 
-                found = gather_within(self.model.searcher, self.queries, want, self.settings)
+                pieces = [gather_within(self.model.searcher, self.queries, want, self.settings)]
             else:
-                found = local.collect_ragged(self.queries, want, self.settings, origin.place)
-            ids = roster.numbered(found.indices) if roster.gone else found.indices
-            return Ragged(HOST.put(found.counts), origin.give(found.distances), origin.give(ids))
+                pieces = local.collect_ragged(self.queries, want, self.settings, origin.place)
+            if roster.gone:
+                pieces = [
+                    piece._replace(indices=roster.numbered(piece.indices)) for piece in pieces
+                ]
+            return [piece.given(origin) for piece in pieces]

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..core import votes
@@ -20,6 +19,7 @@ from ..devices.origins import Origin
 from ..devices.places import HOST, Array, is_sparse
 from ..devices.threads import HOST_MEMORY, MIB, spans
 from ..manual import FEATURES, documented
+from .bases import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from .unsupervised import NearestNeighbors
 
 # One search finds this many times the neighbours that a column is likely to need, and a few more.

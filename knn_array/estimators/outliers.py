@@ -11,7 +11,6 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import OutlierMixin
 from sklearn.utils.metaestimators import available_if
 
 from ..core.conditions import Condition, resolved
@@ -22,6 +21,7 @@ from ..devices.origins import FROM_HOST
 from ..devices.places import HOST, Array
 from ..manual import FITTED, documented
 from ..search.request import Want
+from .bases import OutlierMixin
 from .fitted import Call, Fitted
 from .searches import KSearch, to_host
 

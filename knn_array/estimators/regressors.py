@@ -6,13 +6,13 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
-from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
 from ..devices.boundary import Boundary
 from ..devices.origins import unwrap
 from ..devices.places import Array, Place, place_of
 from ..manual import FITTED, documented
+from .bases import RegressorMixin
 from .fitted import Call, is_dask
 from .searches import KSearch, RadiusSearch, to_host
 from .supervised import Prediction, Supervised

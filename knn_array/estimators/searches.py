@@ -15,8 +15,8 @@ from ..core.selection import Neighbors
 from ..core.validation import check_k, check_option
 from ..devices.origins import FROM_HOST, on_host
 from ..devices.places import Array
+from ..search.ragged import Ragged, by_query, count_within, end_to_end
 from ..search.request import Want, as_radius, check_radius
-from ..search.searcher import Ragged, by_query, count_within
 from .base import NeighborsBase
 from .fitted import Call, is_dask
 from .roster import Roster
@@ -189,4 +189,4 @@ class RadiusSearch(NeighborsBase):
         check_option(mode, "mode", MODES)
         call = self._call(X, where)
         found = call.within(RadiusSearch._want(self, call, radius), FROM_HOST)
-        return _graph(found, mode, call.model.roster.end)
+        return _graph(end_to_end(found), mode, call.model.roster.end)

@@ -8,13 +8,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from sklearn.base import MultiOutputMixin
 
 from ..core import votes
 from ..core.votes import NONE_ALLOWED
 from ..devices.places import Place
 from ..search.request import Want
 from .base import NeighborsBase
+from .bases import MultiOutputMixin
 from .fitted import Call, Reducer, is_dask
 from .targets import Targets
 from .voting import NONE_WITHIN, Voting

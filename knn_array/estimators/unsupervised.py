@@ -6,12 +6,11 @@ import copy
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
-
 from ..core.validation import check_k, check_option
 from ..manual import FITTED, documented
 from ..search.request import Want, check_radius
 from .base import NeighborsBase
+from .bases import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from .fitted import Call
 from .searches import MODES, KSearch, RadiusSearch
 
@@ -48,19 +47,8 @@ class NearestNeighbors(KSearch, RadiusSearch, Unsupervised):
         NeighborsBase._check_parameters(self)
 
 
-@documented(*FITTED)
 @dataclass(repr=False, eq=False)
-class KNeighborsTransformer(
-    ClassNamePrefixFeaturesOutMixin, TransformerMixin, KSearch, Unsupervised
-):
-    """Turns rows into a sparse graph of their neighbours, for estimators that take one.
-
-    In "distance" mode each row has one more entry, since a fitted row is its own neighbour.
-
-    >>> ka.KNeighborsTransformer(1).fit([[0], [1], [5]]).transform([[4]]).toarray()
-    array([[0., 3., 1.]])
-    """
-
+class GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Unsupervised):
     _: KW_ONLY
     mode: str = "distance"
 
@@ -71,6 +59,23 @@ class KNeighborsTransformer(
     @property
     def _n_features_out(self) -> int:
         return self._model.roster.end
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64"]
+        return tags
+
+
+@documented(*FITTED)
+@dataclass(repr=False, eq=False)
+class KNeighborsTransformer(GraphTransformer, KSearch):
+    """Turns rows into a sparse graph of their neighbours, for estimators that take one.
+
+    In "distance" mode each row has one more entry, since a fitted row is its own neighbour.
+
+    >>> ka.KNeighborsTransformer(1).fit([[0], [1], [5]]).transform([[4]]).toarray()
+    array([[0., 3., 1.]])
+    """
 
     def _want(self, call: Call, size: Any = None) -> Want:
         return super()._want(call, self.n_neighbors + (self.mode == "distance"))
@@ -81,34 +86,15 @@ class KNeighborsTransformer(
             X, self.n_neighbors + (self.mode == "distance"), self.mode, where=where
         )
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64"]
-        return tags
-
 
 @documented(*FITTED)
 @dataclass(repr=False, eq=False)
-class RadiusNeighborsTransformer(
-    ClassNamePrefixFeaturesOutMixin, TransformerMixin, RadiusSearch, Unsupervised
-):
+class RadiusNeighborsTransformer(GraphTransformer, RadiusSearch):
     """Turns rows into a sparse graph of the rows within a radius, for estimators that take one.
 
     >>> ka.RadiusNeighborsTransformer(3).fit([[0], [1], [5]]).transform([[4]]).toarray()
     array([[0., 3., 1.]])
     """
-
-    radius: float = 1.0
-    _: KW_ONLY
-    mode: str = "distance"
-
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
-        check_option(self.mode, "mode", MODES)
-
-    @property
-    def _n_features_out(self) -> int:
-        return self._model.roster.end
 
     def transform(self, X: Any, *, where: Any = None) -> Any:
         """The graph of each query's neighbours."""
@@ -121,8 +107,7 @@ def _fitted_with_queries(
     check_option(include_self, "include_self", (True, False, "auto"))
     included = mode == "connectivity" if include_self == "auto" else include_self
     if not isinstance(X, NeighborsBase):
-        model = NearestNeighbors(**{"copy": False, **options}).fit(X)
-        return model, X if included else None
+        return NearestNeighbors(**{"copy": False, **options}).fit(X), X if included else None
     model = copy.copy(X)  # so that the queries are this model's rows, whatever is refitted
     fitted = dict(zip(("metric", "p", "metric_params"), model._model.metric, strict=True))
     for name in options.keys() & fitted.keys():

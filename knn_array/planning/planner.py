@@ -21,6 +21,8 @@ WORTH_THREADS = 250e-6
 # A job must take this many seconds to be worth probing the data.
 WORTH_PROBING = 12e-3
 FEWEST_PROBED_ROWS = 256
+# With so many pairs, a radius could find enough of them to make any job a long one.
+WORTH_COUNTING = 1 << 20
 # With fewer queries than this for each thread, threads take slices of the references instead.
 QUERIES_PER_THREAD, FEWEST_SLICED_ROWS = 12, 1024
 # Above this share of equal pairs, a sample holds enough copies to go by.
@@ -136,9 +138,11 @@ def _informed(situation: Situation, task: Task, best: Offer, long: bool) -> Situ
     profile = situation.profile
     if not profile.has_space:
         return situation._replace(norm=None)
-    if task.k is None and long:
+    if task.k is None and (long or task.queries * task.references >= WORTH_COUNTING):
         k = ASSUMED_WITHIN // 2 + profile.expected_within(task.radius)
         situation = situation._replace(job=situation.job._replace(k=k))
+        if 2 * k > task.references:  # too few are left to screen out
+            return situation._replace(norm=None)
     scans = best.rescan is not None and situation.machine.is_cpu
     return situation._replace(blur=profile.fact(blur_of)) if scans else situation
 

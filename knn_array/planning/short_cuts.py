@@ -56,9 +56,13 @@ class Meeting(NamedTuple):
     neighbour: float = 25
 
 
-MEETING = {"default": Meeting()}
-PROJECTING = {"default": Projecting(), "cuda": Projecting(2e6, 40, 0.05, 1e-3, 200e3, 0, 0, 0)}
-SKIPPING = {"default": Skipping()}
+MEETING = {"default": Meeting(), "avx512": Meeting(240e3, 3300, 0.038, 12)}
+PROJECTING = {
+    "default": Projecting(),
+    "avx512": Projecting(940e3, 19, 0.63, 0.012, 110e3, 12e3, 690, 9.7),
+    "cuda": Projecting(2e6, 40, 0.05, 1e-3, 200e3, 0, 0, 0),
+}
+SKIPPING = {"default": Skipping(), "avx512": Skipping(120e3, 30, 42e3, 1700, 0.0044, 0.0024, 0.22)}
 # A query is projected for its codes, and then twice more for its reach.
 PROJECTIONS_PER_QUERY = 3
 SAMPLED_PER_COMPONENT, MOST_SAMPLED = 8, 768

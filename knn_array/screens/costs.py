@@ -14,6 +14,8 @@ R = TypeVar("R")
 NS = 1e-9
 # Queries that share one read of the references, at most.
 SHARING = 64
+# With this many queries, a scan no longer waits for memory.
+FEW = 8
 # References with fewer values stay in a CPU's cache.
 CACHED_VALUES = 1 << 19
 
@@ -79,6 +81,7 @@ class Copies(NamedTuple):
 
 COMPILED = {
     "default": Measuring(20e3, 0.09, 2.0, 0.3, 150, 40, 3, 0.3, 0.17, 22),
+    "avx512": Measuring(26e3, 0.041, 0.91, 0.15, 18, 35, 0.35, 0.088, 0.079, 15),
     "cuda": Measuring(1e6, 1e-3, 0.1, 0, 0, 0, 0, 0.01, 0.01, 0),  # from data sheets
     "sparse": Measuring(20e3, 3.0, 8, 0, 150, 40, 3, 3.5, 3.5, 40),  # for each entry of a row
 }
@@ -86,9 +89,11 @@ PORTABLE = {
     "sparse": Measuring(150e3, 70, 60, 0, 150, 40, 3, 70, 70, 60),
     "bits": Measuring(100e3, 0.2, 8, 6, 150, 40, 3, 0.5, 0.5, 40),  # for each byte
     "default": Measuring(20e3, 0.9, 2.0, 2.5, 150, 40, 3, 3.0, 3.0, 90),
+    "avx512": Measuring(29e3, 0.58, 1.1, 3.1, 91, 61, 2.1, 0.58, 1.3, 24),
     "cuda": Measuring(1e6, 1e-3, 0.1, 0, 0, 0, 0, 0.1, 0.1, 0),
 }
-SETS, COPIES = {"default": Sets()}, {"default": Copies()}
+SETS = {"default": Sets(), "avx512": Sets(71e3, 280, 3.8)}
+COPIES = {"default": Copies(), "avx512": Copies(38, 1.9)}
 FIRST_ROWS = 4096
 # Candidates that a screen passes beyond its share, and that settling a set leaves in doubt.
 EXTRA_CANDIDATES, EXTRA_DOUBTFUL = 4, 8

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ..devices.threads import thread_count
 from ..planning.planner import WORTH_THREADS, Plan
+from .direct import CACHED_TILE
 from .index import Index
 from .request import ENTRY_BYTES, VOTED_ENTRY_BYTES, Want
 
@@ -54,6 +55,10 @@ def batching(
         ):
             efficient = FEWEST_QUERIES
             size = min(size, max(FEWEST_CACHED_QUERIES, CACHED_ELEMENTS // 4 // first.stored_width))
+        if (
+            want.k is None and plans[0].offer.build is None
+        ):  # so that its neighbours stay in the cache
+            size = min(size, max(FEWEST_QUERIES, CACHED_TILE // entries))
         size = min(size, int(max(BATCH_SECONDS / seconds, efficient)))
     else:
         size = min(size, DEVICE_BATCH)

@@ -39,7 +39,16 @@ def select(place: Place, distances: Array, want: Want) -> Neighbors:
     """The wanted neighbours, from whole rows of distances."""
     if want.k is not None:
         return smallest(place, distances, min(want.k, distances.shape[1]))
-    return ordered(place, *marked(place, distances, distances <= want.radius), distances.shape[1])
+    return ordered(place, *_within(place, distances, want), distances.shape[1])
+
+
+def _within(place: Place, distances: Array, want: Want) -> Neighbors:
+    """Where most are, padding the rest in place is cheaper than moving those to the front."""
+    xp, near = place.xp, distances <= want.radius
+    found, columns = int(xp.count_nonzero(near)), place.arange(0, distances.shape[1])
+    if 2 * found <= near.size:
+        return marked(place, distances, near)
+    return Neighbors(xp.where(near, distances, xp.inf), xp.where(near, columns, ABSENT))
 
 
 def hidden(place: Place, distances: Array, filter: Filter, keys: Array) -> Array:
@@ -129,7 +138,7 @@ def _sweep(
         checkpoint()
         distances = distances_in(columns)
         if k is None:
-            found = marked(place, distances, distances <= want.radius)
+            found = _within(place, distances, want)
         elif place.is_host and parts and parts[0].indices.shape[1] == k:
             better = distances < parts[0].distances[:, -1:]  # a later row loses a tie
             few = int(place.xp.count_nonzero(better)) <= 4 * k * distances.shape[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from ..devices.places import HOST, Array, Place, is_sparse, place_of
 from ..devices.threads import ahead, parallel_map, spans
 from .parts import joined
 from .progress import Progress
+from .ragged import Ragged, flattened
 from .request import Settings, TooWideError, Want
 from .room import RadiusWatch
 
@@ -33,14 +33,6 @@ class Schedule(NamedTuple):
     threaded: bool  # whether batches run side by side
     search: Callable[[Array, Want], Any]
     numbered: bool = False  # whether a batch's Want must say which queries it has
-
-
-class Ragged(NamedTuple):
-    """Flat neighbours, of which the first counts[0] belong to query 0, and so on."""
-
-    counts: Array
-    distances: Array
-    indices: Array
 
 
 class Searcher(ABC):
@@ -206,7 +198,10 @@ class Searcher(ABC):
         self.run(queries, want, settings, sink, row_bytes)
         return outputs
 
-    def collect_ragged(self, queries: Any, want: Want, settings: Settings, source: Place) -> Ragged:
+    def collect_ragged(
+        self, queries: Any, want: Want, settings: Settings, source: Place
+    ) -> list[Ragged]:
+        """In the order of the queries, a piece for each batch."""
         target = HOST if source.is_host else self.place
         pieces: dict[int, Ragged] = {}
         asking = self.own_queries if queries is None else queries
@@ -229,26 +224,7 @@ class Searcher(ABC):
             watch.note(rows.stop - rows.start, piece.indices.shape[0])
 
         self.run(queries, want, settings, sink)
-        arrays = zip(*(pieces[start] for start in sorted(pieces)), strict=True)
-        return Ragged(*(target.xp.concat(list(parts)) for parts in arrays))
-
-
-def flattened(found: Neighbors, target: Place) -> Ragged:
-    present, (counts,) = found.indices != ABSENT, count_within(found)
-    return Ragged(*map(target.put, (counts, found.distances[present], found.indices[present])))
-
-
-def by_query(found: Ragged) -> Neighbors:
-    """Object arrays, with an array for each query. The counts must be in NumPy."""
-    ends = list(itertools.pairwise(np.cumulative_sum(found.counts, include_initial=True).tolist()))
-    return Neighbors(
-        *(np.fromiter((flat[a:b] for a, b in ends), object, len(ends)) for flat in found[1:])
-    )
-
-
-def count_within(found: Neighbors) -> tuple[Array]:
-    xp = place_of(found.indices).xp
-    return (xp.astype(xp.count_nonzero(found.indices != ABSENT, axis=1), xp.int64, copy=False),)
+        return [pieces[start] for start in sorted(pieces)]
 
 
 def _moved(result: Array, target: Place) -> Array:

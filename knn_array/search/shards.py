@@ -34,10 +34,11 @@ from ..devices.boundary import Boundary
 from ..devices.origins import Origin
 from ..devices.places import HOST, Array, is_sparse, place_of, work_place
 from ..devices.threads import spans
+from .ragged import Ragged, end_to_end, flattened
 from .references import References
 from .request import Settings, Want
 from .room import NEIGHBOUR_BYTES, RadiusWatch
-from .searcher import Ragged, Searcher, flattened
+from .searcher import Searcher
 
 # Queries in a task, where they do not come in Dask chunks.
 TASK_QUERIES = 8192
@@ -300,7 +301,7 @@ def gather_within(
         blocks, sizes, _ = _blocks(searcher, queries)
         found = _neighbours(searcher, blocks, sizes, queries is None, want, settings)
         pieces = dask.compute(*map(dask.delayed(_flat_on_host), found))
-        return Ragged(*map(np.concatenate, zip(*pieces, strict=True)))
+        return end_to_end(pieces)
 
     asking = searcher.values if queries is None else queries
     if asking.shape[0] * searcher.count * NEIGHBOUR_BYTES > HOST.room():

@@ -25,7 +25,7 @@ class Compile:
     """One run of that process. Unless it is `urgent`, it takes only idle cores."""
 
     def __init__(self, kernels: Sequence[Kernel], urgent: bool) -> None:
-        self.kernels, self.owner = kernels, os.getpid()
+        self.kernels, self.urgent, self.owner = kernels, urgent, os.getpid()
         if getattr(sys, "frozen", False) or not sys.executable:
             raise OSError("there is no Python to start")
         (name, features), folder = target(), str(cache.writable_folder())
@@ -38,11 +38,18 @@ class Compile:
             "OMP_NUM_THREADS": "1",
         }
         order = json.dumps([urgent, [[k.source, k.variant, k.trial] for k in kernels]])
-        command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()", order]
+        yields = "import os; os.nice(19); " * (not urgent and hasattr(os, "nice"))
+        command = [
+            sys.executable,
+            "-P",
+            "-c",
+            f"{yields}from {__name__} import main; main()",
+            order,
+        ]
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=self.log, stderr=self.log, env=environment,
-            start_new_session=True,
+            process_group=0,  # Linux would give a new session its own share, whatever its niceness
         )  # fmt: skip
 
     def complaint(self) -> str:
@@ -66,8 +73,6 @@ def main() -> None:
     import filelock
 
     (urgent, names), folder = json.loads(sys.argv[1]), cache.writable_folder()
-    if not urgent and hasattr(os, "nice"):
-        os.nice(19)
     for kernel in (kernel_at(*name) for name in names):
         # Many processes may wish for one kernel. A process that waits must not queue behind them.
         lock = folder / f"{kernel.name}.lock"

@@ -27,7 +27,8 @@ IMPORT_SECONDS, LOAD_SECONDS = 0.06, 0.002
 # A call waits for a compile only if that saves this many seconds for each kernel.
 WORTH_WAITING = 1.5
 # Once calls have lost this many seconds in all, the kernels are compiled in the background.
-WORTH_COMPILING = 0.1
+# Past the second figure, that no longer waits for an idle core.
+WORTH_COMPILING, WORTH_HURRYING = 0.1, 3.0
 
 
 class HostEngine(Engine):
@@ -107,17 +108,21 @@ class HostEngine(Engine):
         self.lost[needs] = lost = self.lost.get(needs, 0.0) + saving
         if lost - saving < self._loading_seconds(needs) <= lost:
             self.changes += 1
-        if lost < WORTH_COMPILING or self.compiles or self.trust.withdrawn.keys() & needs:
+        urgent = lost >= WORTH_HURRYING
+        under_way = any(compile.urgent >= urgent for compile in self.compiles)
+        if lost < WORTH_COMPILING or under_way or self.trust.withdrawn.keys() & needs:
             return
         try:
             if self._load(needs):
-                self.compiles.append(self._start(needs, urgent=False))
+                self.compiles.append(self._start(needs, urgent))
         except KernelError as error:
             self.withdraw(error, warn=True)
 
-    def refresh(self) -> None:
+    def refresh(self, wait: bool = False) -> None:
         for compile in list(self.compiles):
             inherited = compile.owner != os.getpid()
+            if wait and not inherited:
+                compile.process.wait()
             if not inherited and compile.process.poll() is None:
                 continue
             with self.lock:

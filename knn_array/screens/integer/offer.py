@@ -35,9 +35,10 @@ class Rates(NamedTuple):
     candidate: float = 15  # at each review
 
 
-RATES = {"default": Rates()}
-# With this many queries, a scan no longer waits for memory.
-FEW = 8
+RATES = {
+    "default": Rates(),
+    "avx512": Rates(24e3, 6.7, 0.3, 0.071, 79e3, 0.0025, 0.025, 0.083, 83, 0.12, 2.6),
+}
 FIRST_REVIEW_ROWS = 1024
 # The rounding of a distance, as a share of the spread of distances in one dimension. For words it
 # grows with the root of the width.
@@ -83,7 +84,7 @@ def _offer(situation: Situation, codes: Coding, narrowed: int | None, surplus: f
     width, brackets = narrowed or job.width, codes.norm == 2 and narrowed is None
     row_bytes = width * codes.size
     scan = job.references * (
-        row_bytes * (rates.product + rates.read / min(job.queries, FEW) ** 2) + rates.score
+        row_bytes * (rates.product + rates.read / min(job.queries, costs.FEW) ** 2) + rates.score
     )
     reviews = 2 + math.log2(max(1, job.references / FIRST_REVIEW_ROWS))
     candidates = min(job.k * surplus + 1, job.references) ** 0.9 * (3 + reviews)

@@ -31,6 +31,7 @@ class Rates(NamedTuple):
 
 RATES = {
     "default": Rates(),
+    "avx512": Rates(22e3, 15, 0.98, 170e3, 0.023, 0.3, 0.6, 120, 4.2, 1.3, 18, 0.0063),
     "cuda": Rates(0, 0, 0.05, 2e6, 5e-5, 0, 3e-3, 0, 0, 0, 10, 0),  # from data sheets
 }
 FIRST_ROWS, MOST_GROUPED_ROWS = 1000, 200_000

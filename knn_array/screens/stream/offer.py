@@ -23,7 +23,7 @@ class Rates(NamedTuple):
     score: float = 1.2
 
 
-RATES = {"default": Rates()}
+RATES = {"default": Rates(), "avx512": Rates(18e3, 160e3, 0.19, 3.8, 0.011, 0.98)}
 # The queries of a batch stay in the L2 cache.
 BATCH = 96
 

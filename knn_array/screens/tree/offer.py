@@ -27,13 +27,17 @@ class Rates(NamedTuple):
     build_value: float = 2.0
     call: float = 50e3
     value: float = 0.09  # of a row in a visited leaf
+    read: float = 0.12  # the same value, where a single query waits for memory
     row: float = 0.35
     query: float = 200
     query_value: float = 1
     ranking: float = 0.05  # a pair of neighbours
 
 
-RATES = {"default": Rates()}
+RATES = {
+    "default": Rates(),
+    "avx512": Rates(61e3, 26, 1.2, 56e3, 0.014, 0.1, 0.37, 160, 3.7, 0.056),
+}
 MOST_RANKED = 400
 # A tree sorts each batch, so that a query finds in the cache what the last one read.
 BATCH = 1 << 15
@@ -54,9 +58,8 @@ def _build(material: Material) -> TreeScreen:
 def _offer(situation: Situation, visits: float) -> Offer:
     job, rates = situation.job, situation.job.rates(RATES)
     assert situation.norm is not None
-    walk = (
-        visits * (job.width * rates.value + rates.row) + rates.query + job.width * rates.query_value
-    )
+    value = rates.value + rates.read / min(job.queries, costs.FEW) ** 2
+    walk = visits * (job.width * value + rates.row) + rates.query + job.width * rates.query_value
     ranking = rates.ranking * min(job.k, MOST_RANKED) * job.k
     build = rates.build + job.references * (job.width * rates.build_value + rates.build_row)
     search = search_kernel(situation.norm, situation.metric.coordinates(job.width))

@@ -1,0 +1,1 @@
+"""The public functions. They need no scikit-learn, and keep nothing between calls."""

@@ -1,0 +1,94 @@
+"""All the distances, and the best of each row of values."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..core.inputs import (
+    as_matrix,
+    as_numbers,
+)
+from ..core.selection import smallest
+from ..core.validation import check_k, check_option
+from ..devices.boundary import Boundary
+from ..devices.places import Array, work_place
+from ..engines import engine_of
+from ..manual import documented
+from ..search.intake import taken
+from ..search.pairwise import all_distances
+from .arguments import Queries, as_queries, metric_for
+
+
+class TopK(NamedTuple):
+    values: Array
+    indices: Array
+
+
+@documented()
+def pairwise_distances(
+    A: Any,
+    B: Any = None,
+    *,
+    metric: Any = "minkowski",
+    p: float = 2,
+    metric_params: Mapping[str, Any] | None = None,
+    device: Any = None,
+) -> Array:
+    """Float64 distances of shape (len(A), len(B)). Without B, between the rows of A.
+
+    The work happens on `device`, or else where B is. The result has A's array type and device.
+
+    >>> ka.pairwise_distances([[0, 0]], [[3, 4], [0, 1]])
+    array([[5., 1.]])
+    """
+    b, home = as_matrix(A if B is None else B, "A" if B is None else "B", metric, may_be_empty=True)
+    a = Queries(b, home, False) if B is None else as_queries(A, "A", B, b.shape[1], metric)
+    bound, place = metric_for(metric, p, metric_params, b.shape[1]), work_place(device, home.place)
+
+    def ready(values: Array, name: str) -> Array:
+        return taken(place, values, functools.partial(bound.check, name=name), copy=False)
+
+    with Boundary(place, a.origin.place):
+        left = ready(a.values, "A")
+        return a.give(all_distances(left, left if B is None else ready(b, "B"), bound, place))
+
+
+@documented()
+def top_k(values: Any, k: int, *, largest: bool = False) -> TopK:
+    """The k smallest, or largest, values on the last axis, and their int64 indices, best first.
+
+    The lower index wins a tie. Values keep their dtype.
+
+    >>> ka.top_k([7, 2, 9, 2], 2).indices
+    array([1, 3])
+    """
+    array, origin = as_numbers(values, "values")
+    place, xp = engine_of(origin.place).place, origin.place.xp  # the engine brings its overrides
+    if not array.ndim:
+        raise ValueError("values is a single number; pass an array with at least one axis.")
+    check_option(largest, "largest", (True, False))
+    *leading, length = array.shape
+    k = check_k(k, length, what="values on the last axis")
+    floating = xp.isdtype(array.dtype, "real floating")
+
+    def select(block: slice) -> Array:
+        keys = rows[block, :]
+        if floating and xp.any(xp.isnan(keys)):
+            raise ValueError("values contains NaN, which has no rank; replace it, say by infinity.")
+        if keys.dtype == xp.bool:
+            keys = xp.astype(keys, xp.uint8)
+        elif floating and place.is_cuda:
+            keys = place.widen(keys) + 0.0  # its sort tells -0.0 from 0.0
+        if largest:
+            keys = -keys if floating else ~keys  # negation overflows integers
+        return smallest(place, keys, k).indices
+
+    with Boundary(place):
+        rows = xp.reshape(array, (math.prod(leading), length))
+        blocks = place.map_blocks(select, rows.shape[0], length)
+        indices = xp.concat(blocks) if blocks else place.full((0, k), 0, xp.int64)
+        results = place.pick(rows, indices), indices
+        return TopK(*(origin.give(xp.reshape(result, (*leading, k))) for result in results))
