@@ -69,13 +69,27 @@ MUTATIONS = [
     (f"{INTEGER}/encoding.py", "losses * slack +", "losses * 0.3 +", "gaps"),
     (f"{INTEGER}/layout.py", "halves=2, limit=181", "halves=2, limit=260", "overflow"),
     (
-        f"{INTEGER}/scanning.py",
+        f"{INTEGER}/horizons.py",
         "(horizon + residual) * (1 + ROUNDING)",
         "horizon * (1 + ROUNDING)",
         "integer_screens",
     ),
     (f"{INTEGER}/scoring.py", "- lost * (1 + ROUNDING)", "- lost * 0.3", "integer_screens"),
     (f"{INTEGER}/guide.py", "horizon < EVERYTHING", "horizon <= EVERYTHING", "too_far"),
+    (
+        f"{INTEGER}/pairing.py",
+        "turned[0, REACH] = stats[RESIDUAL, own]",
+        "turned[0, REACH] = -stats[RESIDUAL, own]",
+        "many_blocks",
+    ),
+    (
+        "screens/stream/screen.py",
+        "self.error = product_error(",
+        "self.error = -product_error(",
+        "stream",
+    ),
+    ("search/route.py", "all(HOST.map_blocks(same, *queries.shape))", "True", "only_begin"),
+    ("search/index.py", "not plan.offer.checks", "False", "bad_references"),
     (TREE, "abs(points[u(query), j]) * 2.0**-22", "0.0", "tree"),
     (
         TREE,
@@ -106,7 +120,10 @@ MUTATIONS = [
         "gpu_screens",
     ),
 ]
-TESTS = [f"tests/test_{name}.py" for name in ("screens", "short_cuts", "routes", "contract")]
+TESTS = [
+    f"tests/test_{name}.py"
+    for name in ("screens", "short_cuts", "routes", "contract", "pairing", "few_queries")
+]
 
 
 def is_noticed(name, old, new, tests):

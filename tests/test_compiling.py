@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -109,6 +110,29 @@ with warnings.catch_warnings(record=True) as warned:
 print(*("did not reproduce" in str(warning.message) for warning in warned))
 """.replace("X[:999]", "X[:200]")
     assert said(code, tmp_path / "cache") == ["True"] * 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the niceness of an ended process")
+def test_a_background_compile_yields_until_much_is_lost_and_fills_the_cache(tmp_path):
+    code = """
+import os
+from knn_array.core import folds
+from knn_array.engines import engine_of
+from knn_array.devices.places import HOST
+engine = engine_of(HOST)
+needs = engine.exact_needs([folds.fold_named("canberra")])
+for seconds in (0.01, 0.2, 0.2, 3, 3):
+    engine.wish_for(needs, seconds)
+    print(len(engine.compiles))
+idle = engine.compiles[0].process.pid
+print(os.getsid(idle) == os.getsid(0), os.getpgid(idle) != os.getpgid(0))
+os.waitid(os.P_PID, idle, os.WEXITED | os.WNOWAIT)
+print(os.getpriority(os.PRIO_PROCESS, idle))
+engine.refresh(wait=True)
+"""
+    printed = said(code, tmp_path)
+    assert printed == ["0", "1", "1", "2", "2", "True", "True", "19"]
+    assert said(SEARCH + "search()", tmp_path) == ["True", "0"]
 
 
 def test_a_fold_fails_when_defined_if_no_kernel_could_run_it():

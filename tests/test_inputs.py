@@ -268,3 +268,14 @@ def test_a_device_without_float64_is_refused():
     rows = xp.asarray(X.astype("f4"), device=xp.Device("no_float64"))
     with pytest.raises(TypeError, match="float64"):
         ka.kneighbors(rows, rows, 1)
+
+
+@pytest.mark.parametrize("layout", ["C", "F", "strided"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_one_bad_value_is_found_anywhere_in_a_large_block(rng, layout, dtype):
+    for cell in ((0, 0), (200, 30), (400, 60), (400, 0)):
+        rows = np.asarray(rng.random((401, 99)), dtype, "F" if layout == "F" else "C")
+        rows = rows[:, :61] if layout == "strided" else rows[:, :61].copy("K")
+        rows[cell] = np.nan
+        with pytest.raises(ValueError, match="NaN"):
+            ka.NearestNeighbors(copy=False).fit(rows)

@@ -1,5 +1,6 @@
 """Working memory holds for every estimator, and nothing keeps more than it needs."""
 
+import os
 import pickle
 import sys
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from test_hard_cases import peak_bytes
 
 import knn_array as ka
+from knn_array.devices import boundary, threads
 from knn_array.devices.places import HOST
 from knn_array.search.shards import _fit_shard
 
@@ -124,3 +126,13 @@ def test_results_that_cannot_fit_are_refused_early(monkeypatch, rng):
     }.items():
         with pytest.raises(MemoryError, match=message):
             call()
+
+
+def test_the_default_working_memory_grows_with_the_threads(monkeypatch):
+    monkeypatch.setattr(threads, "_container_cores", lambda: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(boundary, "host_memory", threads.host_memory.__wrapped__)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    for n_jobs, asked, expected in ((None, None, 1024), (8, None, 512), (2, None, 256), (8, 9, 9)):
+        with boundary.Boundary(HOST, n_jobs=n_jobs, working_memory=asked):
+            assert threads.CALL.memory == expected << 20

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import numba
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from emulation import emulating
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import problems
+from strategies import KINDS, problems, rows_of_kind
 
 import knn_array as ka
 from knn_array.core.measure import Measure
@@ -19,8 +20,10 @@ from knn_array.core.selection import ABSENT
 from knn_array.devices.places import HOST
 from knn_array.engines import engine_of
 from knn_array.engines.host.buffers import RECTANGLE
+from knn_array.engines.host.kernels.layout import PADDING
 from knn_array.engines.host.kernels.ranking import rank_value
 from knn_array.engines.host.kernels.vectors import Vectors
+from knn_array.engines.host.products import PRODUCTS
 from knn_array.screens.integer import guide
 from knn_array.screens.integer.guide import Guide
 from knn_array.screens.integer.kernels.layout import TILES, runnable_tiles
@@ -29,6 +32,8 @@ from knn_array.screens.portable import screen as portable
 from knn_array.screens.projection import ProjectedSpace, sketch_of
 from knn_array.screens.protocol import Request
 from knn_array.screens.spaces import UNCLIPPED, space_for
+from knn_array.screens.stream import screen as stream
+from knn_array.screens.stream.screen import StreamScreen
 from knn_array.screens.tree.screen import BUILDERS, TreeScreen, search_kernel
 from knn_array.search.cascade import Cascade
 
@@ -78,10 +83,10 @@ def searched(build, place, metric, references, queries, k, room, radius=False, s
     return np.mean(kth <= horizon), (ids != ABSENT).sum(axis=1).mean()
 
 
-def projected(metric, rows, members):
+def projected(metric, rows, members, tuned=True):
     base = space_for(metric, rows, members)
     basis = np.linalg.qr(np.random.default_rng(0).standard_normal((base.width, base.width)))[0]
-    return ProjectedSpace(base, basis[:, : 1 + 7 * base.width // 8], rows, members)
+    return ProjectedSpace(base, basis[:, : 1 + 7 * base.width // 8], rows, members, tuned)
 
 
 def holds(
@@ -178,8 +183,30 @@ def test_portable(on, fine):
     )
 
 
-def test_projection(on):
-    holds(portable.PortableScreen, on.place, 2, examples=15, space_of=projected)
+def test_stream():
+    def build(space, rows, members):
+        narrow = space.lifts or space.width < PADDING
+        return (portable.PortableScreen if narrow else StreamScreen)(space, rows, members)
+
+    engine_of(HOST).obtain((PRODUCTS,))
+    holds(build, HOST, 2)
+
+
+@pytest.mark.parametrize("kind", [portable.PortableScreen, StreamScreen])
+def test_sums_in_pieces(monkeypatch, kind):
+    engine_of(HOST).obtain((PRODUCTS,))
+    for module in (portable, stream):
+        monkeypatch.setattr(module, "LONGEST_SUM", 40)
+    for seed, name in enumerate(KINDS):
+        rows = rows_of_kind(name, np.random.default_rng(seed), 310, 131)
+        searched(kind, HOST, "euclidean", rows[:300], rows[295:], 4, 700)
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_projection(on, tuned):
+    engine_of(HOST).obtain((PRODUCTS,))
+    space_of = functools.partial(projected, tuned=tuned)
+    holds(portable.PortableScreen, on.place, 2, examples=15, space_of=space_of)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +239,9 @@ def test_skipping_blocks(monkeypatch, operation, space_of, sketched, row_bytes):
     holds(build, HOST, 1 if operation == "gaps" else 2, 30, widest=24, space_of=space_of)
 
 
-@pytest.mark.parametrize(("rank", "route"), [(6, "skipping far blocks"), (30, "components")])
+@pytest.mark.parametrize(
+    ("rank", "route"), [(3, "skipping far blocks|k-d tree"), (30, "components")]
+)
 @pytest.mark.skipif(not runnable_tiles("dot"), reason="this CPU has no byte kernel")
 def test_the_planner_finds_structure(rng, rank, route):
     mixing = rng.standard_normal((rank, 400), np.float32)
@@ -220,7 +249,7 @@ def test_the_planner_finds_structure(rng, rank, route):
     references, queries = rows[:30_000], rows[30_000:]
     references[::999] = 0
     model = ka.NearestNeighbors(metric="cosine", algorithm="tuned").fit(references)
-    assert route in model.explain(queries).partition(":")[0]
+    assert re.search(route, model.explain(queries).partition(":")[0])
     expected = oracle.kneighbors(references, queries[::4000], 5, "cosine")
     oracle.assert_same((array[::4000] for array in model.kneighbors(queries)), expected)
 
@@ -266,7 +295,7 @@ def test_the_planned_screen_settles_ordinary_data(
     queries = rng.standard_normal((1000, width))
     monkeypatch.delattr(Cascade, "_directly")
     model = ka.NearestNeighbors(metric=metric, algorithm=algorithm).fit(references)
-    assert route in model.explain(queries).partition(":")[0]
+    assert re.search(route, model.explain(queries).partition(":")[0])
     found = model.kneighbors(queries)
     oracle.assert_same(
         (array[:20] for array in found), oracle.kneighbors(references, queries[:20], 5, metric)

@@ -50,7 +50,8 @@ class Sketch(Space):
     def _error(self, basis: Array, of_product: float, rounding: float) -> float:
         raise NotImplementedError
 
-    def _lengths(self, points: Array) -> Array:
+    def _lengths(self, queries: Rows) -> Array:
+        """In the base."""
         raise NotImplementedError
 
     def _products(self, rows: Rows, as_queries: bool) -> tuple[Array, Array]:
@@ -66,7 +67,7 @@ class Sketch(Space):
         return summed(pieces), place.squares(points)
 
     def allowance(self, queries: Rows) -> tuple[float, Array]:
-        lengths = 1.01 * self._lengths(self.base.coordinates(queries, True, dtype=self.dtype))
+        lengths = 1.01 * self._lengths(queries)
         stretch = self.growth + self.error
         return stretch * self.scale, (2.0 * self.error * lengths + 2.0**-40) * self.scale
 
@@ -88,8 +89,12 @@ class ProjectedSpace(Sketch):
         of_square = 2.1 * of_components + product_error(width + kept, rounding)
         return of_components + of_square / math.sqrt(0.9 * BALLAST)
 
-    def _lengths(self, points: Array) -> Array:
-        return self.place.xp.sqrt(self.place.widen(self.place.squares(points)))
+    def _lengths(self, queries: Rows) -> Array:
+        if self.fused is not None and PRODUCTS.entry is not None:
+            squares = self._products(queries, True)[1]
+        else:
+            squares = self.place.squares(self.base.coordinates(queries, True, dtype=self.dtype))
+        return self.place.xp.sqrt(self.place.widen(squares))
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
         place, xp = self.place, self.place.xp
@@ -111,7 +116,8 @@ class PooledSpace(Sketch):
             raise np.linalg.LinAlgError("The basis counts a feature more than once.")
         return of_product
 
-    def _lengths(self, points: Array) -> Array:
+    def _lengths(self, queries: Rows) -> Array:
+        points = self.base.coordinates(queries, True, dtype=self.dtype)
         return self.place.widen(self.place.xp.sum(self.place.xp.abs(points), axis=1))
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:

@@ -36,7 +36,7 @@ class Rates(NamedTuple):
 
 RATES = {
     "default": Rates(),
-    "avx512": Rates(61e3, 26, 1.2, 56e3, 0.014, 0.1, 0.37, 160, 3.7, 0.056),
+    "avx512": Rates(61e3, 26, 1.2, 56e3, 0.03, 0.1, 0.37, 160, 3.7, 0.056),
 }
 MOST_RANKED = 400
 # A tree sorts each batch, so that a query finds in the cache what the last one read.
