@@ -116,7 +116,15 @@ class Voting(NamedTuple):
         ids, counted = self._counted(placed, found.indices)
         weights, unheard = self._weigh(place, found, counted)
         if 8 * targets.outputs > max(k, 8):  # the same sums either way; one loop is the shorter
-            means = votes.average_rows(place, lambda j: placed.rows(ids[:, j]), k, weights)
+            means = place.empty((ids.shape[0], targets.outputs))
+
+            def fill(rows: slice) -> None:
+                own = None if weights is None else weights[rows, :]
+                means[rows, :] = votes.average_rows(
+                    place, lambda j: placed.rows(ids[rows, j]), k, own
+                )
+
+            place.map_blocks(fill, ids.shape[0], 4 * targets.outputs)
         else:
             columns = (placed.values(output, ids) for output in range(targets.outputs))
             means = place.xp.stack([votes.average(place, c, weights) for c in columns], axis=1)
