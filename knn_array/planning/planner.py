@@ -143,8 +143,8 @@ def _informed(situation: Situation, task: Task, best: Offer, long: bool) -> Situ
         situation = situation._replace(job=situation.job._replace(k=k))
         if 2 * k > task.references:  # too few are left to screen out
             return situation._replace(norm=None)
-    scans = best.rescan is not None and situation.machine.is_cpu
-    return situation._replace(blur=profile.fact(blur_of)) if scans else situation
+    blurred = best.blurred and situation.machine.is_cpu
+    return situation._replace(blur=profile.fact(blur_of)) if blurred else situation
 
 
 def with_short_cuts(situation: Situation, offers: list[Offer]) -> list[Offer]:

@@ -67,6 +67,7 @@ class Offer(NamedTuple):
     # A scan of every row can be offered again, over so many coordinates, or over its own with
     # None, and with that surplus.
     rescan: Callable[[int | None, float], Offer] | None = None
+    blurred: bool = False  # whether its surplus depends on how alike the rows are
     coarse: bool = False  # whether it rounds to bytes, which uneven rows make costly
     # A scan that can skip blocks gives the bytes of a row, and a query's seconds in the pass.
     skippable: tuple[int, float] | None = None

@@ -107,6 +107,7 @@ def _offer(situation: Situation, codes: Coding, narrowed: int | None, surplus: f
         brackets=brackets,
         fallbacks=(FLOAT32, FLOAT64) if codes.norm == 2 else (),
         rescan=functools.partial(_offer, situation, codes),
+        blurred=True,
         coarse=codes.size == 1,
         skippable=(row_bytes, scan * NS),
         pairable=None if narrowed else _pairing(job, codes, surplus),

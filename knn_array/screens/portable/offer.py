@@ -92,6 +92,7 @@ def _offer(situation: Situation, tuned: bool, width: int | None, surplus: float)
         "portable",
         surplus=surplus,
         fallbacks=(FLOAT64,),
+        blurred=True,
         rescan=functools.partial(_offer, situation, tuned),
     )
 

@@ -51,6 +51,7 @@ def offers(situation: Situation, rival: Offer | None) -> Iterator[Offer]:
         batch=BATCH,
         fallbacks=(portable.FLOAT64,),
         checks=True,
+        blurred=True,
     )
 
 
