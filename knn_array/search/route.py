@@ -38,7 +38,8 @@ def task_of(
     count, (k, radius, as_set), own = queries.shape[0], want.at_most(index.count)[:3], 0
     if not want.has_one_radius:
         radius = float(np.sort(HOST.put(radius), axis=None)[count // 2])
-    if count == index.count and k and whole and isinstance(queries, np.ndarray):
+    selective = filter is not None and filter.lows is not None and not filter.outside
+    if count == index.count and k and whole and not selective and isinstance(queries, np.ndarray):
         alike = isinstance(index.values, np.ndarray) and _are_rows(
             queries, index, slice(COMPARED_ROWS)
         )
