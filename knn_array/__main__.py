@@ -16,6 +16,7 @@ from .core.inputs import as_matrix
 from .core.validation import check_k
 from .devices.places import HOST, Array
 from .engines import engine_of
+from .engines.host import cache
 from .engines.trust import KernelError
 from .screens.catalog import every_kernel
 
@@ -130,7 +131,7 @@ def _compile() -> int:
     kernels = every_kernel()
     print(f"Compiling those of {len(kernels)} kernels that are not in the cache.", flush=True)
     engine_of(HOST).obtain(kernels)
-    print("They are ready.")
+    print(f"They are ready, in {cache.writable_folder()}.")
     return 0
 
 

@@ -193,7 +193,7 @@ class Case:
         """The references as queries: left out, not left out, and under a filter."""
         rows, k, metric = self.references, self.k, self.metric
         some, everyone = self.rng.permutation(len(rows))[:40], np.arange(len(rows))
-        groups = self.rng.integers(0, 3, len(rows))
+        groups = self.rng.integers(0, 5, len(rows))
         for found, passes in (
             (model.kneighbors(), some[:, None] != everyone),
             (model.kneighbors(rows.copy()), np.ones((len(some), len(rows)), bool)),

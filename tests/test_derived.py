@@ -55,6 +55,8 @@ def test_imputed_values(on, share, options):
     rows, queries = with_gaps(X, share), with_gaps(Q, 0.2)
     queries[0] = np.nan
     ours, theirs = ka.KNNImputer(**options).fit(on(rows)), impute.KNNImputer(**options).fit(rows)
+    flagged = (it.indicator_ and it.indicator_.features_.tolist() for it in (ours, theirs))
+    assert next(flagged) == next(flagged)
     for given in (rows, queries):
         np.testing.assert_allclose(
             on.host(ours.transform(on(given))), theirs.transform(given), atol=1e-9

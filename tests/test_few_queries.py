@@ -70,3 +70,11 @@ def test_very_wide_rows_need_no_retry(rng, monkeypatch, route):
         found = ka.kneighbors(rows[:100], rows[100:], 3)
     oracle.assert_same(found, oracle.kneighbors(rows[:100], rows[100:], 3))
     assert max(measured) < 20
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).max <= np.finfo(float).max, reason="no wider floats")
+def test_a_value_beyond_float64_is_refused_without_a_warning():
+    references = np.ones((5, 15), np.longdouble)
+    references[4, 0] = np.longdouble("1e400")
+    with pytest.raises(ValueError, match="references"):
+        ka.kneighbors(references, np.ones((1, 15)), 1)

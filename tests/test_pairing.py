@@ -69,5 +69,8 @@ def test_the_planner_pairs_wide_rows_if_their_buffers_fit(rng):
     tenants = np.arange(len(rows)) % 1000
     assert model.explain(where=ka.different(tenants, tenants)).startswith(PAIRED)
     assert not model.explain(where=ka.same(tenants, tenants)).startswith(PAIRED)
+    assert not model.explain(where=ka.apart(tenants, tenants, 900)).startswith(PAIRED)
     assert not model.explain(-rows).startswith(PAIRED)
     assert not model.set_params(working_memory=8).explain().startswith(PAIRED)
+    rows[::3] = 0
+    assert not ka.NearestNeighbors(10, algorithm="tuned").fit(rows).explain().startswith(PAIRED)

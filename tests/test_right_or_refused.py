@@ -7,6 +7,7 @@ import numpy as np
 import oracle
 import pandas as pd
 import pytest
+from sklearn.model_selection import KFold
 
 import knn_array as ka
 
@@ -144,3 +145,17 @@ def test_a_mapped_file_may_be_deleted_or_replaced(tmp_path):
     oracle.assert_same(model.kneighbors(X), oracle.kneighbors(X, X, 5))
     np.save(path, X[:9] + 1)
     oracle.assert_same(model.kneighbors(X), oracle.kneighbors(X, X, 5))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        (lambda X, y: ka.pairwise_distances(X, "cosine"), "metric='cosine'"),
+        (lambda X, y: ka.kneighbors(X, X, 1, working_memory="1GB"), "MiB"),
+        (lambda X, y: ka.KNeighborsClassifierCV(refit=False).fit(X, y), "always fitted"),
+        (lambda X, y: ka.KNeighborsClassifierCV(cv=KFold).fit(X, y), r"KFold\(\)"),
+    ],
+)
+def test_a_newcomers_mistake_gets_its_remedy(rng, mistake, remedy):
+    with pytest.raises((TypeError, ValueError), match=remedy):
+        mistake(rng.random((60, 2)), np.arange(60) % 2)

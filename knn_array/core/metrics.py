@@ -25,6 +25,7 @@ ALIASES = {
     "infinity": "chebyshev",
     "p": "minkowski",
     "matching": "hamming",
+    "sokalmichener": "rogerstanimoto",
     "tanimoto": "jaccard",
 }
 # They count features, so they can be measured on bits.

@@ -6,7 +6,7 @@ import math
 import numbers
 import sys
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from ..devices.hoping import Test, holds
 from ..devices.places import Array, Place, place_of
 from ..devices.primitives import primitive
 from ..devices.threads import HOST_MEMORY
+
+# Users often take k from an array.
+Count: TypeAlias = int | np.integer[Any]
 
 
 @primitive
@@ -60,11 +63,11 @@ def check_k(k: Any, available: float = math.inf, name: str = "k", what: str = "f
     return int(k)
 
 
-def check_number(value: Any, name: str, *, may_be_zero: bool = False) -> float:
+def check_number(value: Any, name: str, *, may_be_zero: bool = False, unit: str = "") -> float:
     valid = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (valid and (value > 0 or (may_be_zero and value == 0))):
         least = "0 or more" if may_be_zero else "above 0"
-        raise ValueError(f"{name}={value!r} is out of range; pass a number {least}.")
+        raise ValueError(f"{name}={value!r} is out of range; pass a number {unit}{least}.")
     return float(value)
 
 

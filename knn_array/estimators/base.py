@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
@@ -53,6 +53,13 @@ class NeighborsBase(BaseEstimator):
     copy: bool = True
     working_memory: float | None = None
     progress: bool = True
+
+    # Fitted attributes are marked ClassVar only so that they are not parameters.
+    n_features_in_: ClassVar[int]
+    feature_names_in_: ClassVar[Array]
+    n_samples_fit_: ClassVar[int]
+    effective_metric_: ClassVar[Any]
+    effective_metric_params_: ClassVar[dict[str, Any]]
 
     def _settings(self) -> Settings:
         return checked_settings(self.algorithm, self.n_jobs, self.working_memory, self.progress)

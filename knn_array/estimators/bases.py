@@ -1,15 +1,28 @@
-"""scikit-learn's base classes. The stub beside this file gives them the types that they lack."""
+"""scikit-learn's base classes. Untyped, they would let mypy pass any argument to an estimator."""
 
-from sklearn.base import (
-    BaseEstimator,
-    ClassifierMixin,
-    ClassNamePrefixFeaturesOutMixin,
-    MultiOutputMixin,
-    OneToOneFeatureMixin,
-    OutlierMixin,
-    RegressorMixin,
-    TransformerMixin,
-)
+MYPY = False  # mypy alone takes this name for true
+if MYPY:
+    from .typed_bases import (
+        BaseEstimator,
+        ClassifierMixin,
+        ClassNamePrefixFeaturesOutMixin,
+        MultiOutputMixin,
+        OneToOneFeatureMixin,
+        OutlierMixin,
+        RegressorMixin,
+        TransformerMixin,
+    )
+else:
+    from sklearn.base import (
+        BaseEstimator,
+        ClassifierMixin,
+        ClassNamePrefixFeaturesOutMixin,
+        MultiOutputMixin,
+        OneToOneFeatureMixin,
+        OutlierMixin,
+        RegressorMixin,
+        TransformerMixin,
+    )
 
 __all__ = [
     "BaseEstimator",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -40,6 +40,9 @@ class Classifier(ClassifierMixin, Supervised):
     _: KW_ONLY
     class_weight: Any = None
     tie_break: str = "smallest"
+
+    classes_: ClassVar[Any]
+    outputs_2d_: ClassVar[bool]
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -132,6 +135,8 @@ class RadiusNeighborsClassifier(RadiusSearch, Classifier):
 
     _: KW_ONLY
     outlier_label: Any = None
+
+    outlier_label_: ClassVar[Any]
 
     def _attributes(self, fitted: Fitted) -> dict[str, Any]:
         assert fitted.targets is not None

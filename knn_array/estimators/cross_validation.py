@@ -66,7 +66,7 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
     scoring: Any = None
     one_standard_error: bool = False
     preprocessor: Any = None
-    refit: str | None = None
+    refit: str | bool | None = None
     temperature: Any = 1.0
     algorithm: str = "auto"
     metric: Any = "minkowski"
@@ -119,6 +119,10 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
 
     def _scorings(self, single: bool) -> tuple[dict[str, Any], str]:
         """Each scoring by name, and the name of the one that chooses."""
+        if self.refit is False:
+            raise ValueError(
+                "refit=False is not offered: the winner is always fitted. Leave it out."
+            )
         given = self._pointwise if single and self.scoring is None else self.scoring
         if not isinstance(given, list | tuple | set | dict):
             check_option(self.refit, "refit", (None, True))
@@ -156,6 +160,8 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
         y = as_labels(y, "y") if is_classifier(self) else as_numbers(y, "y")[0]
         y = y.reshape(count) if is_classifier(self) and not model.outputs_2d_ else y
         strata = encode(y, HOST)[1] if y.dtype.kind == "O" and y.ndim == 1 else y
+        if isinstance(self.cv, type):
+            raise TypeError(f"cv is a class; pass an instance, such as {self.cv.__name__}().")
         splitter = check_cv(self.cv, strata, classifier=is_classifier(self))
         named, choosing = self._scorings(isinstance(splitter, LeaveOneOut))
         for scoring in named.values():

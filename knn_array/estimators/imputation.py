@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from ..core import votes
 from ..core.inputs import as_matrix, column_names, is_missing
 from ..core.selection import Neighbors
-from ..core.validation import check_k, check_option, check_values
+from ..core.validation import Count, check_k, check_option, check_values
 from ..devices.boundary import Boundary
 from ..devices.origins import Origin
 from ..devices.places import HOST, Array, is_sparse
@@ -43,7 +43,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """
 
     missing_values: Any = np.nan
-    n_neighbors: int = 5
+    n_neighbors: Count = 5
     weights: Any = "uniform"
     metric: Any = "nan_euclidean"
     copy: bool = True
@@ -100,6 +100,18 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def _indicated(self) -> Array:
         return (self.n_present_ < self.neighbors_.n_samples_fit_) & self.add_indicator
+
+    @property
+    def indicator_(self) -> Any:
+        """With `add_indicator`, a MissingIndicator whose `features_` are the flagged columns."""
+        from sklearn.impute import MissingIndicator
+
+        flagged = self._indicated()
+        if not self.add_indicator:
+            return None
+        marker = np.nan if is_missing(self.missing_values) else self.missing_values
+        row = np.where(flagged, marker, float(marker == 0))
+        return MissingIndicator(missing_values=marker, error_on_new=False).fit(row[None])
 
     def transform(self, X: Any) -> Any:
         """X with its missing values filled in."""

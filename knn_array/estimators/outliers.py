@@ -8,14 +8,14 @@ import numbers
 import warnings
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
 from ..core.conditions import Condition, resolved
 from ..core.selection import Neighbors
-from ..core.validation import check_k, check_option
+from ..core.validation import Count, check_k, check_option
 from ..devices.boundary import Boundary
 from ..devices.origins import FROM_HOST
 from ..devices.places import HOST, Array
@@ -59,10 +59,14 @@ class LocalOutlierFactor(OutlierMixin, KSearch):
     array([ 1,  1,  1, -1])
     """
 
-    n_neighbors: int = 20
+    n_neighbors: Count = 20
     _: KW_ONLY
     contamination: float | str = "auto"
     novelty: bool = False
+
+    n_neighbors_: ClassVar[int]
+    negative_outlier_factor_: ClassVar[Array]
+    offset_: ClassVar[float]
 
     def _check_parameters(self) -> None:
         super()._check_parameters()

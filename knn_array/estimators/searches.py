@@ -12,7 +12,7 @@ import scipy.sparse
 import sklearn
 
 from ..core.selection import Neighbors
-from ..core.validation import check_k, check_option
+from ..core.validation import Count, check_k, check_option
 from ..devices.origins import FROM_HOST, on_host
 from ..devices.places import Array
 from ..search.ragged import Ragged, by_query, count_within, end_to_end
@@ -54,7 +54,7 @@ def _graph(found: Ragged, mode: str, columns: int) -> Any:
 
 @dataclass(repr=False, eq=False)
 class KSearch(NeighborsBase):
-    n_neighbors: int = 5
+    n_neighbors: Count = 5
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -75,7 +75,7 @@ class KSearch(NeighborsBase):
     def kneighbors(
         self,
         X: Any = None,
-        n_neighbors: int | None = None,
+        n_neighbors: Count | None = None,
         return_distance: Literal[True] = True,
         *,
         where: Any = None,
@@ -85,7 +85,7 @@ class KSearch(NeighborsBase):
     def kneighbors(
         self,
         X: Any = None,
-        n_neighbors: int | None = None,
+        n_neighbors: Count | None = None,
         return_distance: bool = True,
         *,
         where: Any = None,
@@ -94,7 +94,7 @@ class KSearch(NeighborsBase):
     def kneighbors(
         self,
         X: Any = None,
-        n_neighbors: int | None = None,
+        n_neighbors: Count | None = None,
         return_distance: bool = True,
         *,
         where: Any = None,
@@ -114,7 +114,7 @@ class KSearch(NeighborsBase):
     def kneighbors_graph(
         self,
         X: Any = None,
-        n_neighbors: int | None = None,
+        n_neighbors: Count | None = None,
         mode: str = "connectivity",
         *,
         where: Any = None,

@@ -6,7 +6,7 @@ import copy
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
-from ..core.validation import check_k, check_option
+from ..core.validation import Count, check_k, check_option
 from ..manual import FITTED, documented
 from ..search.request import Want, check_radius
 from .base import NeighborsBase
@@ -35,7 +35,7 @@ class NearestNeighbors(KSearch, RadiusSearch, Unsupervised):
     array([[2, 1]])
     """
 
-    n_neighbors: int = 5
+    n_neighbors: Count = 5
     radius: float = field(default=1.0, kw_only=True)
 
     def _check_parameters(self) -> None:
@@ -123,7 +123,7 @@ def _fitted_with_queries(
 @documented()
 def kneighbors_graph(
     X: Any,
-    n_neighbors: int,
+    n_neighbors: Count,
     *,
     mode: str = "connectivity",
     include_self: Any = False,

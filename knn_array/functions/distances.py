@@ -12,7 +12,7 @@ from ..core.inputs import (
     as_numbers,
 )
 from ..core.selection import smallest
-from ..core.validation import check_k, check_option
+from ..core.validation import Count, check_k, check_option
 from ..devices.boundary import Boundary
 from ..devices.places import Array, work_place
 from ..engines import engine_of
@@ -44,6 +44,8 @@ def pairwise_distances(
     >>> ka.pairwise_distances([[0, 0]], [[3, 4], [0, 1]])
     array([[5., 1.]])
     """
+    if isinstance(B, str):
+        raise TypeError(f"B={B!r} is not rows; pass metric={B!r}.")
     b, home = as_matrix(A if B is None else B, "A" if B is None else "B", metric, may_be_empty=True)
     a = Queries(b, home, False) if B is None else as_queries(A, "A", B, b.shape[1], metric)
     bound, place = metric_for(metric, p, metric_params, b.shape[1]), work_place(device, home.place)
@@ -57,7 +59,7 @@ def pairwise_distances(
 
 
 @documented()
-def top_k(values: Any, k: int, *, largest: bool = False) -> TopK:
+def top_k(values: Any, k: Count, *, largest: bool = False) -> TopK:
     """The k smallest, or largest, values on the last axis, and their int64 indices, best first.
 
     The lower index wins a tie. Values keep their dtype.

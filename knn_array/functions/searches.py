@@ -13,7 +13,7 @@ from ..core.inputs import (
 )
 from ..core.labels import as_labels, encode
 from ..core.selection import ABSENT, Neighbors, Voters
-from ..core.validation import check_k, check_lengths, check_option
+from ..core.validation import Count, check_k, check_lengths, check_option
 from ..devices.places import Array, work_place
 from ..manual import documented
 from ..search.ragged import by_query, count_within
@@ -72,7 +72,7 @@ def _searching(
 def kneighbors(
     references: Any,
     queries: Any,
-    k: int,
+    k: Count,
     *,
     metric: Any = "minkowski",
     p: float = 2,
@@ -151,7 +151,7 @@ def knn_classify(
     references: Any,
     labels: Any,
     queries: Any,
-    k: int,
+    k: Count,
     *,
     weights: Any = "uniform",
     temperature: float = 1.0,

@@ -34,7 +34,8 @@ def explained(plan: Plan, is_cpu: bool) -> str:
         )
     if plan.wish is not None:
         sentences.append(
-            f"With kernels that are not yet at hand, it would take the {others[0][0]}."
+            f"It would take the {others[0][0]} with kernels that this process loads, or compiles, "
+            "only once they would repay the wait."
         )
     totals: dict[str, float] = {}
     for other, *seconds in others:

@@ -176,6 +176,8 @@ def plan(task: Task, profile: Profile, machine: Machine, history: History) -> Pl
         else:
             offers = by_shape(situation)
             if situation.norm is not None and long and profile.screened >= FEWEST_PROBED_ROWS:
+                if task.own and profile.equal_references > REPEATING:
+                    situation = situation._replace(own=0)  # equal queries are searched once instead
                 offers = with_short_cuts(situation, offers)
         best = situation.choose(offers)
         if long and best.build and history.distinct is None and _is_swamped(situation, task):

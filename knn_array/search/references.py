@@ -68,7 +68,8 @@ class References(Searcher):
             engine_of(place).require_tuned(metric)
         held, place = form_for(values, metric, place)
         check = functools.partial(metric.check, name=name)
-        if glanced and place.is_host and isinstance(values, np.ndarray) and held.is_read_in_place:
+        plain = isinstance(values, np.ndarray) and values.itemsize <= 8  # a cast cannot overflow
+        if glanced and plain and place.is_host and held.is_read_in_place:
             return cls([Part(values, held, place, unchecked=check)], metric)
         part = part_of(values, held, place, check, copy)
         if part is None:  # not zeros and ones after all

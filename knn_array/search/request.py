@@ -99,7 +99,7 @@ class Settings:
         check_option(self.algorithm, "algorithm", ALGORITHMS)
         check_option(self.progress, "progress", (True, False))
         if self.working_memory is not None:
-            check_number(self.working_memory, "working_memory")
+            check_number(self.working_memory, "working_memory", unit="of MiB ")
         n_jobs: Any = self.n_jobs
         if n_jobs is not None and (not isinstance(n_jobs, numbers.Integral) or n_jobs == 0):
             raise ValueError(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..core.filters import Filter, Listing
+from ..core.rows import scattered
 from ..core.selection import Neighbors, Voters
 from ..devices.places import HOST, Array
 from ..devices.threads import CALL
@@ -24,11 +25,24 @@ from .request import Settings, Want
 WORTH_LISTING = 16
 # Beyond half the working memory, a pairing may take so many bytes for each value of the rows.
 PAIRING_VALUE_BYTES = 4
-COMPARED_ROWS = 8
+COMPARED_ROWS, FILTERED_ROWS = 8, 64
+# With fewer pairs than this through a filter, horizons stay wide, and a pairing meets every row.
+PASSING_SHARE = 0.6
 
 
 def _are_rows(queries: Any, index: Index, rows: slice) -> bool:
     return np.array_equal(queries[rows], index.values[rows])
+
+
+def _suit_pairing(queries: Any, index: Index, filter: Filter | None) -> bool:
+    """As far as a few rows show."""
+    on_host = isinstance(queries, np.ndarray) and isinstance(index.values, np.ndarray)
+    if not (on_host and _are_rows(queries, index, slice(COMPARED_ROWS))):
+        return False
+    if filter is None:
+        return True
+    some = scattered(HOST, min(FILTERED_ROWS, index.count), index.count)
+    return bool(filter.of(HOST, some).passes(filter.keys[None, some]).mean() >= PASSING_SHARE)
 
 
 def task_of(
@@ -38,14 +52,8 @@ def task_of(
     count, (k, radius, as_set), own = queries.shape[0], want.at_most(index.count)[:3], 0
     if not want.has_one_radius:
         radius = float(np.sort(HOST.put(radius), axis=None)[count // 2])
-    selective = filter is not None and filter.lows is not None and not filter.outside
-    if count == index.count and k and whole and not selective and isinstance(queries, np.ndarray):
-        alike = isinstance(index.values, np.ndarray) and _are_rows(
-            queries, index, slice(COMPARED_ROWS)
-        )
-        own = alike * (
-            CALL.memory // 2 + int(min(PAIRING_VALUE_BYTES * queries.size, index.allowance))
-        )
+    if count == index.count and k and whole and _suit_pairing(queries, index, filter):
+        own = CALL.memory // 2 + int(min(PAIRING_VALUE_BYTES * queries.size, index.allowance))
     return Task(
         index.metric, index.count, index.stored_width, count, k, radius,
         as_set and whole and not filter, settings.algorithm, want.is_shared, index.exact,

@@ -1,4 +1,4 @@
-# With an untyped base, a type checker lets an estimator take any argument.
+# What mypy sees in place of scikit-learn's base classes.
 from typing import Any, Self
 
 class BaseEstimator:
