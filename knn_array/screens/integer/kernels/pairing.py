@@ -34,7 +34,7 @@ from .layout import (
 )
 from .scanning import AIMS, BUFFERS, QUERIES, REFERENCES
 from .scoring import collect_pair, first_guess, largest_residuals, passing_groups, passing_rows
-from .tiles import multiply
+from .tiles import multiply_apart
 
 # A buffer is reviewed when it has grown by about this much more than what it must hold.
 GROWTH = 16
@@ -86,7 +86,7 @@ def pair_kernel(variant: str) -> Any:
             for i in range(count):
                 row, own = i % height, chosen[i]
                 if not row:
-                    multiply(name, codes, queries[0], chosen, i, height, start, stop, totals)
+                    multiply_apart(name, codes, queries[0], chosen, i, height, start, stop, totals)
                 if sides == 1 and not len(keys.rows) and horizons[own] == EVERYTHING:
                     guess = first_guess(
                         name, forward, totals, row, terms, own, caution, runs[0], runs[1], k
