@@ -82,12 +82,6 @@ MUTATIONS = [
         "turned[0, REACH] = -stats[RESIDUAL, own]",
         "many_blocks",
     ),
-    (
-        "screens/stream/screen.py",
-        "self.error = product_error(",
-        "self.error = -product_error(",
-        "stream",
-    ),
     ("search/route.py", "all(HOST.map_blocks(same, *queries.shape))", "True", "only_begin"),
     ("search/index.py", "not plan.offer.checks", "False", "bad_references"),
     (TREE, "abs(points[u(query), j]) * 2.0**-22", "0.0", "tree"),

@@ -55,7 +55,7 @@ def test_crowds_and_zero_rows_overflow_into_a_retry(rng, metric):
 
 def test_queries_that_only_begin_like_the_references(rng):
     rows = rng.standard_normal((700, 30))
-    queries = np.vstack([rows[:-1], -rows[-1:]])
+    queries = np.vstack([rows[:20], 0.5 * rows[20:]])
     with forced(named(PAIRED)) as plans:
         oracle.assert_same(ka.kneighbors(rows, queries, 5), oracle.kneighbors(rows, queries, 5))
     assert plans[0].offer.name == PAIRED

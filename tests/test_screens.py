@@ -193,6 +193,20 @@ def test_stream():
 
 
 @pytest.mark.parametrize("kind", [portable.PortableScreen, StreamScreen])
+@pytest.mark.parametrize("width", [16, 300, 4200])
+def test_clusters_near_the_resolution_of_float32(rng, kind, width):
+    engine_of(HOST).obtain((PRODUCTS,))
+    for spread in (1e-2, 1e-3, 1e-4):
+        rows = rng.normal(size=(5, width))[np.arange(240) % 5] + spread * rng.normal(
+            size=(240, width)
+        )
+        for radius in (False, True):
+            assert (
+                searched(kind, HOST, "euclidean", rows[:200], rows[200:], 9, 700, radius)[0] > 0.9
+            )
+
+
+@pytest.mark.parametrize("kind", [portable.PortableScreen, StreamScreen])
 def test_sums_in_pieces(monkeypatch, kind):
     engine_of(HOST).obtain((PRODUCTS,))
     for module in (portable, stream):

@@ -38,13 +38,11 @@ def trial(_: str) -> bool:
     return all(right)
 
 
-def terms(piece: int, pieces: int) -> int:
-    """In the longest chain of additions: each lane has its own sum, and there are eight or more."""
-    return piece // 8 + 6 + pieces
-
-
 class Products:
-    """Of rows' coordinates in `frame` with a few vectors, summed in pieces of at most `longest`."""
+    """Of rows' coordinates in `frame` with a few vectors, summed in pieces of at most `longest`.
+
+    Eight or more sums run side by side, so a piece of p features rounds as p / 8 + 6 terms would.
+    """
 
     def __init__(self, frame: Frame, vectors: Array, longest: int) -> None:
         self.count, self.pieces = len(vectors), []

@@ -12,8 +12,8 @@ from ...devices.threads import checkpoint, spans
 from ...engines.host.arithmetic import CALL_ELEMENTS
 from ...engines.host.buffers import is_native
 from ...engines.host.kernels.layout import ROWS
-from ...engines.host.products import Products, terms
-from ..bounds import FLOAT32, LONGEST_SUM, product_error
+from ...engines.host.products import Products
+from ..bounds import LONGEST_SUM
 from ..portable.screen import PortableScreen
 from ..spaces import Space
 
@@ -24,7 +24,6 @@ class StreamScreen(PortableScreen):
     def __init__(self, space: Space, references: Rows, members: Array | None) -> None:
         super().__init__(space, references, members, stored=False)
         self.limit, self.converted = space.metric.limit(space.width), 0
-        self.error = product_error(2 * terms(self.pieces[0].stop, len(self.pieces)), FLOAT32)
 
     def _scorer(self, points: Array) -> Callable[[slice], Array]:
         products = Products(self.space.frame, -2.0 * points, LONGEST_SUM)
