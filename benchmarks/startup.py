@@ -39,25 +39,31 @@ def seconds(code, cache=None):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         environment = os.environ | {"NUMBA_CACHE_DIR": cache or empty}
         printed = subprocess.check_output([sys.executable, "-c", code], env=environment)
-        time.sleep(0 if cache else 3)  # for the compiler to end
+        time.sleep(0 if cache else 5)  # for the compiler to end
     return list(map(float, printed.split()))
 
 
-def median(code, cache=None):
-    return statistics.median(seconds(TIMED.format(code), cache)[0] for _ in range(3))
+def timed(code, cache=None):
+    return seconds(TIMED.format(code), cache)[0]
 
 
 def main():
     with tempfile.TemporaryDirectory() as cache:
         X, y = load_iris(return_X_y=True)
         np.savez(path := f"{cache}/iris.npz", X=X, y=y)
-        print(f"Imports, then classifying Iris: {median(IRIS.format(path=path), cache):.2f} s")
+        iris = statistics.median(timed(IRIS.format(path=path), cache) for _ in range(3))
+        print(f"Imports, then classifying Iris: {iris:.2f} s")
         everything = "from knn_array.__main__ import every_kernel, engine_of, HOST\n"
         everything += "engine_of(HOST).obtain(every_kernel())"
-        print(f"Compiling every kernel: {seconds(TIMED.format(everything), cache)[0]:.0f} s")
-        print(f"A script, empty cache: {median(SCRIPT.format(library='knn_array')):.2f} s")
-        for library in ("knn_array", "sklearn.neighbors", "sklearnex.neighbors"):
-            print(f"A script, {library}: {median(SCRIPT.format(library=library), cache):.2f} s")
+        print(f"Compiling every kernel: {timed(everything, cache):.0f} s")
+        scripts = [
+            (name, cache) for name in ("knn_array", "sklearn.neighbors", "sklearnex.neighbors")
+        ]
+        scripts.append(("knn_array", None))
+        turns = [[timed(SCRIPT.format(library=n), kept) for n, kept in scripts] for _ in range(5)]
+        for (name, kept), times in zip(scripts, zip(*turns, strict=True), strict=True):
+            label = name if kept else f"{name}, empty cache"
+            print(f"A script, {label}: {statistics.median(times):.2f} s")
         print("\n| Job | First call, empty cache, s | Full cache, s | Warm, s |\n|---|---|---|---|")
         euclidean = [(width, "euclidean") for width in (64, 12, 3)]
         for width, metric in (*euclidean, (64, "cosine"), (64, "manhattan")):

@@ -10,7 +10,7 @@ import knn_array as ka
 from knn_array.core.metrics import resolve_metric
 from knn_array.engines.engine import Machine
 from knn_array.planning.planner import History, Task, plan
-from knn_array.screens import catalog
+from knn_array.screens import catalog, costs
 from knn_array.screens.costs import Cost
 from knn_array.screens.offers import Offer
 from knn_array.screens.portable.offer import build
@@ -115,3 +115,9 @@ def test_the_core_has_no_branch_on_the_device():
     assert [
         s.name for s in sources if re.search(r"is_host|is_cuda|is HOST|cupy", s.read_text())
     ] == []
+
+
+def test_no_table_prices_a_row_in_the_cache_above_one_that_must_be_fetched():
+    """Or a loose projection, with its many candidates, looks cheap on large references."""
+    tables = (*costs.COMPILED.values(), *costs.PORTABLE.values())
+    assert all(rates.cached_term <= rates.chosen_term for rates in tables)

@@ -89,7 +89,7 @@ PORTABLE = {
     "sparse": Measuring(150e3, 70, 60, 0, 150, 40, 3, 70, 70, 60),
     "bits": Measuring(100e3, 0.2, 8, 6, 150, 40, 3, 0.5, 0.5, 40),  # for each byte
     "default": Measuring(20e3, 0.9, 2.0, 2.5, 150, 40, 3, 3.0, 3.0, 90),
-    "avx512": Measuring(29e3, 0.58, 1.1, 3.1, 91, 61, 2.1, 0.58, 1.3, 24),
+    "avx512": Measuring(29e3, 0.58, 1.1, 3.1, 91, 61, 2.1, 1.9, 1.3, 24),
     "cuda": Measuring(1e6, 1e-3, 0.1, 0, 0, 0, 0, 0.1, 0.1, 0),
 }
 SETS = {"default": Sets(), "avx512": Sets(71e3, 280, 3.8)}
