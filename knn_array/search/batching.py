@@ -55,9 +55,7 @@ def batching(
         ):
             efficient = FEWEST_QUERIES
             size = min(size, max(FEWEST_CACHED_QUERIES, CACHED_ELEMENTS // 4 // first.stored_width))
-        if (
-            want.k is None and plans[0].offer.build is None
-        ):  # so that its neighbours stay in the cache
+        if want.k is None and plans[0].offer.build is None:  # its neighbours should stay cached
             size = min(size, max(FEWEST_QUERIES, CACHED_TILE // entries))
         size = min(size, int(max(BATCH_SECONDS / seconds, efficient)))
     else:
