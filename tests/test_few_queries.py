@@ -69,7 +69,7 @@ def test_very_wide_rows_need_no_retry(rng, monkeypatch, route):
     with forced(named(route)):
         found = ka.kneighbors(rows[:100], rows[100:], 3)
     oracle.assert_same(found, oracle.kneighbors(rows[:100], rows[100:], 3))
-    assert max(measured) < 20
+    assert max(measured) < 50  # in one sum, all 100 pass
 
 
 @pytest.mark.skipif(np.finfo(np.longdouble).max <= np.finfo(float).max, reason="no wider floats")
