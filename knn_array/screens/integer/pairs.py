@@ -19,7 +19,7 @@ from ...devices.places import HOST, Array
 from ...devices.threads import parallel_map, thread_count
 from ...engines.host.buffers import aligned, as_rectangles, keys_of
 from ...engines.host.kernel import Kernel, kernel_at
-from ...engines.host.kernels.layout import LANES, Results
+from ...engines.host.kernels.layout import COUNTED, LANES, Results
 from ..protocol import Candidates, Recall, Recalled, Request
 from ..trial import hard_problem, holds_the_nearest
 from .kernels.layout import EVERYTHING, GROUP, TERMS, Aims, Buffers, Codes
@@ -30,7 +30,6 @@ from .visits import VISIT_ROWS, in_turn, likely_rank
 BLOCK_ROWS = 2048
 # For each row, beyond its codes and its candidates; and for each of those.
 ROW_BYTES, CANDIDATE_BYTES = 80 + 12 * LANES, 12
-COUNTED_ROOM = 32  # ranking reads a run this long whole
 
 
 def pair_kernel(variant: str) -> Kernel:
@@ -73,7 +72,7 @@ def paired(screen: Any, rows: Rows, request: Request, advance: Callable[[float],
     """For an IntegerScreen with no guide, whose space lifts nothing: a row has the same codes as a
     query. `advance` is told of each share of the work that is done."""
     ids, tile, k, count = screen.ids, screen.tile, request.k, len(screen.ids)
-    length, pair = max(request.room, COUNTED_ROOM) + LANES, pair_kernel(screen.variant)
+    length, pair = max(request.room, COUNTED) + LANES, pair_kernel(screen.variant)
     horizons, keys = np.where(ids < 0, -1.0, EVERYTHING), keys_of(request.filter, len(rows))
     found, counters = np.empty((count, length), np.int32), np.empty((2, count), np.int64)
     estimates, terms = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 LANES = 8  # rows that are read side by side, and entries of a run that are written at once
+COUNTED = 32  # ranking reads a run up to this long whole
 # A tile of float32 products. Coordinates are padded with zeros to a multiple of the last number,
 # and a row has at least that many.
 ROWS, VECTORS, PADDING = 4, 3, 16

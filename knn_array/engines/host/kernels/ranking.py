@@ -10,10 +10,9 @@ from typing import Any
 
 from numba import types
 
-from .layout import LANES
+from .layout import COUNTED, LANES
 from .vectors import F32, I8, I32, I64, Memory, Value, Variable, Vectors, traced
 
-COUNTED = 32  # a run up to this long is read whole
 TOP = 2**31 - 1
 # For each mask of LANES bits, its set lanes and then the others.
 _SET_FIRST = [

@@ -14,7 +14,8 @@ from typing import Any
 
 from numba import types
 
-from ....engines.host.kernels.ranking import COUNTED, rank_value
+from ....engines.host.kernels.layout import COUNTED
+from ....engines.host.kernels.ranking import rank_value
 from ....engines.host.kernels.vectors import (
     F32,
     I32,
