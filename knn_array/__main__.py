@@ -1,7 +1,5 @@
 """Classify one job on the CPU and on each GPU, and compare times and answers."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys
@@ -18,19 +16,22 @@ from .devices.places import HOST, Array
 from .engines import engine_of
 from .engines.host import cache
 from .engines.trust import KernelError
+from .plotting import require_matplotlib, save_sweep
 from .screens.catalog import every_kernel
 
 BUILT_IN = (100_000, 64, 5_000)
-COLUMNS = {
-    "device": ("device", "{}"),
-    "first_call": ("first call, s", "{:.3f}"),
-    "warm_with_transfers": ("warm with transfers, s", "{:.4f}"),
-    "warm_on_device": ("without, s", "{:.4f}"),
-    "queries_per_second": ("queries/s", "{:,.0f}"),
-    "accuracy": ("accuracy", "{:.4f}"),
-    "identical": ("identical to cpu", "{}"),
-    "route": ("route", "{}"),
-}
+COLUMNS = frozendict(
+    {
+        "device": ("device", "{}"),
+        "first_call": ("first call, s", "{:.3f}"),
+        "warm_with_transfers": ("warm with transfers, s", "{:.4f}"),
+        "warm_on_device": ("without, s", "{:.4f}"),
+        "queries_per_second": ("queries/s", "{:,.0f}"),
+        "accuracy": ("accuracy", "{:.4f}"),
+        "identical": ("identical to cpu", "{}"),
+        "route": ("route", "{}"),
+    }
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -143,7 +144,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _compile()
         _check_outputs(options)
         if options.plot:
-            from .plotting import save_sweep
+            require_matplotlib()
         job, (devices, no_gpu) = _job(options), available_devices()
         rows, width = job.references.shape
         print(f"{rows:,} references, {width} features, {len(job.queries):,} queries, k={options.k}")

@@ -1,7 +1,5 @@
 """Time one classification job on each device, as `python -m knn_array` does."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Sequence

@@ -1,13 +1,9 @@
 """The text of each parameter and attribute, written once, for every docstring that has it."""
 
-from __future__ import annotations
-
 import inspect
 import textwrap
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
-
-T = TypeVar("T", bound=Callable[..., Any])
+from typing import Any
 
 ROWS = "Rows of numbers: an array of any library, a sparse matrix, a DataFrame or a list."
 TEXTS = {
@@ -89,7 +85,7 @@ def _section(title: str, entries: Iterable[tuple[str, str]]) -> str:
     return "\n".join([title, "-" * len(title), *lines]) if lines else ""
 
 
-def documented(*attributes: str, **own: str) -> Callable[[T], T]:
+def documented[T: Callable[..., Any]](*attributes: str, **own: str) -> Callable[[T], T]:
     """Put the parameters and `attributes` before a docstring's example. `own` replaces a text."""
 
     def head(given: inspect.Parameter) -> str:

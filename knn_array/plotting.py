@@ -1,23 +1,20 @@
 """Plots of a classifier's decision regions, and of the choice of k."""
 
-from __future__ import annotations
-
+import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+lazy import matplotlib.colors
+lazy import matplotlib.figure
+lazy import matplotlib.pyplot
+lazy import matplotlib.ticker
 
 from .core.inputs import as_matrix, column_names
 from .core.labels import as_labels, encode
 from .core.validation import check_k, check_lengths
 from .devices.origins import on_host
 from .devices.places import HOST, Array, is_from
-
-try:
-    import matplotlib.colors
-    import matplotlib.ticker
-except ImportError as error:
-    raise ImportError('Plots need Matplotlib: pip install "knn_array[plot]".') from error
 
 # From Okabe and Ito's palette and Paul Tol's, which suit colour blindness. Markers repeat with
 # another period, so that many classes still differ.
@@ -31,11 +28,14 @@ LARGEST_RESOLUTION = 4000
 MOST_CLASSES = len(COLOURS) * len(MARKERS)
 
 
+def require_matplotlib() -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ImportError("Plots need Matplotlib: pip install matplotlib.")
+
+
 def _axes(ax: Any) -> Any:
     if ax is not None:
         return ax
-    import matplotlib.pyplot
-
     return matplotlib.pyplot.subplots(layout="constrained")[1]
 
 
@@ -124,6 +124,7 @@ def plot_decision_boundary(
     >>> ka.plot_decision_boundary(ka.KNeighborsClassifier(1).fit(X, y), X, y).get_xlabel()
     'feature 0'
     """
+    require_matplotlib()
     resolution = check_k(resolution, LARGEST_RESOLUTION, "resolution", "cells allowed on a side")
     names = column_names(X)
     X = X if names else HOST.put(as_matrix(X, "X")[0])
@@ -194,6 +195,7 @@ def plot_k_selection(cv_model: Any, *, ax: Any = None) -> Any:
     >>> ka.plot_k_selection(model).get_ylabel()
     'cross-validated accuracy'
     """
+    require_matplotlib()
     model = cv_model.steps[-1][1] if hasattr(cv_model, "steps") else cv_model
     if not hasattr(model, "standard_errors_"):
         raise ValueError("Pass a fitted KNeighborsClassifierCV or KNeighborsRegressorCV.")
@@ -226,9 +228,7 @@ def plot_k_selection(cv_model: Any, *, ax: Any = None) -> Any:
 
 def save_sweep(results: Sequence[dict[str, Any]], path: Any) -> None:
     """Queries a second against batch size, a line for each device, from `comparison.compare`."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(layout="constrained")
+    figure = matplotlib.figure.Figure(layout="constrained")
     ax = figure.subplots()
     for i, result in enumerate(results):
         batches, seconds = (

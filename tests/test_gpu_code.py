@@ -51,7 +51,6 @@ def dump(kernel, flag):
 def compiled(launch, capability):
     from knn_array.engines.cuda import launches
 
-    pytest.importorskip("triton", "3.4")
     return launches.compiled(launch, capability, driver=12).kernel
 
 

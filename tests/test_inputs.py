@@ -263,8 +263,6 @@ def test_columns_in_another_order_are_refused(columns):
 def test_a_device_without_float64_is_refused():
     import array_api_strict as xp
 
-    if "no_float64" not in str(xp.__array_namespace_info__().devices()):
-        pytest.skip("this array-api-strict has no such device")
     rows = xp.asarray(X.astype("f4"), device=xp.Device("no_float64"))
     with pytest.raises(TypeError, match="float64"):
         ka.kneighbors(rows, rows, 1)

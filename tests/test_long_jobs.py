@@ -148,7 +148,7 @@ def test_joblib_workers():
 
 def test_thread_limits(monkeypatch):
     monkeypatch.setattr(threads, "_container_cores", lambda: 6)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 4)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for n_jobs, expected in ((None, 4), (-1, 4), (-2, 3), (2, 2), (99, 4)):
         with threads.using(n_jobs):

@@ -130,7 +130,7 @@ def test_results_that_cannot_fit_are_refused_early(monkeypatch, rng):
 
 def test_the_default_working_memory_grows_with_the_threads(monkeypatch):
     monkeypatch.setattr(threads, "_container_cores", lambda: 16)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 16)
     monkeypatch.setattr(boundary, "host_memory", threads.host_memory.__wrapped__)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for n_jobs, asked, expected in ((None, None, 1024), (8, None, 512), (2, None, 256), (8, 9, 9)):

@@ -1,7 +1,5 @@
 """Rows of zeros and ones, eight to a byte, and distances from counts of their bits."""
 
-from __future__ import annotations
-
 from ..devices.places import Array, Place
 from ..devices.primitives import primitive
 from ..devices.threads import spans

@@ -1,7 +1,5 @@
 """What users pass as `where=`, and how its keys become a filter."""
 
-from __future__ import annotations
-
 import datetime
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ from .filters import Filter
 from .inputs import is_missing
 from .labels import as_labels, concatenated, encode
 
-ByPosition = Callable[[Array, str], Array]
+type ByPosition = Callable[[Array, str], Array]
 ONE_AT_A_TIME = (
     "where takes one mask or one condition. For two, search each group in turn, or give same() a "
     "key that joins both."

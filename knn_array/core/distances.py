@@ -1,7 +1,5 @@
 """The contract's distance in the Array API: in tiles, and for chosen pairs."""
 
-from __future__ import annotations
-
 from typing import Protocol
 
 from ..devices.places import Array, Place

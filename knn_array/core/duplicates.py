@@ -1,8 +1,6 @@
 """Find copies of rows. Only the first k copies of a reference can be among k neighbours, and
 copies of a query have one answer."""
 
-from __future__ import annotations
-
 from ..core.distances import PortableArithmetic
 from ..core.folds import fold_named
 from ..core.measure import Backend

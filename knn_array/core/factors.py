@@ -1,7 +1,5 @@
 """Factors of a covariance, by elementwise steps: LAPACK's last bits change with the machine."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

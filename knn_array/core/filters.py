@@ -1,7 +1,5 @@
 """Which rows each query may find: those whose key is inside, or outside, the query's interval."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

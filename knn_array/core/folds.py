@@ -4,8 +4,6 @@
 serves both. `w` is the feature's weight, and `d` the number of features.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
@@ -18,7 +16,7 @@ import numpy as np
 
 from ..devices.places import Array
 
-Terms = Callable[[Any, Array, Array, Array], tuple[Array, ...]]
+type Terms = Callable[[Any, Array, Array, Array], tuple[Array, ...]]
 # Powers up to this are repeated multiplications, which round alike on every device.
 LARGEST_MULTIPLIED_POWER = 16
 # All that a fold may use if it is to be compiled. Every kernel's namespace has these.

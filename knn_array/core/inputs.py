@@ -1,7 +1,5 @@
 """Turn what users pass into arrays, or say what is wrong with it and what to do."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from typing import Any

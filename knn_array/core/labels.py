@@ -1,7 +1,5 @@
 """Labels of any type as integer codes, and back."""
 
-from __future__ import annotations
-
 import datetime
 import numbers
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Read-only memory maps, which are borrowed, not copied."""
 
-from __future__ import annotations
-
 import os
 import time
 

@@ -1,7 +1,5 @@
 """A metric at work on one device: it prepares rows, and gives the contract's distances."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np
@@ -18,7 +16,7 @@ from .selection import ABSENT
 from .sparse import Entries, SparseArithmetic, SparseRows
 from .underflow import Underflow
 
-Backend = Callable[[Place, Fold, Array | None], Arithmetic]
+type Backend = Callable[[Place, Fold, Array | None], Arithmetic]
 # Rows shorter than this lose bits of their squares to underflow, so they are measured enlarged.
 FAINT = 1e-140
 ENLARGE = 2.0**600

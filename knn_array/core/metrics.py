@@ -1,12 +1,11 @@
 """The metrics: for each name, its fold, how rows are prepared, and the geometry screens see."""
 
-from __future__ import annotations
-
 import functools
 import math
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from copy import replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -18,16 +17,18 @@ from .folds import Fold, fold_named
 from .inputs import as_numbers, as_weights
 from .validation import check_number, check_option, check_values
 
-ALIASES = {
-    "l2": "euclidean",
-    "l1": "manhattan",
-    "cityblock": "manhattan",
-    "infinity": "chebyshev",
-    "p": "minkowski",
-    "matching": "hamming",
-    "sokalmichener": "rogerstanimoto",
-    "tanimoto": "jaccard",
-}
+ALIASES = frozendict(
+    {
+        "l2": "euclidean",
+        "l1": "manhattan",
+        "cityblock": "manhattan",
+        "infinity": "chebyshev",
+        "p": "minkowski",
+        "matching": "hamming",
+        "sokalmichener": "rogerstanimoto",
+        "tanimoto": "jaccard",
+    }
+)
 # They count features, so they can be measured on bits.
 BOOLEAN = "hamming", "jaccard", "dice", "rogerstanimoto", "russellrao", "sokalsneath", "yule"
 
@@ -207,25 +208,29 @@ def _plain(name: str, fold: str | None = None, **geometry: Any) -> Callable[[int
     return lambda width: metric
 
 
-_ANGULAR: dict[str, Any] = {"fold": "half_squares", "norm": 2.0, "exponent": 2.0, "unit": 0.5}
-_METRICS: dict[str, tuple[Callable[..., Metric], tuple[str, ...]]] = {
-    "minkowski": (_minkowski, ("p", "w")),
-    "euclidean": (_plain("euclidean", norm=2.0), ()),
-    "sqeuclidean": (_plain("sqeuclidean", norm=2.0, exponent=2.0), ()),
-    "manhattan": (_plain("manhattan", norm=1.0), ()),
-    "chebyshev": (_plain("chebyshev", norm=math.inf), ()),
-    "cosine": (_plain("cosine", normalise="length", **_ANGULAR), ()),
-    "correlation": (_plain("correlation", normalise="mean_and_length", **_ANGULAR), ()),
-    "inner_product": (_plain("inner_product", norm=2.0, lift="inner_product"), ()),
-    "seuclidean": (_seuclidean, ("V",)),
-    "mahalanobis": (_mahalanobis, ("V", "VI")),
-    **{name: (functools.partial(_boolean, name), ("packed",)) for name in BOOLEAN},
-    "canberra": (_plain("canberra"), ()),
-    "braycurtis": (_plain("braycurtis"), ()),
-    "nan_euclidean": (_plain("nan_euclidean"), ()),
-    "haversine": (_haversine, ()),
-    "precomputed": (lambda width: Metric("precomputed"), ()),
-}
+_ANGULAR: frozendict[str, Any] = frozendict(
+    {"fold": "half_squares", "norm": 2.0, "exponent": 2.0, "unit": 0.5}
+)
+_METRICS: frozendict[str, tuple[Callable[..., Metric], tuple[str, ...]]] = frozendict(
+    {
+        "minkowski": (_minkowski, ("p", "w")),
+        "euclidean": (_plain("euclidean", norm=2.0), ()),
+        "sqeuclidean": (_plain("sqeuclidean", norm=2.0, exponent=2.0), ()),
+        "manhattan": (_plain("manhattan", norm=1.0), ()),
+        "chebyshev": (_plain("chebyshev", norm=math.inf), ()),
+        "cosine": (_plain("cosine", normalise="length", **_ANGULAR), ()),
+        "correlation": (_plain("correlation", normalise="mean_and_length", **_ANGULAR), ()),
+        "inner_product": (_plain("inner_product", norm=2.0, lift="inner_product"), ()),
+        "seuclidean": (_seuclidean, ("V",)),
+        "mahalanobis": (_mahalanobis, ("V", "VI")),
+        **{name: (functools.partial(_boolean, name), ("packed",)) for name in BOOLEAN},
+        "canberra": (_plain("canberra"), ()),
+        "braycurtis": (_plain("braycurtis"), ()),
+        "nan_euclidean": (_plain("nan_euclidean"), ()),
+        "haversine": (_haversine, ()),
+        "precomputed": (lambda width: Metric("precomputed"), ()),
+    }
+)
 METRIC_NAMES = (*_METRICS, *ALIASES)
 
 

@@ -1,7 +1,5 @@
 """Rows in their own dtype, with the per-row numbers that a metric applies when reading them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -3,18 +3,13 @@
 Neighbours travel as rectangles, a row for each query. Short rows end in ABSENT at infinity.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ..devices.places import Array, Place
 from ..devices.primitives import primitive
-
-P = TypeVar("P")
-R = TypeVar("R")
 
 ABSENT = 1 << 62
 # Rows no longer than this many times k are sorted whole: grouping would not shorten them.
@@ -92,7 +87,7 @@ def padded(place: Place, found: Neighbors, width: int) -> Neighbors:
     return side_by_side(place, [found, nobody(place, count, short)])
 
 
-def split_and_merge(
+def split_and_merge[P, R](
     search: Callable[[P], R], pieces: Sequence[P], merge: Callable[[Sequence[R]], R],
     together: Callable[[Callable[[P], R], Sequence[P]], Iterable[R]] | None = None,
 ) -> R:  # fmt: skip

@@ -1,10 +1,9 @@
 """Sparse rows, which are NumPy's. A term between two zeros adds nothing to a sum, so merging two
 rows in column order gives the bits of their dense distance."""
 
-from __future__ import annotations
-
 import itertools
-from dataclasses import dataclass, replace
+from copy import replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np

@@ -1,12 +1,11 @@
 """Sparse input of any kind as a canonical CSR array on the host. The input is never changed."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy import scipy.sparse
 
 from ..devices.origins import Origin
 from ..devices.places import HOST, Array, is_from, place_of
@@ -20,8 +19,6 @@ def has_sparse_columns(value: Any) -> bool:
 
 def from_sparse_columns(frame: Any, read: Callable[[Any], Array]) -> Any:
     """`read` turns a frame of one dense column into numbers."""
-    import scipy.sparse
-
     rows, data = [], []
     for j, (_, series) in enumerate(frame.items()):
         if getattr(series.dtype, "fill_value", None) == 0 and series.dtype.kind in "biuf":
@@ -37,8 +34,6 @@ def from_sparse_columns(frame: Any, read: Callable[[Any], Array]) -> Any:
 
 def canonical(value: Any) -> tuple[Any, Origin]:
     """Repeated entries are added and columns sorted, as SciPy does."""
-    import scipy.sparse
-
     place = place_of(value)
     with place.active():
         value = (
@@ -72,8 +67,6 @@ def canonical(value: Any) -> tuple[Any, Origin]:
 
 def _summed_in_order(value: Any) -> Any:
     """As `toarray` adds repeated entries. SciPy's sort is not stable, which moves the last bit."""
-    import scipy.sparse
-
     entries = copy.copy(value).tocoo()  # it notes flags on the object
     order = np.lexsort((entries.col, entries.row))
     ends = np.cumulative_sum(

@@ -4,8 +4,6 @@ They are measured again with their gaps enlarged. Where the distance itself is t
 float64, they are refused.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable

@@ -1,12 +1,10 @@
 """Check values and options, and name the cause and the remedy where one is wrong."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import sys
 from collections.abc import Collection
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +14,7 @@ from ..devices.primitives import primitive
 from ..devices.threads import HOST_MEMORY
 
 # Users often take k from an array.
-Count: TypeAlias = int | np.integer[Any]
+type Count = int | np.integer[Any]
 
 
 @primitive

@@ -1,7 +1,5 @@
 """Weights, votes and averages, each added in neighbour order."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

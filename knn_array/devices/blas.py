@@ -1,14 +1,14 @@
 """Keep BLAS on the thread that calls it, since our own threads already fill the cores."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
 from collections.abc import Iterator
 from typing import Any
 
-from .threads import CALL, Lock, imported
+lazy import threadpoolctl
+
+from .threads import CALL, Lock, uninterrupted
 
 # OpenBLAS keeps products with fewer multiplications than this on the calling thread.
 SERIAL_PRODUCT = 1 << 18
@@ -17,7 +17,7 @@ SERIAL_PRODUCT = 1 << 18
 @functools.cache
 def _libraries() -> tuple[Any, Any]:
     """Those with a limit for each thread, and those with one for the process."""
-    loaded = imported("threadpoolctl").ThreadpoolController().select(user_api="blas")
+    loaded = uninterrupted(lambda: threadpoolctl.ThreadpoolController().select(user_api="blas"))
     paths: dict[bool, list[str]] = {True: [], False: []}
     for info in loaded.info():
         by_thread = info["internal_api"] == "mkl" or info.get("threading_layer") == "openmp"

@@ -1,7 +1,5 @@
 """What happens at the start and the end of every public call."""
 
-from __future__ import annotations
-
 from types import TracebackType
 
 from . import blas

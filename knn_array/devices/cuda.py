@@ -1,14 +1,14 @@
 """A GPU as a place. Work there is queued on the calling thread's current stream."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
+lazy import array_api_compat.cupy
+lazy import cupy
+lazy import cupyx
 
 from .places import Array, Place
 
@@ -21,22 +21,23 @@ ABSENT_PARTS = ("DynamicLibNotFoundError", "CUDA headers", "cannot open source f
 
 
 @functools.cache
-def _cupy() -> ModuleType:
+def _require_gpu() -> None:
     try:
-        import cupy
+        available = cupy.is_available()
     except ImportError as error:
         raise RuntimeError(f"CUDA needs CuPy, which cannot be imported. {REMEDY}") from error
-    if not cupy.is_available():
+    if not available:
         raise RuntimeError(f"CuPy finds no CUDA GPU or driver here. {REMEDY}")
-    return cupy
 
 
 def current_number() -> int:
-    return int(_cupy().cuda.runtime.getDevice())
+    _require_gpu()
+    return int(cupy.cuda.runtime.getDevice())
 
 
 def device_count() -> int:
-    return int(_cupy().cuda.runtime.getDeviceCount())
+    _require_gpu()
+    return int(cupy.cuda.runtime.getDeviceCount())
 
 
 _PLACES: dict[int, Cuda] = {}
@@ -57,34 +58,31 @@ class Cuda(Place):
     float_sizes = (2, 4, 8)
 
     def __init__(self, number: int) -> None:
-        import array_api_compat.cupy
-
-        self.cupy = _cupy()
-        super().__init__(array_api_compat.cupy, self.cupy.cuda.Device(number))
+        super().__init__(array_api_compat.cupy, cupy.cuda.Device(number))
         self.name = f"cuda:{number}"
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
         """CuPy computes on the current device, not on the array's."""
-        return self.cupy.cuda.Device(self.device.id)
+        return cupy.cuda.Device(self.device.id)
 
     def wait(self) -> None:
         with self.active():
-            self.cupy.cuda.get_current_stream().synchronize()
+            cupy.cuda.get_current_stream().synchronize()
 
     def free_bytes(self) -> int:
         with self.active():
-            return int(self.device.mem_info[0] + self.cupy.get_default_memory_pool().free_bytes())
+            return int(self.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes())
 
     def explained(self, error: Exception) -> Exception | None:
         if any(part in repr(error) for part in ABSENT_PARTS):
-            major = self.cupy.cuda.runtime.runtimeGetVersion() // 1000
+            major = cupy.cuda.runtime.runtimeGetVersion() // 1000
             return RuntimeError(
                 f"A part of the CUDA toolkit is missing ({str(error).splitlines()[0]}). "
                 f'Install it with pip install "knn_array[cuda{major}]".'
             )
         try:
             self.wait()
-        except self.cupy.cuda.runtime.CUDARuntimeError as fault:
+        except cupy.cuda.runtime.CUDARuntimeError as fault:
             return RuntimeError(
                 f"{self.name} has faulted ({fault}), and CUDA cannot recover within this process. "
                 'Restart it. If the fault returns, pass algorithm="portable" and report it.'
@@ -100,7 +98,7 @@ class Cuda(Place):
         with self.active():
             copy = self.empty(array.shape, array.dtype)
             copy.data.copy_from_device_async(
-                array.data, array.nbytes, self.cupy.cuda.get_current_stream()
+                array.data, array.nbytes, cupy.cuda.get_current_stream()
             )
         self.wait()  # the source's memory may be used again as soon as this returns
         return copy
@@ -111,8 +109,6 @@ class Cuda(Place):
 
     def download_all(self, arrays: Sequence[Array]) -> list[Array]:
         """With one wait."""
-        import cupyx
-
         pinned = [cupyx.empty_pinned(array.shape, array.dtype) for array in arrays]
         for array, target in zip(arrays, pinned, strict=True):
             array.get(out=target, blocking=False)
@@ -122,14 +118,12 @@ class Cuda(Place):
     @functools.cached_property
     def _copy_stream(self) -> Any:
         """One for the device, since CuPy pools memory by stream."""
-        return self.cupy.cuda.Stream(non_blocking=True)
+        return cupy.cuda.Stream(non_blocking=True)
 
     def upload(self, array: Array) -> Array:
         """Through pinned memory and on a stream of its own, so that it overlaps other work."""
         if not isinstance(array, np.ndarray):
             return self.put(array)
-        import cupyx
-
         with self.active(), self._copy_stream as stream:
             pinned = cupyx.empty_pinned(array.shape, self.storable(array.dtype))
             pinned[...] = array

@@ -1,11 +1,8 @@
 """Reading a flag from a GPU waits for all its work. So a batch first runs in the hope that its
 checks pass, and reads them together. If one has failed, the batch runs again without hope."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 from .places import Array, place_of
 from .threads import CALL
@@ -57,4 +54,4 @@ def hoping() -> Iterator[None]:
         CALL.assumptions = before
 
 
-Test: TypeAlias = Callable[[Array], bool]  # `holds` or `assumed`
+type Test = Callable[[Array], bool]  # `holds` or `assumed`

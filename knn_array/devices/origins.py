@@ -1,12 +1,11 @@
 """The array type and device that an argument came in, and that its results go back to."""
 
-from __future__ import annotations
-
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import jax
+lazy import torch
 
 from .places import (
     HOST,
@@ -66,7 +65,6 @@ def on_host(value: Any) -> Any:
 
 
 def _from_torch(value: Any) -> tuple[Array, Origin]:
-    torch = sys.modules["torch"]
     if value.device.type not in ("cpu", "cuda"):
         raise no_float64(value.device)
     if value.layout != torch.strided:
@@ -80,7 +78,7 @@ def _from_jax(value: Any) -> tuple[Array, Origin]:
     if value.dtype.kind == "V":  # bfloat16 and the 8-bit floats
         value = value.astype("float32")
     if len(value.devices()) > 1:  # DLPack describes one device's memory
-        value = sys.modules["jax"].device_put(value, min(value.devices(), key=lambda d: d.id))
+        value = jax.device_put(value, min(value.devices(), key=lambda d: d.id))
     return _view(value, _to_jax)
 
 
@@ -97,8 +95,5 @@ def _exportable(array: Array) -> Array:
 
 
 def _to_jax(array: Array) -> Array:
-    import jax.experimental
-
-    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental  # before JAX 0.8
-    with home.enable_x64(True):  # otherwise JAX rounds the distances to float32
+    with jax.enable_x64(True):  # otherwise JAX rounds the distances to float32
         return jax.numpy.from_dlpack(array)

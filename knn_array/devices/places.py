@@ -1,20 +1,19 @@
 """A place is an array namespace and one of its devices. Every allocation goes through one."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
+lazy import psutil
 
-from .primitives import OVERRIDES, primitive
-from .threads import CALL, imported, parallel_map, spans
+from .primitives import Overrides, primitive
+from .threads import CALL, parallel_map, spans, uninterrupted
+lazy from . import cuda
 
-Array: TypeAlias = Any
-R = TypeVar("R")
+type Array = Any
 
 # Elements in a block of a pass over the data: small enough for its temporaries to stay in cache.
 BLOCK_ELEMENTS = 1 << 18
@@ -35,7 +34,7 @@ class Place:
     def __init__(self, xp: Any, device: Any) -> None:
         self.xp, self.device = xp, device
         self.library: str = xp.__name__.rpartition(".")[2]
-        self.overrides = OVERRIDES[self.library]
+        self.overrides = Overrides()  # The device's engine replaces these.
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
         """Make this the current device, in a library that has one."""
@@ -50,10 +49,9 @@ class Place:
 
     def room(self) -> int:
         """Memory that a result can use."""
-        psutil, free = imported("psutil"), self.free_bytes()
-        return (
-            psutil.virtual_memory().available + psutil.swap_memory().free if free is None else free
-        )
+        if (free := self.free_bytes()) is not None:
+            return free
+        return uninterrupted(lambda: psutil.virtual_memory().available + psutil.swap_memory().free)
 
     def explained(self, error: Exception) -> Exception | None:
         """A clearer error, where this one comes from a broken device or installation."""
@@ -91,7 +89,7 @@ class Place:
         """Elements to work on at once. `cached` is how many would suit a CPU's cache."""
         return max(1, min(DEVICE_ELEMENTS, CALL.memory // ELEMENT_BYTES))
 
-    def map_blocks(self, function: Callable[[slice], R], count: int, width: int) -> list[R]:
+    def map_blocks[R](self, function: Callable[[slice], R], count: int, width: int) -> list[R]:
         """Pass over rows, a block at a time."""
         return [function(block) for block in spans(count, self.block_elements() // width)]
 
@@ -175,7 +173,7 @@ class Host(Place):
     def block_elements(self, cached: int = BLOCK_ELEMENTS) -> int:
         return cached
 
-    def map_blocks(self, function: Callable[[slice], R], count: int, width: int) -> list[R]:
+    def map_blocks[R](self, function: Callable[[slice], R], count: int, width: int) -> list[R]:
         return parallel_map(function, spans(count, BLOCK_ELEMENTS // width))
 
     def widen(self, values: Array) -> Array:
@@ -216,8 +214,6 @@ def place_of(array: Array) -> Place:
 
 def cuda_place(number: int | None) -> Place:
     """That GPU, or with None the current one."""
-    from . import cuda
-
     return cuda.numbered(cuda.current_number() if number is None else number)
 
 

@@ -3,20 +3,12 @@
 An override must give the same bits as the definition. tests/test_overrides.py holds each to that.
 """
 
-from __future__ import annotations
-
 import functools
-from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-# For each array library, from a primitive to its faster form there.
-OVERRIDES: dict[str, dict[Callable[..., Any], Callable[..., Any]]] = defaultdict(dict)
+from typing import Any, cast
 
 
-def primitive(definition: F) -> F:
+def primitive[F: Callable[..., Any]](definition: F) -> F:
     """Mark a function whose first argument is a Place, and whose others are positional."""
 
     @functools.wraps(definition)
@@ -26,14 +18,19 @@ def primitive(definition: F) -> F:
     return cast(F, dispatch)
 
 
-def standard(function: F) -> F:
+def standard[F: Callable[..., Any]](function: F) -> F:
     """The definition itself, for the cases that an override leaves to it."""
     return cast(F, vars(function)["__wrapped__"])
 
 
-def override(library: str, function: Callable[..., Any]) -> Callable[[F], F]:
-    def register(faster: F) -> F:
-        OVERRIDES[library][function] = faster
-        return faster
+class Overrides(dict[Callable[..., Any], Callable[..., Any]]):
+    """A table from each primitive to its faster form in one array library."""
 
-    return register
+    def of[F: Callable[..., Any]](self, function: Callable[..., Any]) -> Callable[[F], F]:
+        """Return a decorator that enters its function as the faster form of `function`."""
+
+        def enter(faster: F) -> F:
+            self[function] = faster
+            return faster
+
+        return enter

@@ -1,18 +1,14 @@
 """One shared pool of threads, which the caller joins. Work inside it never spawns more."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
-import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
-R = TypeVar("R")
+lazy import joblib
 
 MIB = 1 << 20
 # The default working memory: at least the first, and the second for each thread.
@@ -63,7 +59,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def uninterrupted(step: Callable[[], R]) -> R:
+def uninterrupted[R](step: Callable[[], R]) -> R:
     """Run a brief step, such as an import, that neither Ctrl-C nor a fork may stop halfway."""
     done: Future[R] = Future()
 
@@ -82,13 +78,8 @@ def uninterrupted(step: Callable[[], R]) -> R:
 
 
 @functools.cache
-def imported(name: str) -> Any:
-    return uninterrupted(lambda: importlib.import_module(name))
-
-
-@functools.cache
 def _container_cores() -> int:
-    return int(imported("joblib").cpu_count())
+    return uninterrupted(lambda: int(joblib.cpu_count()))
 
 
 def thread_count() -> int:
@@ -96,9 +87,7 @@ def thread_count() -> int:
     n_jobs = CALL.n_jobs
     if n_jobs == 1:
         return 1
-    cores = _container_cores()
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
+    cores = min(_container_cores(), os.process_cpu_count() or 1)
     if n_jobs is None:
         asked = os.environ.get("OMP_NUM_THREADS", "")  # how joblib and Dask share out cores
         n_jobs = int(asked) if asked.isdecimal() else cores
@@ -133,7 +122,7 @@ def checkpoint() -> None:
         raise CancelledError
 
 
-def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def parallel_map[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     workers = min(len(items), thread_count()) if len(items) > 1 else 1
     if workers == 1:
         results = []
@@ -181,7 +170,7 @@ def _join(helpers: list[Future[None]]) -> None:
             helper.result()
 
 
-def ahead(load: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T, R]]:
+def ahead[T, R](load: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T, R]]:
     """(item, load(item)) in order, with the next one loading on another thread."""
     with ThreadPoolExecutor(1) as loader:
         coming = loader.submit(load, items[0])

@@ -1,9 +1,7 @@
 """The standard engine, which has no kernels, and what a planner may know of any engine."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 from ..core.distances import Arithmetic, PortableArithmetic
 from ..core.folds import Fold
@@ -12,8 +10,7 @@ from ..core.metrics import Metric
 from ..devices.places import Array, Place
 from .trust import KernelError, Trust
 
-T = TypeVar("T")
-Needs: TypeAlias = tuple[Any, ...]  # kernels that must be loaded before a route can run
+type Needs = tuple[Any, ...]  # kernels that must be loaded before a route can run
 
 
 class Machine(NamedTuple):
@@ -66,7 +63,7 @@ class Engine:
         self.trust.withdraw(error, warn)
         self.changes += 1
 
-    def guarded(self, run: Callable[[], T], must_be_tuned: bool = False) -> T:
+    def guarded[T](self, run: Callable[[], T], must_be_tuned: bool = False) -> T:
         """Call `run`, and if a kernel fails, call it again with that kernel withdrawn."""
         while True:
             try:

@@ -1,7 +1,5 @@
 """A kernel earns trust by reproducing the standard answer on a small hard problem."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Hashable
 
@@ -34,7 +32,7 @@ class Trust:
             return
         try:
             matched = trial()
-        except (KernelError, MemoryError):
+        except KernelError, MemoryError:
             raise
         except Exception as error:  # a fault on a GPU surfaces at the next synchronisation
             raise KernelError(f"{name} failed on a trial problem: {error}") from error

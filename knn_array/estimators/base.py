@@ -1,13 +1,11 @@
 """What every estimator shares: fitting references, checking queries, moving and storing."""
 
-from __future__ import annotations
-
 import warnings
 import weakref
 from collections.abc import Callable
-from copy import deepcopy
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from copy import deepcopy, replace
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
@@ -30,9 +28,7 @@ from .bases import BaseEstimator
 from .fitted import Call, Fitted, is_dask
 from .roster import Roster
 from .targets import Targets
-
-if TYPE_CHECKING:
-    from ..search.shards import Shards
+lazy from ..search.shards import Shards
 
 # Removed rows are only hidden, until they are this share of those stored.
 MOST_REMOVED = 1 / 4
@@ -89,8 +85,6 @@ class NeighborsBase(BaseEstimator):
     ) -> Searcher | Shards:
         metric = resolve_metric(*spec, values.shape[1])
         if is_dask(values):
-            from ..search.shards import Shards
-
             return Shards(values, metric, self.device, self._settings())
         if metric.name == "precomputed":
             return Precomputed(values, metric, place, copy=copy)

@@ -1,7 +1,5 @@
 """Classification by a vote of the neighbours."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 

@@ -1,7 +1,5 @@
 """Estimators that choose k, and the weighting, by cross-validation."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from dataclasses import KW_ONLY, dataclass

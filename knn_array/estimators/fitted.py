@@ -1,11 +1,10 @@
 """A fitted model, and one call's questions to it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from copy import replace
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from ..core.conditions import resolved
 from ..devices.boundary import Boundary
@@ -17,11 +16,11 @@ from ..search.request import Settings, Want
 from ..search.searcher import Searcher
 from .roster import Roster
 from .targets import Targets
+lazy from ..search.shards import Shards, answer_lazily, gather_within
 
-if TYPE_CHECKING:
-    from ..search.shards import Shards
-
-Reducer: TypeAlias = Callable[[Any, Any], tuple[Array, ...]]
+# A dataclass evaluates its annotations, so without this alias Fitted would import Dask.
+type AnySearcher = Searcher | Shards
+type Reducer = Callable[[Any, Any], tuple[Array, ...]]
 
 
 def is_dask(value: object) -> bool:
@@ -32,7 +31,7 @@ def is_dask(value: object) -> bool:
 class Fitted:
     """Replaced whole, so that a failed call, or another thread, never sees half a model."""
 
-    searcher: Searcher | Shards
+    searcher: AnySearcher
     targets: Targets | None
     metric: tuple[Any, Any, Any]  # metric, p and metric_params, as they were at fit
     columns: list[Any] | None
@@ -102,8 +101,6 @@ class Call(NamedTuple):
         """Search, reduce each batch of neighbours, and return arrays of the queries' kind."""
         (model, queries, origin, settings, _), want = self, self.narrowed(want)
         if (local := self.local) is None:
-            from ..search.shards import answer_lazily
-
             want = want._replace(as_set=False)  # shards are merged by distance
             return answer_lazily(
                 model.searcher, model.targets, queries, origin, want, settings, reduce
@@ -118,8 +115,6 @@ class Call(NamedTuple):
         want, roster = self.narrowed(want), self.model.roster
         with self.boundary():
             if (local := self.local) is None:
-                from ..search.shards import gather_within
-
                 pieces = [gather_within(self.model.searcher, self.queries, want, self.settings)]
             else:
                 pieces = local.collect_ragged(self.queries, want, self.settings, origin.place)

@@ -1,7 +1,5 @@
 """Fill each missing value from the nearest rows that have it."""
 
-from __future__ import annotations
-
 import functools
 import math
 from dataclasses import dataclass
@@ -9,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted, validate_data
+lazy from sklearn.impute import MissingIndicator
 
 from ..core import votes
 from ..core.inputs import as_matrix, column_names, is_missing
@@ -104,8 +103,6 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     @property
     def indicator_(self) -> Any:
         """With `add_indicator`, a MissingIndicator whose `features_` are the flagged columns."""
-        from sklearn.impute import MissingIndicator
-
         flagged = self._indicated()
         if not self.add_indicator:
             return None

@@ -1,7 +1,5 @@
 """The local outlier factor (Breunig, Kriegel, Ng and Sander, 2000)."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import numbers

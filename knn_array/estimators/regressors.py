@@ -1,7 +1,5 @@
 """Regression by a weighted mean of the neighbours."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass
 from typing import Any, Self

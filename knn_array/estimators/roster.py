@@ -1,9 +1,8 @@
 """Which rows a model still has, and their numbers. Searches know only positions."""
 
-from __future__ import annotations
-
 import functools
-from dataclasses import dataclass, field, replace
+from copy import replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np

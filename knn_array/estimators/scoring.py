@@ -1,14 +1,12 @@
 """Score every candidate on one fold, from one search."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import inspect
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from copy import replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +26,7 @@ from .searches import to_host
 from .supervised import vote_bytes
 from .targets import Targets
 
-Candidate = dict[str, Any]
+type Candidate = dict[str, Any]
 
 
 def rows_of(data: Any, rows: Array) -> Any:

@@ -1,7 +1,5 @@
 """The methods that return neighbours: the k nearest, those within a radius, and their graphs."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +8,7 @@ from typing import Any, Literal, overload
 import numpy as np
 import scipy.sparse
 import sklearn
+lazy import dask
 
 from ..core.selection import Neighbors
 from ..core.validation import Count, check_k, check_option
@@ -133,8 +132,6 @@ class KSearch(NeighborsBase):
 def to_host(*arrays: Any) -> list[Any]:
     """Results of any kind, lazy ones included, as NumPy."""
     if is_dask(arrays[0]):
-        import dask
-
         arrays = dask.compute(*arrays)
     return [on_host(array) for array in arrays]
 

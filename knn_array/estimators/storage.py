@@ -1,7 +1,5 @@
 """The stored form of a fitted estimator: a format number, parameters and host arrays."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

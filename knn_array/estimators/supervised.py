@@ -1,7 +1,5 @@
 """What classifiers and regressors share."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass

@@ -1,7 +1,5 @@
 """Read y, sample_weight and class_weight, or say what is wrong with them."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping
 from typing import Any

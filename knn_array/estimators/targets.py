@@ -1,7 +1,5 @@
 """What an estimator keeps of y and sample_weight."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

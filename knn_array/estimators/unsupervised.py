@@ -1,7 +1,5 @@
 """Neighbours without targets: searches, graphs and the graph transformer."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self

@@ -1,7 +1,5 @@
 """From a batch of neighbours to predictions. A Voting is small, so Dask sends it with each task."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The queries and the metric, as the functions take them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """All the distances, and the best of each row of values."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Search, or classify, in one call."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any

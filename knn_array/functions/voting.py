@@ -1,7 +1,5 @@
 """Votes among neighbours that the user has found."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

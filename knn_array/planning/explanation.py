@@ -1,7 +1,5 @@
 """A plan in plain English."""
 
-from __future__ import annotations
-
 from .planner import Plan
 
 OTHERS = 3  # routes that are listed after the chosen one

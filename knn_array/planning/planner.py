@@ -1,7 +1,5 @@
 """A plan is a pure function of the job, the data's profile, the machine and what is built."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -40,7 +38,7 @@ ASSUMED_WITHIN, ASSUMED_DIMENSION = 32, 64
 # times the surplus. The candidates of a loose space have a long tail.
 ROOM, ROOM_PER_NEIGHBOUR, ROOM_PER_SURPLUS, LOOSE_ROOM_PER_SURPLUS = 128, 2, 2.5, 6
 # Of one term, where Euclidean is 1: with a division or a branch, with `pow`, and in Python.
-EFFORTS = {"branching": 3.0, "power": 10.0, "callable": 1000.0}
+EFFORTS = frozendict({"branching": 3.0, "power": 10.0, "callable": 1000.0})
 
 
 class Task(NamedTuple):

@@ -1,7 +1,5 @@
 """Projection, block skipping and pairing, which wrap the offer of any scan that allows them."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

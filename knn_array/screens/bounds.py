@@ -1,7 +1,5 @@
 """The error bounds of the screens that score with a matrix product or a float32 sum."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any, Protocol

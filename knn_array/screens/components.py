@@ -1,7 +1,5 @@
 """Find principal components in a sample, and predict how many candidates each choice leaves."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -4,13 +4,10 @@ A cost is linear in each rate, so that `python -m benchmarks.rates` can fit them
 ratios matter, and only roughly.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-R = TypeVar("R")
 NS = 1e-9
 # Queries that share one read of the references, at most.
 SHARING = 64
@@ -29,7 +26,7 @@ class Job(NamedTuple):
     family: str  # of the machine, or the form of rows that are not dense
     as_set: bool = False  # whether the neighbours may come without order or distances
 
-    def rates(self, table: Mapping[str, R]) -> R:
+    def rates[R](self, table: Mapping[str, R]) -> R:
         return table.get(self.family, table["default"])
 
 

@@ -1,7 +1,5 @@
 """What a screen tells the planner, and what it is told."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, Protocol

@@ -1,10 +1,8 @@
 """Facts about the data that its shape cannot tell, each probed when it is first asked for."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,7 +13,6 @@ from ..devices.places import HOST, Array
 from .bounds import LONGEST_SUM
 from .spaces import Space, sample_rows, space_for
 
-T = TypeVar("T")
 SAMPLE_ELEMENTS = 1 << 16
 PROBE_QUERIES, REPEAT_ROWS = 32, 256
 # Bytes, and words, cannot rank rows whose squared distance is below this share of their squared
@@ -36,7 +33,7 @@ class Profile:
     def __init__(self, data: Prepared, draw: Callable[[int], Array], known: dict[Hashable, Any]):
         self.data, self.draw, self.known = data, draw, known
 
-    def fact(self, probe: Callable[..., T], *arguments: Hashable) -> T:
+    def fact[T](self, probe: Callable[..., T], *arguments: Hashable) -> T:
         """probe(self, *arguments), which is called once."""
         if (probe, arguments) not in self.known:
             found = probe(self, *arguments)

@@ -1,7 +1,5 @@
 """Spaces of few coordinates, in which no distance is longer than in the space they sketch."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,10 +1,8 @@
 """What a screen promises."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 from ..core.filters import Filter
 from ..core.rows import Rows
@@ -66,4 +64,4 @@ class Recalled(NamedTuple):
 
 
 # For the references with these numbers, whose candidates were all found ahead.
-Recall: TypeAlias = Callable[[Array], Recalled]
+type Recall = Callable[[Array], Recalled]

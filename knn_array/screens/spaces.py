@@ -1,7 +1,5 @@
 """The coordinates that screens work in: centred, scaled and clipped to suit low precision."""
 
-from __future__ import annotations
-
 import copy
 import math
 from typing import Any

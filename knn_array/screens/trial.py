@@ -1,7 +1,5 @@
 """The small hard problem on which a screen's kernels must prove themselves."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """How many queries go in a batch, and how many batches run side by side."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ..devices.threads import thread_count

@@ -1,7 +1,5 @@
 """Screen, refine, check. What is left goes to a wider or finer screen, or to direct search."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator
@@ -44,9 +42,9 @@ WASTE_PER_ROW = 8
 # So do this many queries that a retry has not settled.
 FAILED_RETRIES = 16
 # Queries that justify a finer screen, with portable and with compiled direct distances.
-WORTH_FINER = {False: 4, True: 48}
+WORTH_FINER = frozendict({False: 4, True: 48})
 # A query is not screened if this share of the rows pass for it, or fewer; with no screen, more.
-LISTED_SHARE = {False: 1 / 100, True: 1 / 4}
+LISTED_SHARE = frozendict({False: 1 / 100, True: 1 / 4})
 # A crowd of queries is within this share of its distance from the centre. So many of them repay a
 # screen of their own, and after so many crowds that do not, no more are sought.
 CROWD, WORTH_RECENTRING, MOST_MISSES = 2.0**-8, 16, 4

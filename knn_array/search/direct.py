@@ -1,7 +1,5 @@
 """Search by measuring every pair, a tile at a time. It needs no screen, and cannot fail."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable

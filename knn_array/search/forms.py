@@ -1,11 +1,10 @@
 """The form in which rows are held: dense, sparse or as bits. No answer depends on it."""
 
-from __future__ import annotations
-
-from dataclasses import replace
+from copy import replace
 from typing import Any
 
 import numpy as np
+lazy import scipy.sparse
 
 from ..core.maps import is_read_only_map
 from ..core.metrics import BOOLEAN, Metric
@@ -74,8 +73,6 @@ def restored(values: Any, metric: Metric) -> Any:
 
 
 def _sparse(values: Array) -> Any:
-    import scipy.sparse
-
     held = values.dtype.kind != "f" or values.itemsize in (4, 8)
     return scipy.sparse.csr_array(
         values.astype(values.dtype.newbyteorder("=") if held else float, copy=False)

@@ -1,10 +1,8 @@
 """One block of references on one device, and whatever has been built from it so far."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +25,6 @@ from ..screens.protocol import Screen
 from .forms import stored_width
 from .intake import Check, taken
 
-T = TypeVar("T")
 # All of an index's screens together may keep this much for each value, and for each row.
 VALUE_BYTES, ROW_BYTES = 6, 64
 MOST_PLANS = 64
@@ -64,7 +61,7 @@ class Index:
         self.served = 0  # queries so far, over which a screen's cost can be spread
         self.wasted = 0  # candidates that retries have had room for
 
-    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+    def _once[T](self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self.made:
             with self.lock:
                 if key not in self.made:

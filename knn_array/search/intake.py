@@ -1,16 +1,13 @@
 """Bring a whole matrix to the device that works on it, checking it on the way."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 
 from ..core.maps import is_read_only_map
 from ..devices.places import HOST, Array, Place, is_sparse, place_of
 
-Check: TypeAlias = Callable[[Array], None]
+type Check = Callable[[Array], None]
 
 
 def taken(place: Place, values: Array, check: Check, *, copy: bool) -> Array:

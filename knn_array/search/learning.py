@@ -1,7 +1,5 @@
 """The variances or the covariance of the references, with the same bits on every machine."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

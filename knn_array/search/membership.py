@@ -4,8 +4,6 @@ A candidate is certainly among them if its ceiling is below the floors of all bu
 the others, which lie near the k-th distance, are measured. Only screens on the host give ceilings.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..core.measure import Measure

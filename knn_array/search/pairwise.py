@@ -1,9 +1,7 @@
 """The whole matrix of distances, filled tile by tile."""
 
-from __future__ import annotations
-
 import functools
-from dataclasses import replace
+from copy import replace
 from typing import Any
 
 from ..core.measure import Measure

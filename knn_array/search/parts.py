@@ -1,13 +1,12 @@
 """Successive references, and whether they and their index can stay on the working device."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import scipy.sparse
 
 from ..core.maps import MappedFile, is_read_only_map
 from ..core.metrics import Metric
@@ -166,8 +165,6 @@ def joined(arrays: Sequence[Array]) -> Array:
     if len(arrays) == 1:
         return arrays[0]
     if any(map(is_sparse, arrays)):
-        import scipy.sparse
-
         return scipy.sparse.vstack([scipy.sparse.csr_array(HOST.put(a)) for a in arrays], "csr")
     places = {place_of(array) for array in arrays}
     place = HOST if HOST in places else places.pop()

@@ -1,7 +1,5 @@
 """Search where the user has measured the distances: a dense matrix, or a sparse graph."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,11 +1,11 @@
 """A progress bar that appears once a call has proved to be long."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import time
 from typing import Any
+
+lazy from tqdm import tqdm
 
 DELAY = 1.5  # seconds
 
@@ -29,8 +29,6 @@ class Progress:
             if self.bar is not None:
                 self.bar.update(count)
             elif time.monotonic() - self.started >= DELAY and self.done < self.total:
-                from tqdm import tqdm
-
                 self.bar = tqdm(
                     total=self.total, initial=self.done, unit=" queries", unit_scale=True
                 )

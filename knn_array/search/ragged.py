@@ -1,7 +1,5 @@
 """Neighbours within a radius, of which each query has its own number."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

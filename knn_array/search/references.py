@@ -1,7 +1,5 @@
 """Fitted references: one or more parts, searched one by one and merged by (distance, index)."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

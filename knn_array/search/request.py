@@ -1,7 +1,5 @@
 """What a search is asked for, and the settings that it runs under."""
 
-from __future__ import annotations
-
 import functools
 import numbers
 from dataclasses import dataclass

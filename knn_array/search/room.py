@@ -1,7 +1,5 @@
 """Refuse neighbours within a radius that cannot fit in memory, long before it runs out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """One call's plan for one index, which changes if kernels arrive or fail during the call."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Run a search over any number of queries in bounded memory, and gather the results."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from abc import ABC, abstractmethod
@@ -23,8 +21,8 @@ from .ragged import Ragged, flattened
 from .request import Settings, TooWideError, Want
 from .room import RadiusWatch
 
-Reduce = Callable[[Any], tuple[Array, ...]]
-Sink = Callable[[slice, Neighbors], None]
+type Reduce = Callable[[Any], tuple[Array, ...]]
+type Sink = Callable[[slice, Neighbors], None]
 SMALLER = "pass fewer queries at a time, or ask for less for each"
 
 

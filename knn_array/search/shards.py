@@ -3,8 +3,6 @@
 Everything on a worker has a recipe in the task graph, so Dask can rebuild it if the worker dies.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import uuid

@@ -1,7 +1,5 @@
 """The exact distance on the GPU."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from typing import Any

@@ -1,30 +1,30 @@
 """CuPy, with Triton's kernels. After one of them fails on a device, none is used there."""
 
-from __future__ import annotations
-
 import sys
-from typing import TYPE_CHECKING
+
+lazy import triton
 
 from ...core.distances import Arithmetic
 from ...core.folds import Fold
 from ...devices.places import Array, Place
 from ..engine import Engine, Machine
 from ..trust import KernelError
-
-if TYPE_CHECKING:
-    from .launches import Launch
+lazy from . import overrides
+lazy from .arithmetic import DeviceArithmetic, passes_trial
+lazy from .launches import Launch
+lazy from .runtime import CupyRuntime
 
 OLDEST_CAPABILITY = 80
-OLDEST_TRITON = 3, 3
+OLDEST_TRITON = 3, 6
 
 
 def _triton_problem() -> str | None:
     try:
-        import triton
+        version = triton.__version__
     except ImportError as error:
         return f"Triton cannot be imported ({error})"
-    old = tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON
-    return f"Triton {triton.__version__} is too old" if old else None
+    old = tuple(map(int, version.split(".")[:2])) < OLDEST_TRITON
+    return f"Triton {version} is too old" if old else None
 
 
 class CudaEngine(Engine):
@@ -35,13 +35,11 @@ class CudaEngine(Engine):
         if capability < OLDEST_CAPABILITY:
             self.untuned = f"the GPU's compute capability is {capability / 10}, below 8.0"
         elif problem := _triton_problem():
-            remedy = 'pip install "triton>=3.3", or PyTorch 2.7 or later, which brings it'
+            remedy = 'pip install "triton>=3.6", or PyTorch 2.10 or later, which brings it'
             # Elsewhere there is no Triton to install.
             self.withdraw(KernelError(f"{problem}; {remedy}"), warn=sys.platform == "linux")
         else:
-            from . import overrides  # noqa: F401
-            from .runtime import CupyRuntime
-
+            place.overrides = overrides.OVERRIDES
             self.untuned, self.runtime = None, CupyRuntime(capability)
 
     def machine(self) -> Machine:
@@ -49,8 +47,6 @@ class CudaEngine(Engine):
 
     def arithmetic(self, place: Place, fold: Fold, weights: Array | None) -> Arithmetic:
         if self.untuned is None:
-            from .arithmetic import DeviceArithmetic, passes_trial
-
             # `pow` is not correctly rounded, so Triton's may differ from CuPy's with no fault.
             if not fold.compilable and fold not in self.agrees:
                 self.agrees[fold] = passes_trial(self, fold, "float64", False)

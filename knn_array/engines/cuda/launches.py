@@ -1,11 +1,8 @@
 """A kernel launch as plain data, and its compilation. Compiling needs no GPU."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +27,7 @@ class Launch(NamedTuple):
     program: Any
     programs: int
     arguments: tuple[Array | Aligned | int, ...]
-    constants: Mapping[str, Any] = MappingProxyType({})
+    constants: Mapping[str, Any] = frozendict()
     warps: int = 4
     stages: int = 3
     fused: bool = False  # whether a multiplication and an addition may round once
@@ -94,9 +91,8 @@ def compiled(launch: Launch, capability: int, driver: int) -> Binary:
 @contextlib.contextmanager
 def _assembler_for(driver: int) -> Iterator[None]:
     """Triton may choose its CUDA 13 assembler, whose code a CUDA 12 driver refuses."""
-    knobs: Any = getattr(getattr(triton, "knobs", None), "nvidia", None)
-    newest = getattr(knobs, "ptxas_blackwell", None)
-    if newest is None or int(newest.version.partition(".")[0]) <= driver:
+    knobs = triton.knobs.nvidia
+    if int(knobs.ptxas_blackwell.version.partition(".")[0]) <= driver:
         yield
         return
     with knobs.scope():

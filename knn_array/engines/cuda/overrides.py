@@ -3,8 +3,6 @@
 An override returns None for what it leaves to the definition.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +12,7 @@ from ...core import distances, selection, validation, votes
 from ...core.selection import ABSENT, MOST_SELECTED, Neighbors
 from ...devices.hoping import holds
 from ...devices.places import HOST, Array, Place
-from ...devices.primitives import override, standard
+from ...devices.primitives import Overrides, standard
 from ...devices.threads import CALL
 from .. import engine_of
 from ..trust import KernelError
@@ -22,6 +20,7 @@ from . import programs
 from .launches import Launch, bits_of
 from .tracing import Term, Trace, jitted
 
+OVERRIDES = Overrides()
 BLOCK: int = programs.BLOCK.value
 # Ranking takes quadratic time, and selecting takes a chunk of this many values in registers.
 MOST_RANKED, CHUNK = 4096, 2048
@@ -66,7 +65,7 @@ def kernel_for(primitive: Callable[..., Any], trial: Callable[..., tuple[Any, ..
                         raise
             return standard(primitive)(place, *arguments) if result is None else result
 
-        override("cupy", primitive)(run)
+        OVERRIDES[primitive] = run
 
     return register
 

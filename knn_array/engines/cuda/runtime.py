@@ -1,7 +1,5 @@
 """Load Triton's binaries with CuPy, and launch them on its current stream."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import cupy

@@ -1,7 +1,5 @@
 """Turn elementwise Array API code into a Triton function, so that policy is written only once."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import linecache
@@ -10,6 +8,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 
 def _operator(form: str, is_flag: bool = False) -> Callable[..., Term]:
@@ -84,8 +83,6 @@ class Trace:
 @functools.cache
 def jitted(stem: str, parameters: Sequence[str], lines: Sequence[str]) -> Any:
     """Triton reads a function's source, and caches by its name."""
-    from triton.language.extra import libdevice
-
     body = f"({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
     name = f"{stem}_{hashlib.sha256(body.encode()).hexdigest()[:12]}"
     source, path, scope = (

@@ -1,7 +1,5 @@
 """The contract's distance, by a compiled kernel."""
 
-from __future__ import annotations
-
 import itertools
 
 import numpy as np

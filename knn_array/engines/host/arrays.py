@@ -1,7 +1,5 @@
 """NumPy's faster forms of the primitives that read, add up and number arrays."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -9,7 +7,9 @@ import numpy as np
 from ...core import bits, distances, duplicates, labels, validation
 from ...devices.blas import matmul
 from ...devices.places import Array, Place
-from ...devices.primitives import override, standard
+from ...devices.primitives import Overrides, standard
+
+OVERRIDES = Overrides()
 
 # An odd number, whose product carries every bit of a hash into the high ones.
 MIXER = 0x5851F42D4C957F2D
@@ -21,13 +21,13 @@ RUN = 256
 FEW_VALUES = 1 << 10
 
 
-@override("numpy", Place.gather)
+@OVERRIDES.of(Place.gather)
 def gather(place: Place, values: Array, ids: Array) -> Array:
     """`take` is the faster, but it first copies an array that is not contiguous."""
     return values.take(ids, axis=0) if values.flags.c_contiguous else values[ids]
 
 
-@override("numpy", Place.pick)
+@OVERRIDES.of(Place.pick)
 def pick(place: Place, values: Array, columns: Array) -> Array:
     if len(values) == 1:
         return values[0].take(columns)
@@ -36,29 +36,29 @@ def pick(place: Place, values: Array, columns: Array) -> Array:
     return values[np.arange(len(values))[:, None], columns]
 
 
-@override("numpy", Place.clip)
+@OVERRIDES.of(Place.clip)
 def clip(place: Place, values: Array, low: float, high: float) -> Array:
     return values.clip(low, high, out=values)
 
 
-@override("numpy", Place.squares)
+@OVERRIDES.of(Place.squares)
 def squares(place: Place, points: Array) -> Array:
     return np.vecdot(points, points)
 
 
-@override("numpy", Place.product)
+@OVERRIDES.of(Place.product)
 def product(place: Place, left: Array, right: Array) -> Array:
     return matmul(left, right)
 
 
-@override("numpy", distances.left_to_right)
+@OVERRIDES.of(distances.left_to_right)
 def left_to_right(place: Place, terms: Array) -> Array:
     if terms.shape[-1] > 12 or terms.size < 256:
         return np.add.accumulate(terms, axis=-1)[..., -1].copy()
     return standard(distances.left_to_right)(place, terms)
 
 
-@override("numpy", labels.numbered)
+@OVERRIDES.of(labels.numbered)
 def numbered(place: Place, given: Array) -> tuple[Array, Array]:
     """Small integers are counted, not sorted."""
     whole = given.dtype.kind in "iu" and given.size
@@ -71,7 +71,7 @@ def numbered(place: Place, given: Array) -> tuple[Array, Array]:
     return values, small.copy() if seen.all() else (np.cumsum(seen) - 1).take(small)
 
 
-@override("numpy", duplicates.by_hash)
+@OVERRIDES.of(duplicates.by_hash)
 def by_hash(place: Place, hashes: Array) -> tuple[Array, Array]:
     """NumPy sorts integers many times as fast as it finds an order."""
     bits = len(hashes).bit_length()
@@ -80,7 +80,7 @@ def by_hash(place: Place, hashes: Array) -> tuple[Array, Array]:
     return keys & (1 << bits) - 1, keys >> bits
 
 
-@override("numpy", duplicates.unsorted)
+@OVERRIDES.of(duplicates.unsorted)
 def unsorted(place: Place, values: Array, order: Array) -> Array:
     result = np.empty_like(values)
     result[order] = values
@@ -102,7 +102,7 @@ def _longest_run(values: Array) -> float:
         return math.sqrt(sum(float(np.vecdot(part, part).max()) for part in parts))
 
 
-@override("numpy", validation.is_within)
+@OVERRIDES.of(validation.is_within)
 def is_within(place: Place, values: Array, limit: float) -> bool:
     if values.dtype.kind != "f" and limit > 2.0**64:
         return True
@@ -122,12 +122,12 @@ def is_within(place: Place, values: Array, limit: float) -> bool:
     return bool(float(values.max()) <= limit and -float(values.min()) <= limit)
 
 
-@override("numpy", bits.unpacked)
+@OVERRIDES.of(bits.unpacked)
 def unpacked(place: Place, packed: Array) -> Array:
     return np.unpackbits(packed, axis=-1)
 
 
-@override("numpy", bits.ones_in)
+@OVERRIDES.of(bits.ones_in)
 def ones_in(place: Place, packed: Array) -> Array:
     words = np.ascontiguousarray(packed).view(f"u{math.gcd(packed.shape[-1], 8)}")
     return np.einsum("...i->...", np.bitwise_count(words), dtype=np.float64)

@@ -1,7 +1,5 @@
 """Arrays as the kernels take them, and their results as rectangles."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 from typing import Any

@@ -1,7 +1,5 @@
 """Compiled kernels on disk. A damaged file counts as absent."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import importlib.resources
@@ -10,6 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+lazy import llvmlite
+lazy import platformdirs
 
 from ...core.selection import ABSENT
 from .cpu import target
@@ -28,8 +29,6 @@ def _sources(folder: Any) -> Iterator[bytes]:
 @functools.cache
 def digest() -> str:
     """Of all that the code depends on: the folders named kernels, the folds, and the CPU."""
-    import llvmlite
-
     facts = repr((ABSENT, target(), llvmlite.__version__)).encode()
     sources = _sources(importlib.resources.files("knn_array"))
     return hashlib.sha256(b"".join(sources) + facts).hexdigest()[:12]
@@ -43,8 +42,6 @@ def _folders() -> Iterator[Path]:
         yield Path(named)
     else:
         yield Path(__file__).parent / "__pycache__"
-        import platformdirs
-
         yield platformdirs.user_cache_path("knn_array")
     yield from (Path(folder.name) for folder in _own)
 

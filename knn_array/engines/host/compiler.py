@@ -3,8 +3,6 @@
 Here a compile holds no lock of the user's process, and neither Ctrl-C nor a fork can break it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os
@@ -13,6 +11,8 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+
+lazy import filelock
 
 from ...devices.places import HOST
 from ..trust import KernelError, Trust
@@ -70,8 +70,6 @@ def build(kernel: Kernel, folder: Path) -> None:
 
 
 def main() -> None:
-    import filelock
-
     (urgent, names), folder = json.loads(sys.argv[1]), cache.writable_folder()
     for kernel in (kernel_at(*name) for name in names):
         # Many processes may wish for one kernel. A process that waits must not queue behind them.

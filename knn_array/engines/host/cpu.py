@@ -1,27 +1,30 @@
 """Which instructions this CPU has. Numba's variables can name another CPU in its place."""
 
-from __future__ import annotations
-
 import functools
 import os
 
 from numpy._core._multiarray_umath import __cpu_features__
+lazy import llvmlite.binding as llvm
 
 # From NumPy's names to LLVM's. On Arm, LLVM does not list the dot product itself.
-_NAMES = {
-    "AVX2": "+avx2",
-    "FMA3": "+fma",
-    "AVX512BW": "+avx512bw",
-    "AVX512VNNI": "+avx512vnni",
-    "AVX512VPOPCNTDQ": "+avx512vpopcntdq",
-    "ASIMDDP": "+dotprod",
-}
-FAMILIES = {
-    "avx512": {"+avx512vnni", "+avx512bw"},
-    "avxvnni": {"+avxvnni", "+avx2", "+fma"},
-    "avx2": {"+avx2", "+fma"},
-    "arm": {"+dotprod"},
-}
+_NAMES = frozendict(
+    {
+        "AVX2": "+avx2",
+        "FMA3": "+fma",
+        "AVX512BW": "+avx512bw",
+        "AVX512VNNI": "+avx512vnni",
+        "AVX512VPOPCNTDQ": "+avx512vpopcntdq",
+        "ASIMDDP": "+dotprod",
+    }
+)
+FAMILIES = frozendict(
+    {
+        "avx512": {"+avx512vnni", "+avx512bw"},
+        "avxvnni": {"+avxvnni", "+avx2", "+fma"},
+        "avx2": {"+avx2", "+fma"},
+        "arm": {"+dotprod"},
+    }
+)
 
 
 def _named_features() -> str | None:
@@ -48,8 +51,6 @@ def family() -> str:
 @functools.cache
 def target() -> tuple[str, str]:
     """The CPU name and features that kernels are compiled for."""
-    import llvmlite.binding as llvm
-
     features = _named_features()
     if features is None:
         try:

@@ -1,11 +1,8 @@
 """NumPy, with kernels that are loaded or compiled only once they would repay the wait."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ...core.distances import Arithmetic
 from ...core.folds import Fold
@@ -15,12 +12,10 @@ from ...devices.places import Array, Place
 from ...devices.threads import Lock, thread_count, uninterrupted
 from ..engine import Engine, Machine, Needs
 from ..trust import KernelError
-from . import cache
+from . import arrays, cache, selection, votes
 from .arithmetic import CompiledArithmetic, CompiledMerge, exact_kernel, merge_kernel
 from .cpu import family
-
-if TYPE_CHECKING:
-    from .compiler import Compile
+lazy from .compiler import Compile
 
 # Seconds to import the loader, and to load one kernel with it.
 IMPORT_SECONDS, LOAD_SECONDS = 0.06, 0.002
@@ -34,6 +29,7 @@ WORTH_COMPILING, WORTH_HURRYING = 0.1, 3.0
 class HostEngine(Engine):
     def __init__(self, place: Place) -> None:
         super().__init__(place)
+        place.overrides.update(arrays.OVERRIDES | selection.OVERRIDES | votes.OVERRIDES)
         self.untuned = None
         self.lost: dict[Needs, float] = {}  # seconds that they would have saved so far
         self.compiles: list[Compile] = []
@@ -83,8 +79,6 @@ class HostEngine(Engine):
 
     def _start(self, needs: Needs, urgent: bool) -> Compile:
         def start() -> Compile:
-            from .compiler import Compile
-
             return Compile(needs, urgent)
 
         try:

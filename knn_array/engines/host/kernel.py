@@ -1,15 +1,16 @@
 """A CPU kernel by name. Another process compiles it, and this one only loads the code."""
 
-from __future__ import annotations
-
 import ctypes
 import pkgutil
 import re
 from collections.abc import Callable
 from typing import Any
 
+lazy import llvmlite.binding as llvm
+
 from ..trust import KernelError
 from . import cache
+lazy from .kernels.objects import object_code
 
 # A file that starts with this holds the reason why its kernel cannot be trusted.
 REFUSED = b"refused: "
@@ -38,16 +39,12 @@ class Kernel:
 
     def compiled(self) -> bytes:
         """This imports Numba, and takes seconds."""
-        from .kernels.objects import object_code
-
         return object_code(*pkgutil.resolve_name(f"knn_array.{self.source}")(self.variant))
 
     def passes_trial(self) -> bool:
         return not self.trial or pkgutil.resolve_name(f"knn_array.{self.trial}")(self.variant)
 
     def install(self, code: bytes) -> None:
-        import llvmlite.binding as llvm
-
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)

@@ -1,10 +1,8 @@
 """Centre, scale, clip, multiply and square rows in one pass, for screens, never for an answer."""
 
-from __future__ import annotations
-
 import itertools
 import math
-from dataclasses import replace
+from copy import replace
 
 import numpy as np
 

@@ -1,25 +1,25 @@
 """NumPy's faster forms of the primitives that order and select."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ...core import selection
 from ...core.selection import ABSENT, Neighbors, kept, padded
 from ...devices.places import HOST, Array, Place
-from ...devices.primitives import override, standard
+from ...devices.primitives import Overrides, standard
+
+OVERRIDES = Overrides()
 
 # A rectangle this small is sorted faster than it can be inspected for a short cut.
 TINY = 256
 
 
-@override("numpy", selection.least)
+@OVERRIDES.of(selection.least)
 def least(place: Place, values: Array, k: int) -> Array:
     k = min(k, values.shape[1])
     return np.partition(values, k - 1, axis=1)[:, :k]
 
 
-@override("numpy", selection.smallest)
+@OVERRIDES.of(selection.smallest)
 def smallest(place: Place, values: Array, k: int) -> Neighbors:
     if k == 1:
         return standard(selection.smallest)(place, values, k)
@@ -34,7 +34,7 @@ def smallest(place: Place, values: Array, k: int) -> Neighbors:
     return Neighbors(place.pick(chosen, order), place.pick(columns, order))
 
 
-@override("numpy", selection.ordered)
+@OVERRIDES.of(selection.ordered)
 def ordered(place: Place, values: Array, ids: Array, k: int) -> Neighbors:
     if values.size <= TINY:
         return _sort_both(values, ids, k)

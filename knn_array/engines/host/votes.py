@@ -1,22 +1,22 @@
 """NumPy's faster forms of the primitives of a vote."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ...core import votes
 from ...devices.places import Array, Place
-from ...devices.primitives import override, standard
+from ...devices.primitives import Overrides, standard
+
+OVERRIDES = Overrides()
 
 
-@override("numpy", votes.inverse_distances)
+@OVERRIDES.of(votes.inverse_distances)
 def inverse_distances(place: Place, distances: Array) -> Array:
     if distances.size and distances.min() >= votes.NEAR and distances.max() < np.inf:
         return 1.0 / distances
     return standard(votes.inverse_distances)(place, distances)
 
 
-@override("numpy", votes.add_by_code)
+@OVERRIDES.of(votes.add_by_code)
 def add_by_code(place: Place, codes: Array, weights: Array | None, count: int) -> Array:
     """bincount adds in the order given. Counts stay integers."""
     queries = len(codes)

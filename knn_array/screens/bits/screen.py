@@ -1,7 +1,5 @@
 """The bit screen. Counts are exact, so it keeps just the k nearest, with ties by index."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ...core.bits import ones_in

@@ -1,7 +1,5 @@
 """When the box screen suits a job, and what it costs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,6 +10,7 @@ from ..costs import Cost
 from ..offers import Material, Offer, Situation
 from ..portable.offer import FLOAT64
 from ..protocol import Screen
+lazy from .screen import BoxScreen
 
 
 class Rates(NamedTuple):
@@ -29,8 +28,6 @@ NARROW = 4
 
 
 def _build(material: Material) -> Screen:
-    from .screen import BoxScreen
-
     return BoxScreen(*material[:3])
 
 

@@ -1,7 +1,5 @@
 """The box screen: a GPU's search of few features, which skips nearly every row."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

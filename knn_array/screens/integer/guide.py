@@ -1,7 +1,5 @@
 """Blocks of similar rows, which a query skips if they are too far in a few coordinates."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ...core.rows import Rows

@@ -1,7 +1,5 @@
 """When the byte and word screens suit a job, and what they cost."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ The rows are cut into blocks, which meet as in a round-robin tournament. A block
 each round, so threads share no buffer, and all rows have seen the same share of the others.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """The integer screens: 8- or 16-bit products for the 2-norm, and sums of gaps for the 1-norm."""
 
-from __future__ import annotations
-
 import functools
 import math
 

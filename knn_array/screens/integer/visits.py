@@ -3,8 +3,6 @@
 A visit is (first panel, stop, the rank to review at afterwards or 0, the guide's leaf).
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

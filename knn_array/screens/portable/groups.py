@@ -3,8 +3,6 @@
 Selection looks only at each group's minimum. The few groups that pass are then opened.
 """
 
-from __future__ import annotations
-
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator

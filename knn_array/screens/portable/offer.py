@@ -1,7 +1,5 @@
 """When the portable screen suits a job, and what it costs."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple

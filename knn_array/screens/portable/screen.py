@@ -1,7 +1,5 @@
 """The portable screen: one matrix product, in any Array API library."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 

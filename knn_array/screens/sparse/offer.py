@@ -1,7 +1,5 @@
 """When the sparse screen suits a job, and what it costs."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Iterator
@@ -22,6 +20,7 @@ from ..costs import Cost
 from ..offers import Fallback, Material, Offer, Situation
 from ..protocol import Screen
 from .kernels.layout import TILE
+lazy from .screen import SparseScreen
 
 
 class Rates(NamedTuple):
@@ -54,8 +53,6 @@ def scan_kernel(kind: str, dtype: Any) -> Kernel:
 def _build(
     metric: Metric, dtype: Any, compiled: bool, material: Material, queries: Rows | None = None
 ) -> Screen:
-    from .screen import SparseScreen
-
     dtype = dtype if material.rows.values.lengths.max() < LONGEST_IN_FLOAT32 else np.float64
     kernel = scan_kernel("gaps" if metric.norm == 1 else "products", dtype)
     if compiled and kernel.entry is None:  # float64 is seldom needed, so no route waits for it

@@ -1,7 +1,5 @@
 """The sparse screen: a floor for every pair, at a cost that follows the references' entries."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The coordinates of sparse rows, and the bound on their floors. docs/bounds.md derives it."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The portable screen's scores, by a kernel that converts each row as it reads it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

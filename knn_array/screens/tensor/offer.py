@@ -1,7 +1,5 @@
 """When the GPU screen suits a job, and what it costs."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,6 +10,7 @@ from ..costs import Cost
 from ..offers import Material, Offer, Situation
 from ..portable.offer import FLOAT32, FLOAT64
 from ..protocol import Screen
+lazy from .tuning import best_screen
 
 
 class Rates(NamedTuple):
@@ -34,8 +33,6 @@ GROUP_ENTRIES, MOST_NEIGHBOURS = 1024, 2048
 
 
 def _build(k: int, worth_timing: bool, material: Material) -> Screen:
-    from .tuning import best_screen
-
     return best_screen(material, k, worth_timing)
 
 

@@ -4,8 +4,6 @@ After the scan, one kernel finds each query's k-th best group, and another reope
 pass. Candidates have a fixed room, so nothing waits for the device.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any, NamedTuple

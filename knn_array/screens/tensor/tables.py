@@ -1,7 +1,5 @@
 """Rows in a space's coordinates, rounded and laid out for the GPU's kernels in one pass."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 

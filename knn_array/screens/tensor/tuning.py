@@ -1,7 +1,5 @@
 """Time a short list of shapes on the user's own GPU, and keep the winner on disk."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import math
@@ -9,6 +7,7 @@ import re
 import time
 from pathlib import Path
 
+import cupy
 import platformdirs
 
 from ...core.rows import scattered
@@ -37,7 +36,7 @@ ROOM = 256
 
 def _path(material: Material) -> Path:
     place = material.space.place
-    name = place.cupy.cuda.runtime.getDeviceProperties(place.device.id)["name"].decode()  # type: ignore[attr-defined]
+    name = cupy.cuda.runtime.getDeviceProperties(place.device.id)["name"].decode()
     stem = re.sub(r"\W+", "_", f"{name} {Encoder(material.space, HALVES).width}")
     return platformdirs.user_cache_path("knn_array") / "shapes" / f"{stem}.json"
 
@@ -49,7 +48,7 @@ def _stored(path: Path) -> list[Shape]:
             for shape in (Shape(*it) for it in json.loads(path.read_text()))
             if shape in SHAPES
         ]
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return []
 
 

@@ -1,7 +1,5 @@
 """When the k-d tree suits a job, and what it costs."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator

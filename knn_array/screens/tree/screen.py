@@ -1,7 +1,5 @@
 """The tree screen: a k-d tree over float32 coordinates, for data with few effective dimensions."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -23,7 +21,7 @@ SAMPLED_PER_LEAF = 6
 SHARED_ROWS = 1 << 14
 # Counting ranks takes quadratic time. Up to this k it saves more in the final sort or, where
 # only the set of neighbours is wanted, in cutting the run to length.
-SORTED_ROWS = {False: 320, True: 24}
+SORTED_ROWS = frozendict({False: 320, True: 24})
 
 
 WIDEST_UNROLLED = 4

@@ -1,7 +1,5 @@
 """The contract's distance, vectorised across pairs so that each sum still runs left to right."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A filter's test, which a scan makes only of the rows that are near enough."""
 
-from __future__ import annotations
-
 from numba import types
 
 from .layout import Keys

@@ -1,7 +1,5 @@
 """The arguments that many kernels share."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 LANES = 8  # rows that are read side by side, and entries of a run that are written at once

@@ -1,8 +1,6 @@
 """The contract's distance between sparse rows. Each pair is merged without a branch, and a few
 pairs are merged at once, so that their waits overlap."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from typing import Any

@@ -4,8 +4,6 @@ The entry point takes the tuple of arguments. It reads arrays through the buffer
 releases the interpreter's lock while the kernel runs.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Float32 products of rows that are read in place. Each lane of a vector is another feature."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from typing import Any

@@ -3,8 +3,6 @@
 Runs are read and written LANES entries at a time, so they need as many to spare.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

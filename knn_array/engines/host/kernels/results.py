@@ -1,7 +1,5 @@
 """Lay out a kernel's candidates with a row for each query."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

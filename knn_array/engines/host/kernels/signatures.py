@@ -1,7 +1,5 @@
 """How a kernel and its arguments are declared."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

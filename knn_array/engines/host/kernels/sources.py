@@ -1,7 +1,5 @@
 """How kernels read rows: float32, float64 and uint8 in place, through one signature."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +14,7 @@ FRAME = record(
     Frame(reads(types.float64, 1), reads(types.float64, 1), types.float64, types.float64)
 )
 CACHE_LINE, SHORT_ROW = 64, 256  # bytes
-SIZES = {F32: 4, F64: 8, I8: 1}
+SIZES = frozendict({F32: 4, F64: 8, I8: 1})
 
 
 def each_layout(v: Vectors, source: list[Any]) -> Iterator[tuple[Any, bool]]:

@@ -4,8 +4,6 @@ A `Vectors` object also serves as the `xp` namespace of a fold. Nothing here set
 flag, so a multiplication and an addition are fused only where `fma` is called.
 """
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence

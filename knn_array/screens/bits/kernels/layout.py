@@ -1,7 +1,5 @@
 """The arguments of the bit screen's kernel."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 GROUP = 64  # rows that are stored, and counted, side by side

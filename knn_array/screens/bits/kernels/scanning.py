@@ -1,7 +1,5 @@
 """Count the bits that a query shares with each row, and keep the nearest rows."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -5,8 +5,6 @@ squared, and RESIDUAL is at least its distance from the true point. For sums of 
 are the coordinates, and RESIDUAL is in the 1-norm. Each lane of a vector is another row.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import operator

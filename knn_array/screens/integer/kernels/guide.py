@@ -1,7 +1,5 @@
 """A test, in a few coordinates, of which queries need a block of rows."""
 
-from __future__ import annotations
-
 import math
 
 from numba import types

@@ -3,8 +3,6 @@
 `state` is the queries' stats, terms, horizons, counts, floors, guesses and rows, and their room.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

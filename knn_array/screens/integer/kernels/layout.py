@@ -1,7 +1,5 @@
 """The shapes of the tiles, and the arguments of the integer screens' kernels."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -57,17 +55,19 @@ class Tile:
 # AVX2 adds in 16 bits, and wraps. Codes up to 90 keep its pairs of products from saturating,
 # and segments no longer than 181 keep a total below 2 ** 15 (Cauchy-Schwarz), so it is exact.
 # Likewise, 16-bit codes no longer than 46,000 keep a total below 2 ** 31.
-TILES = {
-    "avx512_dot": Tile(64, 8, 2, offset=128),
-    "avxvnni_dot": Tile(32, 6, 2, offset=128),
-    "avx2_dot": Tile(32, 6, 2, peak=90, offset=90, segment=32, halves=2, limit=181),
-    "arm_dot": Tile(16, 4, 4),
-    "avx512_words": Tile(64, 8, 2, bits=16, peak=32000, limit=46000),
-    "avx2_words": Tile(32, 6, 2, bits=16, peak=32000, limit=46000),
-    "avx512_gaps": Tile(64, 8, 2, group=8),
-    "avx2_gaps": Tile(32, 6, 2, group=8),
-    "arm_gaps": Tile(16, 4, 4),
-}
+TILES = frozendict(
+    {
+        "avx512_dot": Tile(64, 8, 2, offset=128),
+        "avxvnni_dot": Tile(32, 6, 2, offset=128),
+        "avx2_dot": Tile(32, 6, 2, peak=90, offset=90, segment=32, halves=2, limit=181),
+        "arm_dot": Tile(16, 4, 4),
+        "avx512_words": Tile(64, 8, 2, bits=16, peak=32000, limit=46000),
+        "avx2_words": Tile(32, 6, 2, bits=16, peak=32000, limit=46000),
+        "avx512_gaps": Tile(64, 8, 2, group=8),
+        "avx2_gaps": Tile(32, 6, 2, group=8),
+        "arm_gaps": Tile(16, 4, 4),
+    }
+)
 
 
 def runnable_tiles(operation: str) -> list[str]:

@@ -4,8 +4,6 @@ A row's test of a query is the query's test of the row, with SQUARE and -BASE ex
 RESIDUAL and REACH. The `mirror` holds the rows' terms in the form of stats, so one test does both.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

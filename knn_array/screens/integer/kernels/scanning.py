@@ -1,7 +1,5 @@
 """The integer screens' scan: tiles give totals, and a buffer for each query keeps the best."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -4,8 +4,6 @@ A row's score is GAIN * SCALE * total - SQUARE, and it passes if that is above
 -(BASE + REACH * RESIDUAL). Rows are tested in groups first, by each lane's best score.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

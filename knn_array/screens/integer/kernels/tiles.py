@@ -1,7 +1,5 @@
 """The integer arithmetic of each instruction set, and the one generator that tiles it."""
 
-from __future__ import annotations
-
 from ....engines.host.kernels.sources import CACHE_LINE
 from ....engines.host.kernels.vectors import (
     I8,
@@ -67,17 +65,19 @@ def _same(v: Vectors, total: Value) -> Value:
 
 
 # For each tile, how a step adds to a total, and how a total becomes one int32 a reference.
-INSTRUCTIONS = {
-    "avx512_dot": (_vnni_dot, _same),
-    "avxvnni_dot": (_vnni_dot, _same),
-    "avx2_dot": (_avx2_dot, _avx2_widen),
-    "arm_dot": (_arm_dot, _same),
-    "avx512_words": (_x86_words, _same),
-    "avx2_words": (_x86_words, _same),
-    "avx512_gaps": (_x86_gaps, _even_lanes),
-    "avx2_gaps": (_x86_gaps, _even_lanes),
-    "arm_gaps": (_arm_gaps, _same),
-}
+INSTRUCTIONS = frozendict(
+    {
+        "avx512_dot": (_vnni_dot, _same),
+        "avxvnni_dot": (_vnni_dot, _same),
+        "avx2_dot": (_avx2_dot, _avx2_widen),
+        "arm_dot": (_arm_dot, _same),
+        "avx512_words": (_x86_words, _same),
+        "avx2_words": (_x86_words, _same),
+        "avx512_gaps": (_x86_gaps, _even_lanes),
+        "avx2_gaps": (_x86_gaps, _even_lanes),
+        "arm_gaps": (_arm_gaps, _same),
+    }
+)
 
 
 def _segment(

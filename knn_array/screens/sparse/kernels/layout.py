@@ -1,7 +1,5 @@
 """The arguments of the sparse screen's kernel."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 TILE = 64  # queries that share one pass over the entries, and the bits of a word

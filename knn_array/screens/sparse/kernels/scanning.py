@@ -1,7 +1,5 @@
 """One pass over the references' entries scores a tile of queries, each in its own lane."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

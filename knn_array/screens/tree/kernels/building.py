@@ -4,8 +4,6 @@ The tree is complete and implicit: node i has children 2i and 2i + 1. Splits are
 a sample. A split is a key, the coordinate and then the row number, so ties divide evenly too.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The arguments of the tree's kernels."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 BLOCK = 16  # rows of a leaf that are stored, and measured, side by side

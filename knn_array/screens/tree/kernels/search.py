@@ -4,8 +4,6 @@ Boxes are grouped FAN to a node, so that one vector tests them all. Rows that sc
 limit join a run, and the limit is drawn in whenever the run has grown well past k.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
