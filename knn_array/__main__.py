@@ -15,6 +15,7 @@ from .core.validation import check_k
 from .devices.places import HOST, Array
 from .engines import engine_of
 from .engines.host import cache
+from .engines.host.kernel import require_loader
 from .engines.trust import KernelError
 from .plotting import require_matplotlib, save_sweep
 from .screens.catalog import every_kernel
@@ -131,6 +132,9 @@ def _report(results: list[dict[str, Any]]) -> None:
 def _compile() -> int:
     kernels = every_kernel()
     print(f"Compiling those of {len(kernels)} kernels that are not in the cache.", flush=True)
+    require_loader()
+    for kernel in kernels:
+        cache.forget_refusal(kernel.name)
     engine_of(HOST).obtain(kernels)
     print(f"They are ready, in {cache.writable_folder()}.")
     return 0

@@ -12,9 +12,13 @@ lazy import cupyx
 
 from .places import Array, Place
 
-REMEDY = (
-    'Install it with pip install "knn_array[cuda12]" (or [cuda13], to match your driver) '
-    'on a machine with an NVIDIA GPU, or use device="cpu".'
+# These packages bring CuPy and the parts of the toolkit that it needs, for each major CUDA version.
+PACKAGES = frozendict(
+    {
+        12: "cupy-cuda12x triton nvidia-cublas-cu12 nvidia-cuda-nvrtc-cu12 "
+        "nvidia-cuda-runtime-cu12 nvidia-curand-cu12",
+        13: "cupy-cuda13x triton nvidia-cublas nvidia-cuda-nvrtc nvidia-cuda-runtime nvidia-curand",
+    }
 )
 # How CuPy and its library finder say that a part of the CUDA toolkit is absent.
 ABSENT_PARTS = ("DynamicLibNotFoundError", "CUDA headers", "cannot open source file")
@@ -25,9 +29,15 @@ def _require_gpu() -> None:
     try:
         available = cupy.is_available()
     except ImportError as error:
-        raise RuntimeError(f"CUDA needs CuPy, which cannot be imported. {REMEDY}") from error
+        raise RuntimeError(
+            "CUDA needs CuPy, which cannot be imported. In a checkout of knn_array, run pip install "
+            '".[cuda12]", or ".[cuda13]" for a CUDA 13 driver. Without a checkout, run pip install '
+            f'{PACKAGES[12]}. Or use device="cpu".'
+        ) from error
     if not available:
-        raise RuntimeError(f"CuPy finds no CUDA GPU or driver here. {REMEDY}")
+        raise RuntimeError(
+            'CuPy finds no CUDA GPU or driver here; check with nvidia-smi, or use device="cpu".'
+        )
 
 
 def current_number() -> int:
@@ -78,7 +88,7 @@ class Cuda(Place):
             major = cupy.cuda.runtime.runtimeGetVersion() // 1000
             return RuntimeError(
                 f"A part of the CUDA toolkit is missing ({str(error).splitlines()[0]}). "
-                f'Install it with pip install "knn_array[cuda{major}]".'
+                f"Install it with pip install {PACKAGES[major]}."
             )
         try:
             self.wait()

@@ -71,7 +71,8 @@ def _from_torch(value: Any) -> tuple[Array, Origin]:
         raise TypeError("Sparse tensors are not supported; call .to_dense() first.")
     if value.is_floating_point() and value.element_size() < 4 and value.dtype != torch.float16:
         value = value.float()
-    return _view(value.detach().resolve_conj().resolve_neg(), torch.from_dlpack)
+    with torch.cuda.device_of(value):  # PyTorch exports only from its own current device.
+        return _view(value.detach().resolve_conj().resolve_neg(), torch.from_dlpack)
 
 
 def _from_jax(value: Any) -> tuple[Array, Origin]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,11 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
 lazy import joblib
+
+# Both modules register exit handlers, which Python refuses once the main thread has ended. joblib,
+# and so scikit-learn, imports them, and may first be needed by a later thread or by atexit.
+importlib.import_module("concurrent.futures.process")
+importlib.import_module("concurrent.futures.thread")
 
 MIB = 1 << 20
 # The default working memory: at least the first, and the second for each thread.
@@ -71,7 +77,10 @@ def uninterrupted[R](step: Callable[[], R]) -> R:
             done.set_exception(error)
 
     if threading.current_thread() is threading.main_thread():  # the only one that Ctrl-C reaches
-        threading.Thread(target=run).start()
+        try:
+            threading.Thread(target=run).start()
+        except RuntimeError:  # The system has no thread to give.
+            run()
     else:
         run()
     return done.result()
@@ -132,7 +141,7 @@ def parallel_map[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R
         return results
 
     done: dict[int, R] = {}
-    todo = iter(range(len(items)))
+    todo = threading.serialize_iterator(range(len(items)))
     stop = threading.Event()
     errors: list[BaseException] = []
     shared = CALL.memory, CALL.blas
@@ -172,12 +181,19 @@ def _join(helpers: list[Future[None]]) -> None:
 
 def ahead[T, R](load: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T, R]]:
     """(item, load(item)) in order, with the next one loading on another thread."""
+
+    def start(item: T) -> Callable[[], R]:
+        try:
+            return loader.submit(load, item).result
+        except RuntimeError:  # Once the main thread has ended, no pool takes work.
+            return functools.partial(load, item)
+
     with ThreadPoolExecutor(1) as loader:
-        coming = loader.submit(load, items[0])
+        coming = start(items[0])
         for position, item in enumerate(items):
-            loaded = coming.result()
+            loaded = coming()
             if position + 1 < len(items):
-                coming = loader.submit(load, items[position + 1])
+                coming = start(items[position + 1])
             yield item, loaded
 
 

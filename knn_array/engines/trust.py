@@ -14,7 +14,10 @@ from ..devices.places import HOST, Place
 
 
 class KernelError(RuntimeError):
-    """A kernel failed to compile, to launch, or to reproduce the standard answer."""
+    """A kernel failed to compile, to launch, or to reproduce the standard answer.
+
+    `kernel` is the one to withdraw, where None stands for all of the device's kernels.
+    """
 
     def __init__(self, reason: str, kernel: Hashable = None) -> None:
         super().__init__(reason)
@@ -44,7 +47,11 @@ class Trust:
         """There is one warning for each reason."""
         known = any(str(error) == str(earlier) for earlier in list(self.withdrawn.values()))
         if self.withdrawn.setdefault(error.kernel, error) is error and warn and not known:
-            warnings.warn(f"Using the portable core on {self.place.name}: {error}", stacklevel=2)
+            if error.kernel is None:
+                effect = f"Using the portable core on {self.place.name}"
+            else:
+                effect = "A CPU kernel is withdrawn, so searches that need it may be much slower"
+            warnings.warn(f"{effect}: {error}", stacklevel=2)
 
 
 def measures_right(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas_version
 from triton.compiler import ASTSource
 from triton.runtime.cache import get_cache_manager
 
@@ -95,9 +96,13 @@ def _assembler_for(driver: int) -> Iterator[None]:
     if int(knobs.ptxas_blackwell.version.partition(".")[0]) <= driver:
         yield
         return
-    with knobs.scope():
-        knobs.ptxas_blackwell = knobs.ptxas.path
-        yield
+    try:
+        with knobs.scope():
+            knobs.ptxas_blackwell = knobs.ptxas.path
+            get_ptxas_version.cache_clear()  # Triton keys its cache of kernels by this version.
+            yield
+    finally:
+        get_ptxas_version.cache_clear()
 
 
 def _spare_parameters(kernel: Any, passed: int) -> int:

@@ -1,21 +1,33 @@
-"""Compiled kernels on disk. A damaged file counts as absent."""
+"""Compiled kernels on disk. A damaged file counts as absent.
 
+Users may share a folder: each writes only files that bear their own id, and reads anyone's kernels.
+"""
+
+import contextlib
 import functools
 import hashlib
+import importlib.machinery
 import importlib.resources
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+lazy from importlib import metadata
 
-lazy import llvmlite
+lazy import llvmlite.binding
 lazy import platformdirs
 
 from ...core.selection import ABSENT
 from .cpu import target
 
 CHECKSUM_BYTES = 32
+PACKAGE = Path(__file__).absolute().parents[2]
+
+# A relative folder keeps the meaning that it first had, if the program changes its own folder.
+_absolute = functools.cache(os.path.abspath)
+# This holds a temporary folder, once no other can be written.
+_temporary: list[tempfile.TemporaryDirectory[str]] = []
 
 
 def _sources(folder: Any) -> Iterator[bytes]:
@@ -28,22 +40,26 @@ def _sources(folder: Any) -> Iterator[bytes]:
 
 @functools.cache
 def digest() -> str:
-    """Of all that the code depends on: the folders named kernels, the folds, and the CPU."""
-    facts = repr((ABSENT, target(), llvmlite.__version__)).encode()
+    """Hash all that compiled code depends on: its source, the compilers, the system and the CPU."""
+    facts = (
+        ABSENT,
+        target(),
+        metadata.version("numba"),
+        llvmlite.__version__,
+        llvmlite.binding.get_process_triple(),
+        importlib.machinery.EXTENSION_SUFFIXES[0],  # This names Python's binary interface.
+    )
     sources = _sources(importlib.resources.files("knn_array"))
-    return hashlib.sha256(b"".join(sources) + facts).hexdigest()[:12]
-
-
-_own: list[Any] = []  # a temporary folder, where no other can be written
+    return hashlib.sha256(b"".join(sources) + repr(facts).encode()).hexdigest()[:12]
 
 
 def _folders() -> Iterator[Path]:
     if named := os.environ.get("NUMBA_CACHE_DIR"):
-        yield Path(named)
+        yield Path(_absolute(named))
     else:
-        yield Path(__file__).parent / "__pycache__"
-        yield platformdirs.user_cache_path("knn_array")
-    yield from (Path(folder.name) for folder in _own)
+        yield PACKAGE / "engines" / "host" / "__pycache__"
+        yield Path(_absolute(platformdirs.user_cache_dir("knn_array")))
+    yield from (Path(folder.name) for folder in _temporary)
 
 
 def writable_folder() -> Path:
@@ -55,26 +71,43 @@ def writable_folder() -> Path:
             return folder
         except OSError:
             continue
-    _own.append(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-    return Path(_own[-1].name)
+    _temporary.append(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+    return Path(_temporary[-1].name)
 
 
-def file_name(name: str) -> str:
-    return f"{name}-{digest()}.kernel"
+def own_path(folder: Path, name: str, suffix: str) -> Path:
+    """Return the path of one of this user's files for the kernel `name`."""
+    user = os.getuid() if hasattr(os, "getuid") else 0
+    return folder / f"{name}-{digest()}-{user}.{suffix}"
 
 
 def read(name: str) -> bytes | None:
+    """Return the kernel's object code, or None if no folder has a whole copy."""
     for folder in _folders():
-        try:
-            stored = (folder / file_name(name)).read_bytes()
-        except OSError:
-            continue
-        if hashlib.sha256(stored[CHECKSUM_BYTES:]).digest() == stored[:CHECKSUM_BYTES]:
-            return stored[CHECKSUM_BYTES:]
+        for path in folder.glob(f"{name}-{digest()}-*.kernel"):
+            with contextlib.suppress(OSError):
+                stored = path.read_bytes()
+                if hashlib.sha256(stored[CHECKSUM_BYTES:]).digest() == stored[:CHECKSUM_BYTES]:
+                    return stored[CHECKSUM_BYTES:]
     return None
 
 
-def write(folder: Path, name: str, content: bytes) -> None:
-    partial = folder / f"{name}.{os.getpid()}.partial"
-    partial.write_bytes(hashlib.sha256(content).digest() + content)
-    partial.replace(folder / file_name(name))
+def write(folder: Path, name: str, code: bytes) -> None:
+    partial = own_path(folder, name, f"{os.getpid()}.partial")
+    partial.write_bytes(hashlib.sha256(code).digest() + code)
+    partial.replace(own_path(folder, name, "kernel"))
+
+
+def refuse(folder: Path, name: str) -> None:
+    """Record that the kernel gave a wrong answer, so that later programs do not compile it."""
+    own_path(folder, name, "refused").touch()
+
+
+def is_refused(name: str) -> bool:
+    return any(own_path(folder, name, "refused").exists() for folder in _folders())
+
+
+def forget_refusal(name: str) -> None:
+    for folder in _folders():
+        with contextlib.suppress(OSError):
+            own_path(folder, name, "refused").unlink()

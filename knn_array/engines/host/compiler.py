@@ -1,79 +1,58 @@
-"""The process that compiles kernels, tries them, and leaves them in the cache.
+"""The process that compiles kernels, tests them, and leaves them in the cache.
 
-Here a compile holds no lock of the user's process, and neither Ctrl-C nor a fork can break it.
+A compile here holds no lock of the user's process, and a fork there cannot break it.
 """
 
-import contextlib
-import json
+import importlib
 import os
-import subprocess
 import sys
-import tempfile
-from collections.abc import Sequence
+import threading
 from pathlib import Path
 
-lazy import filelock
+import filelock
 
-from ...devices.places import HOST
-from ..trust import KernelError, Trust
 from . import cache
-from .cpu import target
-from .kernel import REFUSED, Kernel, kernel_at
+from .kernel import Kernel, kernel_at
 
 
-class Compile:
-    """One run of that process. Unless it is `urgent`, it takes only idle cores."""
-
-    def __init__(self, kernels: Sequence[Kernel], urgent: bool) -> None:
-        self.kernels, self.urgent, self.owner = kernels, urgent, os.getpid()
-        if getattr(sys, "frozen", False) or not sys.executable:
-            raise OSError("there is no Python to start")
-        (name, features), folder = target(), str(cache.writable_folder())
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), *map(str, sys.path)]),
-            "NUMBA_CACHE_DIR": folder,
-            "NUMBA_CPU_NAME": name,
-            "NUMBA_CPU_FEATURES": features,
-            "NUMBA_DISABLE_JIT": "0",
-            "OMP_NUM_THREADS": "1",
-        }
-        order = json.dumps([urgent, [[k.source, k.variant, k.trial] for k in kernels]])
-        yields = "import os; os.nice(19); " * (not urgent and hasattr(os, "nice"))
-        command = [
-            sys.executable,
-            "-P",
-            "-c",
-            f"{yields}from {__name__} import main; main()",
-            order,
-        ]
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=self.log, stderr=self.log, env=environment,
-            process_group=0,  # Linux would give a new session its own share, whatever its niceness
-        )  # fmt: skip
-
-    def complaint(self) -> str:
-        self.log.seek(0)
-        lines = self.log.read().decode(errors="replace").strip().splitlines()
-        lines = [line for line in lines if "Error" in line] or lines
-        return lines[-1] if lines else f"the compiler ended with status {self.process.returncode}"
+def _exit_with_parent() -> None:
+    """Standard input is a pipe from the parent, which closes however the parent ends."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
 
 
-def build(kernel: Kernel, folder: Path) -> None:
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _build(kernel: Kernel, folder: Path) -> None:
+    """Only a wrong answer is recorded as a refusal, since an exception may not come again."""
+    try:
+        importlib.import_module("numba")
+    except ImportError as error:
+        sys.exit(
+            f"Numba cannot be imported ({_first_line(error)}), so no kernel can be compiled. "
+            'To restore them, run pip install numba "numpy<2.6".'
+        )
     code = kernel.compiled()
     kernel.install(code)
-    try:
-        Trust(HOST).verify(kernel.name, None, kernel.passes_trial)
-    except KernelError as error:
-        code = REFUSED + str(error).encode()
-    cache.write(folder, kernel.name, code)
+    if kernel.passes_trial():
+        cache.write(folder, kernel.name, code)
+    else:
+        cache.refuse(folder, kernel.name)
 
 
-def main() -> None:
-    (urgent, names), folder = json.loads(sys.argv[1]), cache.writable_folder()
-    for kernel in (kernel_at(*name) for name in names):
-        # Many processes may wish for one kernel. A process that waits must not queue behind them.
-        lock = folder / f"{kernel.name}.lock"
-        with contextlib.nullcontext() if urgent else filelock.FileLock(lock):
-            if not kernel.load():
-                build(kernel, folder)
+def main(kernels: list[list[str]], urgent: bool, awaited: bool) -> None:
+    """Build the kernels that are not in the cache. The last line of output explains a failure."""
+    if awaited:
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+    folder = cache.writable_folder()
+    for kernel in (kernel_at(*description) for description in kernels):
+        # Many processes may want one kernel, and an urgent one must not queue behind an idle one.
+        lock = cache.own_path(folder, kernel.name, "urgent.lock" if urgent else "idle.lock")
+        try:
+            with filelock.FileLock(lock):
+                if not kernel.load():
+                    _build(kernel, folder)
+        except Exception as error:
+            sys.exit(f"{kernel} could not be compiled and tested ({_first_line(error)})")

@@ -15,7 +15,8 @@ from ..trust import KernelError
 from . import arrays, cache, selection, votes
 from .arithmetic import CompiledArithmetic, CompiledMerge, exact_kernel, merge_kernel
 from .cpu import family
-lazy from .compiler import Compile
+from .kernel import require_loader
+lazy from .launcher import Compile
 
 # Seconds to import the loader, and to load one kernel with it.
 IMPORT_SECONDS, LOAD_SECONDS = 0.06, 0.002
@@ -34,9 +35,10 @@ class HostEngine(Engine):
         self.lost: dict[Needs, float] = {}  # seconds that they would have saved so far
         self.compiles: list[Compile] = []
         self.lock = Lock()
+        self.awaiting = Lock()  # Threads that wait for kernels take turns, with one compiler.
 
     def machine(self) -> Machine:
-        return Machine(True, family(), thread_count(), None, self._would_obtain)
+        return Machine(True, family(), thread_count(), self.untuned, self._would_obtain)
 
     def exact_needs(self, folds: Sequence[Fold], form: str = "dense") -> Needs:
         kernel = merge_kernel if form == "sparse" else exact_kernel
@@ -59,14 +61,18 @@ class HostEngine(Engine):
             "llvmlite.binding" not in sys.modules
         )
 
+    def _is_withdrawn(self, needs: Needs) -> bool:
+        return self.untuned is not None or any(kernel in self.trust.withdrawn for kernel in needs)
+
     def _would_obtain(self, needs: Needs, saving: float) -> bool:
         missing = tuple(kernel for kernel in needs if kernel.entry is None)
         if not missing:
             return True
         if saving + self.lost.get(needs, 0.0) < self._loading_seconds(missing):
             return False
-        if any(kernel in self.trust.withdrawn for kernel in missing):
+        if self._is_withdrawn(missing):
             return False
+        require_loader()
         absent = uninterrupted(lambda: sum(cache.read(kernel.name) is None for kernel in missing))
         return not absent or saving >= WORTH_WAITING * absent
 
@@ -74,15 +80,13 @@ class HostEngine(Engine):
         """Returns those that are not in the cache."""
         if all(kernel.entry is not None for kernel in needs):
             return ()
+        require_loader()
         self.changes += 1
         return tuple(uninterrupted(lambda: [kernel for kernel in needs if not kernel.load()]))
 
-    def _start(self, needs: Needs, urgent: bool) -> Compile:
-        def start() -> Compile:
-            return Compile(needs, urgent)
-
+    def _start(self, needs: Needs, urgent: bool, awaited: bool = False) -> Compile:
         try:
-            return uninterrupted(start)
+            return uninterrupted(lambda: Compile(needs, urgent, awaited))
         except OSError as error:
             missing = next(kernel for kernel in needs if kernel.entry is None)
             raise KernelError(f"the compiler cannot start ({error})", missing) from error
@@ -90,13 +94,21 @@ class HostEngine(Engine):
     def _finish(self, compile: Compile) -> None:
         with compile.log:
             if missing := self._load(tuple(compile.kernels)):
-                raise KernelError(f"a kernel failed to compile ({compile.complaint()})", missing[0])
+                raise KernelError(compile.complaint(), missing[0])
 
     def obtain(self, needs: Needs) -> None:
-        if self._load(needs):
-            compile = self._start(needs, urgent=True)
-            compile.process.wait()
-            self._finish(compile)
+        if not self._load(needs):
+            return
+        with self.awaiting:
+            if self._load(needs):
+                compile = self._start(needs, urgent=True, awaited=True)
+                compile.wait_or_kill()
+                self._finish(compile)
+
+    def withdraw(self, error: KernelError, warn: bool) -> None:
+        if error.kernel is None:
+            self.untuned = str(error)
+        super().withdraw(error, warn)
 
     def wish_for(self, needs: Needs, saving: float) -> None:
         self.lost[needs] = lost = self.lost.get(needs, 0.0) + saving
@@ -104,7 +116,7 @@ class HostEngine(Engine):
             self.changes += 1
         urgent = lost >= WORTH_HURRYING
         under_way = any(compile.urgent >= urgent for compile in self.compiles)
-        if lost < WORTH_COMPILING or under_way or self.trust.withdrawn.keys() & needs:
+        if lost < WORTH_COMPILING or under_way or self._is_withdrawn(needs):
             return
         try:
             if self._load(needs):

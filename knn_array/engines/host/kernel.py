@@ -1,6 +1,8 @@
 """A CPU kernel by name. Another process compiles it, and this one only loads the code."""
 
 import ctypes
+import functools
+import mmap
 import pkgutil
 import re
 from collections.abc import Callable
@@ -8,12 +10,38 @@ from typing import Any
 
 lazy import llvmlite.binding as llvm
 
+from ...devices.threads import CALL, HOST_MEMORY, MIB, uninterrupted
 from ..trust import KernelError
 from . import cache
 lazy from .kernels.objects import object_code
 
-# A file that starts with this holds the reason why its kernel cannot be trusted.
-REFUSED = b"refused: "
+# LLVM's library takes about this much address space, and cannot be unloaded.
+LOADER_BYTES = 192 * MIB
+
+
+@functools.cache
+def require_loader() -> None:
+    """Import LLVM, or raise a KernelError if this process cannot run any kernel."""
+    try:
+        mmap.mmap(-1, LOADER_BYTES + min(CALL.memory, HOST_MEMORY), access=mmap.ACCESS_COPY).close()
+    except OSError as error:
+        raise KernelError(
+            "the limit on address space leaves no room for the kernels beside the working memory; "
+            "raise it with ulimit -v"
+        ) from error
+    try:
+        uninterrupted(cache.digest)
+    except (ImportError, OSError, MemoryError) as error:
+        raise KernelError(
+            f"the kernels' loader cannot be imported ({error!r}); run pip install numba llvmlite"
+        ) from error
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        raise KernelError(
+            "this process may not execute code that it loads; to use the kernels, lift that "
+            "restriction, such as systemd's MemoryDenyWriteExecute or SELinux's execmem"
+        ) from error
 
 
 class Kernel:
@@ -28,14 +56,14 @@ class Kernel:
         self.name = re.sub(
             r"\W", "_", f"{source.partition('.')[2]} {variant}".replace("kernels.", "").strip()
         )
-        self.entry: Callable[[tuple[Any, ...]], int] | None = None
+        self.entry: Callable[[tuple[Any, ...], type[Exception]], int] | None = None
 
     def __repr__(self) -> str:
         return self.name
 
     def __call__(self, *arguments: Any) -> int:
         assert self.entry is not None, f"{self} is not among the needs of its route"
-        return self.entry(arguments)
+        return self.entry(arguments, TypeError)
 
     def compiled(self) -> bytes:
         """This imports Numba, and takes seconds."""
@@ -53,14 +81,18 @@ class Kernel:
         self.loader.finalize_object()
         address = self.loader.get_function_address("entry")
         self.loader.detach()  # the code stays until the process ends: any thread may be in it
-        self.entry = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(address)
+        self.entry = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.py_object)(address)
 
     def load(self) -> bool:
         """From the cache, if it is there."""
-        if self.entry is None and (stored := cache.read(self.name)) is not None:
-            if stored.startswith(REFUSED):
-                raise KernelError(stored.removeprefix(REFUSED).decode(), self)
-            self.install(stored)
+        if self.entry is None and (code := cache.read(self.name)) is not None:
+            self.install(code)
+        if self.entry is None and cache.is_refused(self.name):
+            raise KernelError(
+                f"{self} did not reproduce the portable answer. To test it again, run "
+                "python -m knn_array --compile.",
+                self,
+            )
         return self.entry is not None
 
 

@@ -1,9 +1,12 @@
 """Compile a kernel to object code that Python can call without importing Numba.
 
-The entry point takes the tuple of arguments. It reads arrays through the buffer protocol, and
-releases the interpreter's lock while the kernel runs.
+The entry point takes the tuple of arguments, and the exception to raise for a wrong array. It reads
+arrays through the buffer protocol, and releases the interpreter's lock while the kernel runs.
+
+The exception is passed in because the symbol PyExc_TypeError changes meaning once Numba is imported.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,22 +17,23 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.np.arrayobj import populate_array
 
-from .vectors import I8, I32, I64
+from .vectors import I1, I8, I32, I64
 
 POINTER, SIZES = I8.as_pointer(), I64.as_pointer()
 BUFFER = ir.LiteralStructType(
     [POINTER, POINTER, I64, I64, I32, I32, POINTER, SIZES, SIZES, SIZES, POINTER]
 )
-DATA, ITEMSIZE, NDIM, SHAPE, STRIDES = 0, 3, 5, 7, 8  # fields of Py_buffer
-WRITABLE, LAYOUTS = 0x1, {"A": 0x18, "C": 0x38}  # its flags
+DATA, ITEMSIZE, NDIM, FORMAT, SHAPE, STRIDES = 0, 3, 5, 6, 7, 8  # fields of Py_buffer
+WRITABLE, WITH_FORMAT, LAYOUTS = 0x1, 0x4, {"A": 0x18, "C": 0x38}  # its flags
 
 
 class _Entry:
     def __init__(self, context: Any, module: Any) -> None:
-        function = ir.Function(module, ir.FunctionType(I64, [POINTER]), "entry")
+        function = ir.Function(module, ir.FunctionType(I64, [POINTER, POINTER]), "entry")
         self.context, self.builder = context, ir.IRBuilder(function.append_basic_block())
         self.api, self.views = context.get_python_api(self.builder), list[Any]()
-        self.arguments, self.end = function.args[0], function.append_basic_block()
+        self.arguments, self.exception = function.args
+        self.end = function.append_basic_block()
         self.result = cgutils.alloca_once_value(self.builder, I64(0))
 
     def _call(self, name: str, result: Any, *arguments: Any) -> Any:
@@ -53,24 +57,34 @@ class _Entry:
             return self.api.float_as_double(value)
         return self.api.long_as_longlong(value)
 
+    def _holds_floats(self, text: Any) -> Any:
+        """A buffer's format is one letter, perhaps after a byte order. Floats have d, e or f."""
+        builder = self.builder
+        first, second = (builder.load(builder.gep(text, [I32(i)])) for i in (0, 1))
+        letter = builder.select(builder.icmp_unsigned("==", second, I8(0)), first, second)
+        return builder.icmp_unsigned("<", builder.sub(letter, I8(ord("d"))), I8(3))
+
     def _array(self, kind: Any, value: Any) -> Any:
         context, builder = self.context, self.builder
         view = cgutils.alloca_once(builder, BUFFER)
         with builder.goto_entry_block():  # releasing a view of zeros does nothing
             builder.store(BUFFER(None), view)
         self.views.append(view)
-        flags = I32(LAYOUTS[kind.layout] | WRITABLE * kind.mutable)
+        flags = I32(LAYOUTS[kind.layout] | WITH_FORMAT | WRITABLE * kind.mutable)
         self._call("PyObject_GetBuffer", I32, value, view, flags)
         self._leave_on_error()
         fields, size = (
             cgutils.unpack_tuple(builder, builder.load(view)),
             I64(kind.dtype.bitwidth // 8),
         )
-        pairs = (fields[ITEMSIZE], size), (fields[NDIM], I32(kind.ndim))
-        with cgutils.if_unlikely(
-            builder, builder.or_(*(builder.icmp_signed("!=", *p) for p in pairs))
-        ):
-            self.api.err_set_string("PyExc_TypeError", f"The kernel wants an {kind}.")
+        pairs = (
+            (fields[ITEMSIZE], size),
+            (fields[NDIM], I32(kind.ndim)),
+            (self._holds_floats(fields[FORMAT]), I1(isinstance(kind.dtype, types.Float))),
+        )
+        mismatches = (builder.icmp_signed("!=", *pair) for pair in pairs)
+        with cgutils.if_unlikely(builder, functools.reduce(builder.or_, mismatches)):
+            self.api.err_set_string(self.exception, f"The kernel wants an {kind}.")
             builder.branch(self.end)
         array = context.make_array(kind)(context, builder)
         shape, strides = (
