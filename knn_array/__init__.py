@@ -1,6 +1,7 @@
 """Exact k-nearest neighbours: one right answer, the same on every device."""
 
 from .core.conditions import apart, different, earlier, same
+from .core.selection import NO_ROW
 from .functions.distances import pairwise_distances, top_k
 from .functions.searches import kneighbors, knn_classify, radius_neighbors
 from .functions.voting import vote, vote_proba
@@ -22,6 +23,7 @@ lazy from .plotting import plot_decision_boundary, plot_k_selection
 
 __version__ = "0.1.0"
 __all__ = [
+    "NO_ROW",
     "KNNImputer",
     "KNeighborsClassifier",
     "KNeighborsClassifierCV",

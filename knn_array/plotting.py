@@ -4,17 +4,19 @@ import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 lazy import matplotlib.colors
 lazy import matplotlib.figure
 lazy import matplotlib.pyplot
 lazy import matplotlib.ticker
 
-from .core.inputs import as_matrix, column_names
+from .core.frames import as_narwhals, column_names, is_frame
+from .core.inputs import as_matrix
 from .core.labels import as_labels, encode
 from .core.validation import check_k, check_lengths
 from .devices.origins import on_host
-from .devices.places import HOST, Array, is_from
+from .devices.places import HOST, Array
 
 # From Okabe and Ito's palette and Paul Tol's, which suit colour blindness. Markers repeat with
 # another period, so that many classes still differ.
@@ -71,9 +73,9 @@ def _shown_columns(features: Any, names: list[Any] | None, width: int) -> list[i
 
 
 def _column(X: Any, position: int) -> Array:
-    if is_from(X, "pandas", "DataFrame"):
-        return X.iloc[:, position].to_numpy()
-    return np.asarray(X[:, position])
+    if isinstance(X, np.ndarray):
+        return X[:, position]
+    return np.asarray(on_host(X[:, position].to_native()))
 
 
 def _typical(X: Any, position: int) -> Any:
@@ -100,8 +102,12 @@ def _answered(model: Any, queries: Any) -> Array:
     return on_host(last.radius_neighbors(rows, count_only=True)) > 0
 
 
-def _rows(queries: Any, mask: Array) -> Any:
-    return queries.filter(mask) if is_from(queries, "polars", "DataFrame") else queries[mask]
+def _like(X: Any, columns: list[Array]) -> Any:
+    """Return the columns as an array, or as a frame of the library that `X` wraps."""
+    if isinstance(X, np.ndarray):
+        return np.stack(columns, axis=1)
+    named = dict(zip(X.columns, columns, strict=True))
+    return nw.from_dict(named, backend=X.implementation).to_native()
 
 
 def plot_decision_boundary(
@@ -127,7 +133,7 @@ def plot_decision_boundary(
     require_matplotlib()
     resolution = check_k(resolution, LARGEST_RESOLUTION, "resolution", "cells allowed on a side")
     names = column_names(X)
-    X = X if names else HOST.put(as_matrix(X, "X")[0])
+    X = as_narwhals(X) if is_frame(X) else on_host(as_matrix(X, "X")[0])
     labels, width = as_labels(y, "y").reshape(-1), X.shape[1]
     check_lengths(X.shape[0], len(labels), "y")
     shown = _shown_columns(features, names, width)
@@ -144,11 +150,10 @@ def plot_decision_boundary(
         part = {j: values[start : start + step] for j, values in grid.items()}
         size = len(part[shown[0]])
         columns = [part[j] if j in part else np.full(size, held[j]) for j in range(width)]
-        queries = type(X)(dict(zip(names, columns, strict=True))) if names else np.stack(columns, 1)
-        heard.append(answered := _answered(model, queries))
+        heard.append(answered := _answered(model, _like(X, columns)))
         if answered.any():
-            kept = queries if answered.all() else _rows(queries, answered)
-            predicted.append(on_host(model.predict(kept)))
+            queries = _like(X, [column[answered] for column in columns])
+            predicted.append(on_host(model.predict(queries)))
     classes, codes = encode(np.concatenate([labels, *predicted]), HOST)
     if len(classes) > MOST_CLASSES:
         raise ValueError(

@@ -4,6 +4,8 @@ from collections import defaultdict
 
 import numpy as np
 
+NO_ROW = 9_007_197_107_257_343
+
 
 def _total(terms):
     total = 0.0
@@ -19,8 +21,8 @@ def distances(queries, references, metric="euclidean", p=2):
         a, b = (
             rows / np.where(n == 0, 1, n)[:, None] for rows, n in zip((a, b), lengths, strict=True)
         )
-        blank = (lengths[0] == 0)[:, None] | (lengths[1] == 0)
-        return np.where(blank, 1.0, distances(a, b, "sqeuclidean") / 2)
+        share_a_feature = (a != 0) @ (b != 0).T
+        return np.where(share_a_feature, distances(a, b, "sqeuclidean") / 2, 1.0)
     total = np.zeros((len(a), len(b)))
     for j in range(a.shape[1]):
         gap = np.abs(a[:, j, None] - b[:, j])
@@ -63,7 +65,7 @@ def passing(references, queries, k, passes, metric="euclidean"):
         passes = passes & ~np.eye(len(matrix), dtype=bool)
     indices = np.lexsort((matrix, ~passes))[:, :k]
     found, real = (np.take_along_axis(array, indices, axis=1) for array in (matrix, passes))
-    return np.where(real, found, np.inf), np.where(real, indices, matrix.shape[1])
+    return np.where(real, found, np.inf), np.where(real, indices, NO_ROW)
 
 
 def within(references, queries, radius, metric="euclidean"):

@@ -1,6 +1,7 @@
 """The CV estimators against GridSearchCV."""
 
 import pickle
+import re
 
 import numpy as np
 import oracle
@@ -8,10 +9,17 @@ import pandas as pd
 import pytest
 from sklearn import neighbors
 from sklearn.datasets import make_classification
-from sklearn.metrics import pairwise_distances
+from sklearn.metrics import (
+    brier_score_loss,
+    get_scorer_names,
+    log_loss,
+    make_scorer,
+    pairwise_distances,
+)
 from sklearn.model_selection import (
     GridSearchCV,
     GroupKFold,
+    KFold,
     LeaveOneGroupOut,
     LeaveOneOut,
     ShuffleSplit,
@@ -178,3 +186,49 @@ def test_fitted_rows_are_predicted_behind_a_preprocessor():
     model = ka.KNeighborsClassifierCV([3], preprocessor=StandardScaler()).fit(X, Y)
     distances, indices = oracle.kneighbors(StandardScaler().fit_transform(X), None, 3)
     np.testing.assert_array_equal(model.predict(None), oracle.vote(Y[indices], distances))
+
+
+@pytest.mark.parametrize("scoring", get_scorer_names())
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_every_scorer_with_weights(scoring):
+    is_regression = re.search("error|r2|variance|deviance", scoring)
+    task, y = ("Regressor", Y + 1.0) if is_regression else ("Classifier", Y % 2)
+    if scoring.endswith("_samples"):
+        y = np.column_stack([Y % 2, Y > 0])
+    options, weights = {"cv": 2, "scoring": scoring}, np.linspace(1, 2, 120)
+    ours = getattr(ka, f"KNeighbors{task}CV")(9, **options).fit(X, y, sample_weight=weights)
+    theirs = GridSearchCV(getattr(ka, f"KNeighbors{task}")(9), {}, **options)
+    assert ours.best_score_ == pytest.approx(theirs.fit(X, y, sample_weight=weights).best_score_)
+
+
+def test_a_scorer_that_ignores_the_weights_says_so():
+    with pytest.warns(UserWarning, match="does not support sample_weight"):
+        ka.KNeighborsRegressorCV(3, scoring="neg_max_error").fit(X, Y, sample_weight=Y + 1)
+
+
+@pytest.mark.parametrize("cv", [KFold(3), LeaveOneGroupOut()], ids=["folds", "groups"])
+@pytest.mark.parametrize(
+    ("scoring", "loss"),
+    [
+        ("neg_log_loss", log_loss),
+        ("neg_brier_score", brier_score_loss),
+        (make_scorer(log_loss, response_method="predict_proba", greater_is_better=False), log_loss),
+    ],
+    ids=["log loss", "Brier", "made"],
+)
+@pytest.mark.filterwarnings("ignore:The groups parameter")
+def test_probabilities_are_scored_over_all_the_classes(cv, scoring, loss):
+    labels, groups, classes = (
+        np.where(np.arange(120) < 2, -1, Y),
+        np.arange(120) // 40,
+        range(-1, 3),
+    )
+    model = ka.KNeighborsClassifierCV(9, cv=cv, scoring=scoring, class_weight={-1: 1})
+    model.fit(X, labels, groups)
+    for fold, held in enumerate(groups == np.arange(3)[:, None]):
+        distances, indices = oracle.kneighbors(X[~held], X[held], 9)
+        shares = oracle.proba(labels[~held][indices], distances, classes)
+        expected = -loss(labels[held], shares, labels=classes)
+        assert model.cv_results_[f"split{fold}_test_score"] == pytest.approx([expected])
+    expected = -loss(labels[5:], model.predict_proba(X[5:]), labels=classes)
+    assert model.score(X[5:], labels[5:]) == pytest.approx(expected)

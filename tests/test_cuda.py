@@ -101,7 +101,8 @@ def test_tuned_raises_where_there_are_no_kernels():
 
 def test_asking_for_a_missing_gpu_says_what_to_do():
     with pytest.raises(
-        RuntimeError, match=r"pip install .*cuda12" if NO_GPU else "choose from cuda:0"
+        RuntimeError,
+        match=r"(pip install|nvidia-smi).*device=.cpu" if NO_GPU else "choose from cuda:0",
     ):
         ka.kneighbors(X, Q, 1, device="cuda:99")
 

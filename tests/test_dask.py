@@ -129,3 +129,32 @@ def test_lazy_results_outlive_their_model(client):
     gc.collect()
     assert futures_of(found.indices)
     oracle.assert_same(da.compute(*found), oracle.kneighbors(X, Q, 5))
+
+
+def test_the_functions_and_the_imputer_compute_dask_arrays():
+    queries, labels = da.from_array(Q, 50), da.from_array(Y, 300)
+    distances, indices = expected = oracle.kneighbors(X, Q, 5)
+    oracle.assert_same(ka.kneighbors(SHARDS, queries, 5), expected)
+    oracle.assert_same(ka.top_k(da.from_array(oracle.distances(Q, X)), 5), expected)
+    np.testing.assert_array_equal(ka.pairwise_distances(queries, SHARDS), oracle.distances(Q, X))
+    counts = ka.radius_neighbors(SHARDS, queries, da.ones(120), count_only=True)
+    np.testing.assert_array_equal(counts, (oracle.distances(Q, X) <= 1).sum(axis=1))
+    ballots = da.from_array(Y[indices]), da.from_array(distances)
+    for winners in (ka.knn_classify(SHARDS, labels, queries, 5), ka.vote(*ballots)):
+        np.testing.assert_array_equal(winners, oracle.vote(Y[indices], distances))
+    np.testing.assert_array_equal(
+        ka.vote_proba(*ballots)[1], oracle.proba(Y[indices], distances, "abc")
+    )
+    gaps = np.where(np.eye(120, 5), np.nan, Q)
+    filled = ka.KNNImputer().fit_transform(da.from_array(gaps, 50))
+    np.testing.assert_array_equal(filled, ka.KNNImputer().fit_transform(gaps))
+
+
+def test_dask_arrays_as_other_arguments():
+    model = ka.NearestNeighbors(metric_params={"w": da.ones(5)}).fit(X).remove(da.arange(9))
+    found = model.kneighbors(Q, where=da.from_array(Y == "a"))
+    oracle.assert_same(found, oracle.passing(X, Q, 5, (Y == "a") & (np.arange(900) >= 9)))
+    rows, numbers = ka.NearestNeighbors().fit(SHARDS).fitted_rows()
+    oracle.assert_same((rows.compute(), numbers), (X, np.arange(900)))
+    graph = ka.kneighbors_graph(SHARDS, 2, include_self=True)
+    np.testing.assert_array_equal(graph.indices, oracle.kneighbors(X, X, 2)[1].ravel())

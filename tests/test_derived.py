@@ -1,8 +1,11 @@
 """The outlier factor, the imputer and the radius transformer, against scikit-learn's."""
 
+import dask.array as da
 import numpy as np
+import oracle
 import pandas as pd
 import pytest
+from scipy import sparse
 from sklearn import impute, neighbors
 
 import knn_array as ka
@@ -80,3 +83,53 @@ def test_the_radius_transformer(mode):
     ours, theirs = (m.RadiusNeighborsTransformer(mode=mode, radius=2.0) for m in (ka, neighbors))
     np.testing.assert_allclose(ours.fit_transform(X).toarray(), theirs.fit_transform(X).toarray())
     np.testing.assert_allclose(ours.transform(Q).toarray(), theirs.transform(Q).toarray())
+
+
+def factors_by_definition(rows, queries, k):
+    """The negated factors of the rows and the queries, with k-distinct distances for copies."""
+    distances, indices = oracle.kneighbors(rows, None, k)
+    distinct = np.unique(rows, axis=0)
+    to_distinct = oracle.kneighbors(distinct, rows, min(k + 1, len(distinct)))[0][:, -1]
+    kth = np.where(distances[:, -1] == 0, to_distinct, distances[:, -1])
+
+    def densities(distances, indices):
+        return 1 / (np.maximum(distances, kth[indices]).mean(axis=1) + 1e-10)
+
+    known = densities(distances, indices)
+    both = (distances, indices), oracle.kneighbors(rows, queries, k)
+    return [-known[found[1]].mean(axis=1) / densities(*found) for found in both]
+
+
+READINGS = np.r_[np.linspace(19, 21, 200), [20.0] * 30, [20.02, 900], [19.5] * 25][:, None]
+
+
+@pytest.mark.parametrize("form", ["dense", "sparse", "precomputed", "dask", "removed"])
+def test_copies_do_not_make_their_neighbours_outliers(on, form):
+    rows, queries = READINGS, np.array([[20.0], [20.01], [25]])
+    fitted, new = factors_by_definition(rows, queries, 20)
+    model = ka.LocalOutlierFactor(novelty=True, device=None if form == "dask" else on.device)
+    if form == "precomputed":
+        model.set_params(metric="precomputed")
+        rows, queries = oracle.distances(rows, rows), oracle.distances(queries, rows)
+    elif form == "sparse":
+        rows, queries = (sparse.csr_array(np.pad(a, [(0, 0), (0, 99)])) for a in (rows, queries))
+    if form == "removed":
+        model.fit(np.vstack([rows[:9] + 1, rows])).remove(range(9))
+    else:
+        model.fit(da.from_array(rows, 100) if form == "dask" else rows)
+    np.testing.assert_allclose(model.negative_outlier_factor_, fitted)
+    np.testing.assert_allclose(model.score_samples(queries), new)
+    assert READINGS[fitted < -2].tolist() == [[900]]
+
+
+def test_outlier_factors_of_a_few_distinct_rows():
+    rows = np.repeat([[0.0], [1], [50]], [30, 30, 1], axis=0)
+    ours = ka.LocalOutlierFactor(5).fit(rows).negative_outlier_factor_
+    np.testing.assert_allclose(ours, factors_by_definition(rows, rows, 5)[0])
+    assert ka.LocalOutlierFactor(5).fit_predict(rows[:30]).tolist() == [1] * 30
+
+
+def test_a_graph_that_holds_only_copies_is_refused():
+    graph = ka.KNeighborsTransformer(20).fit_transform(READINGS)
+    with pytest.raises(ValueError, match=r"copies.*more neighbours"):
+        ka.LocalOutlierFactor(metric="precomputed").fit(graph)

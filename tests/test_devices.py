@@ -287,5 +287,5 @@ def test_a_missing_library_is_named(cuda, monkeypatch):
         raise DynamicLibNotFoundError('Failure finding "libcublas.so"')
 
     monkeypatch.setattr(type(cuda.place), "product", refuse)
-    with pytest.raises(RuntimeError, match=r"libcublas.*pip install .knn_array\[cuda1[23]\]"):
+    with pytest.raises(RuntimeError, match=r"libcublas.*pip install cupy-cuda1[23]x"):
         ka.kneighbors(X, Q, 1, device="cuda", algorithm="portable")

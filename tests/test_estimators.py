@@ -35,7 +35,7 @@ def ruled_out(estimator):
     return checks
 
 
-ESTIMATORS = [getattr(ka, name)() for name in ka.__all__ if name[0].isupper()]
+ESTIMATORS = [getattr(ka, name)() for name in ka.__all__ if isinstance(getattr(ka, name), type)]
 ESTIMATORS = [
     e.set_params(n_neighbors=[1, 3]) if "CV" in type(e).__name__ else e for e in ESTIMATORS
 ]

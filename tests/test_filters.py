@@ -1,5 +1,7 @@
 """`where=`: the answer is that of searching only the rows that pass, under their own numbers."""
 
+import datetime
+
 import dask.array as da
 import numpy as np
 import oracle
@@ -161,6 +163,14 @@ def test_keys_as_users_have_them(keys, gap):
         (ka.apart(DAYS[:400], DAYS[400:], 3), "not a timedelta"),
         (ka.earlier(DAYS[:400].astype("M8[ns]"), np.datetime64("9999")), "coarser unit"),
         (ka.apart(DAYS[:400].astype("M8[ns]"), DAYS[0], np.timedelta64(10**6, "D")), "coarser"),
+        (ka.earlier(DAYS[:400].astype("M8[ns]"), np.datetime64("9999-01-01")), "coarser unit"),
+        (
+            ka.same(DAYS[:400], [np.datetime64(0, "ns"), np.datetime64("9999", "us")] * 20),
+            "coarser",
+        ),
+        (ka.same(DAYS[:400], [pd.Timestamp(1), datetime.datetime.max] * 20), "coarser"),
+        (ka.apart(DAYS[:400], DAYS[0], datetime.timedelta.max), "coarser"),
+        (ka.apart(np.array(["1680", "2260"] * 200, "M8[ns]"), DAYS[0], pd.Timedelta(1)), "coarser"),
         (ka.apart(KEYS, OWN, -1), "0 or more"),
         (ka.apart(KEYS.astype(str), OWN.astype(str), 1), "numbers or times"),
     ],
@@ -232,3 +242,20 @@ def test_a_zero_query_that_few_rows_pass(rng):
 def test_a_cross_validated_model_scores_under_a_filter(scoring):
     model = ka.KNeighborsClassifierCV([3], scoring=scoring).fit(X, Y)
     assert model.score(Q, Y[:40], where=ka.same(Y, Y[:40])) == 1 > model.score(Q, Y[:40])
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+@pytest.mark.parametrize("key", [0.1, 0.7, 1, np.float64(0.7), np.float32(0.7), 1e30])
+def test_floats_compare_as_in_numpy(dtype, key):
+    keys = (KEYS / 10).astype(dtype)
+    with np.errstate(over="ignore"):
+        expected = keys == key, keys != key, keys < key, abs(keys - key) > 0.3
+    made = (
+        ka.same(keys, key),
+        ka.different(keys, key),
+        ka.earlier(keys, key),
+        ka.apart(keys, key, 0.3),
+    )
+    for where, passes in zip(made, expected, strict=True):
+        counts = ka.radius_neighbors(X, Q[0], np.inf, where=where, count_only=True)
+        assert counts == passes.sum(), where.kind

@@ -13,8 +13,10 @@ import pytest
 
 import knn_array as ka
 
+ESTIMATORS = [name for name in ka.__all__ if inspect.isclass(getattr(ka, name))]
 
-@pytest.mark.parametrize("name", ka.__all__)
+
+@pytest.mark.parametrize("name", [name for name in ka.__all__ if callable(getattr(ka, name))])
 def test_each_public_name_has_an_example_that_runs(name):
     matplotlib.use("agg")
     text = inspect.getdoc(getattr(ka, name))
@@ -24,7 +26,7 @@ def test_each_public_name_has_an_example_that_runs(name):
     assert not failed
 
 
-@pytest.mark.parametrize("name", [name for name in ka.__all__ if name[0].isupper()])
+@pytest.mark.parametrize("name", ESTIMATORS)
 def test_each_estimator_describes_its_parameters(name):
     kind = getattr(ka, name)
     assert all(f"\n{parameter} : default=" in kind.__doc__ for parameter in kind().get_params())
@@ -32,8 +34,7 @@ def test_each_estimator_describes_its_parameters(name):
 
 def test_a_type_checker_knows_the_signatures(tmp_path):
     pytest.importorskip("mypy")
-    estimators = [name for name in ka.__all__ if name[0].isupper()]
-    wrong = [f"ka.{name}(n_neighbours=5)" for name in estimators]
+    wrong = [f"ka.{name}(n_neighbours=5)" for name in ESTIMATORS]
     wrong += ["ka.KNeighborsClasifier", "ka.NearestNeighbors().kneighbors().index_of"]
     right = ["ka.KNeighborsClassifier(3, p=1).fit([[0]], [1]).kneighbors().indices"]
     (tmp_path / "use.py").write_text(

@@ -1,11 +1,15 @@
 """Working memory holds for every estimator, and nothing keeps more than it needs."""
 
+import gc
 import os
 import pickle
 import sys
+import tracemalloc
+from copy import deepcopy
 
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_hard_cases import peak_bytes
@@ -136,3 +140,52 @@ def test_the_default_working_memory_grows_with_the_threads(monkeypatch):
     for n_jobs, asked, expected in ((None, None, 1024), (8, None, 512), (2, None, 256), (8, 9, 9)):
         with boundary.Boundary(HOST, n_jobs=n_jobs, working_memory=asked):
             assert threads.CALL.memory == expected << 20
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_looking_at_a_model_keeps_nothing(rng, metric):
+    rows = rng.random((40_000, 16))
+    whole, thinned = (ka.NearestNeighbors(metric=metric).fit(rows) for _ in range(2))
+    thinned.remove([3])
+    mask = rng.random(len(rows)) < 0.7
+    deepcopy(whole).explain(rows[:2000], where=mask)  # This imports whatever planning needs.
+    for look in (
+        lambda: whole.explain(rows[:2000], where=mask),
+        whole.explain,
+        thinned.explain,
+        thinned.fitted_rows,
+        lambda: pickle.dumps(thinned),
+    ):
+        tracemalloc.start()
+        look()
+        gc.collect()
+        kept = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        assert kept < rows.nbytes / 25
+
+
+@pytest.mark.parametrize("algorithm", ["portable", "tuned"])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan"])
+def test_one_long_sparse_row(rng, metric, algorithm):
+    short = scipy.sparse.random_array((400, 400_000), density=5e-5, rng=rng)
+    long = scipy.sparse.csr_array(rng.random((1, 400_000)) * (np.arange(400_000) < 315_000))
+    rows = scipy.sparse.vstack([short, long], "csr")
+    model = ka.NearestNeighbors(2, metric=metric, algorithm=algorithm, working_memory=16).fit(rows)
+    queries = rows[-4:]
+    # The row takes 5 MB, and a search needs a few copies of it.
+    assert beyond_its_result(lambda: model.kneighbors(queries)) < 30 * MIB
+    distances, indices = model.kneighbors(queries)
+    assert indices[:, 0].tolist() == [397, 398, 399, 400]
+    pair = rows[indices[-1]].toarray()
+    assert distances[-1, 1] == ka.pairwise_distances(pair, metric=metric)[0, 1]
+
+
+def test_a_run_of_long_sparse_queries_among_short_ones(rng):
+    short, long = (
+        scipy.sparse.random_array((count, 50_000), density=density, rng=rng)
+        for count, density in ((6000, 1e-4), (60, 0.2))
+    )
+    queries = scipy.sparse.vstack([long, short], "csr")
+    model = ka.NearestNeighbors(1, metric="cosine", algorithm="tuned", working_memory=16)
+    model.fit(short.tocsr()[:50])
+    assert beyond_its_result(lambda: model.kneighbors(queries)) < 1.1 * 16 * MIB

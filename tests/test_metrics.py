@@ -3,10 +3,12 @@
 import numpy as np
 import oracle
 import pytest
+import scipy.sparse
 from scipy.spatial.distance import cdist
 from sklearn import metrics, neighbors
 
 import knn_array as ka
+from knn_array.devices.origins import on_host
 
 RNG = np.random.default_rng(0)
 REAL, FLAGS = RNG.standard_normal((420, 6)), RNG.random((420, 6)) < 0.4
@@ -114,3 +116,55 @@ def test_precomputed_graph(library):
     )
     with pytest.raises(ValueError, match="more neighbours"):
         model.kneighbors(n_neighbors=7)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_rows_with_no_feature_in_common_are_at_a_cosine_distance_of_exactly_1(way, rng, form):
+    rows = rng.random((330, 200)) * (rng.random((330, 200)) < 0.02)
+    references, queries = rows[:300], rows[300:]
+    disjoint = ~((queries != 0) @ (references != 0).T)
+    given = [way(a) if form is np.asarray else form(a) for a in (references, queries)]
+    options = {"metric": "cosine", "algorithm": way.algorithm}
+    matrix = on_host(ka.pairwise_distances(*given[::-1], metric="cosine"))
+    np.testing.assert_array_equal(matrix == 1, disjoint)
+    found = ka.kneighbors(*given, 40, **options)
+    oracle.assert_same(map(on_host, found), oracle.kneighbors(references, queries, 40, "cosine"))
+    counts = ka.radius_neighbors(*given, 1, count_only=True, **options)
+    assert on_host(counts).tolist() == [300] * 30
+
+
+def test_centred_rows_with_no_feature_in_common_are_uncorrelated():
+    rows = np.array([[3, -1, -2, 0, 0, 0], [0, 0, 0, 7, -2, -5]])
+    assert ka.pairwise_distances(rows, metric="correlation")[0, 1] == 1
+
+
+def test_a_row_too_short_for_a_direction_is_refused():
+    with pytest.raises(ValueError, match="rescale"):
+        ka.pairwise_distances([[5e-324, 5e-324], [1, 0]], metric="cosine")
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_tanimoto_weighs_counts(way, rng, form):
+    counts = rng.poisson(3, (220, 90)) * (rng.random((220, 90)) < 0.1)
+    counts[:2] = 0
+    low, high = (pick(counts[200:, None], counts).sum(axis=2) for pick in (np.minimum, np.maximum))
+    rows, queries = (way(a) if form is np.asarray else form(a) for a in (counts, counts[200:]))
+    matrix = on_host(ka.pairwise_distances(queries, rows, metric="tanimoto"))
+    np.testing.assert_allclose(matrix, 1 - low / high, atol=1e-15)
+    found = ka.kneighbors(rows, queries, 5, metric="tanimoto", algorithm=way.algorithm)
+    oracle.assert_same(map(on_host, found), oracle.ranked(matrix, 5))
+
+
+def test_tanimoto_and_jaccard_differ_on_counts():
+    rows = [[12, 1, 9, 1], [1, 14, 1, 11], [1, 0, 1, 0]]
+    assert ka.pairwise_distances(rows, metric="tanimoto")[0, 1] == 42 / 46
+    assert ka.pairwise_distances(rows, metric="jaccard")[0, 1] == 0
+    fitted_on_bits = ka.NearestNeighbors(1, metric="tanimoto").fit(rows[2:])
+    assert fitted_on_bits.kneighbors(rows[:1]).distances == 21 / 23
+
+
+def test_tanimoto_refuses_negative_values(on):
+    for references, queries in ([[-1.0, 2]], [[1.0, 2]]), ([[1, 0]], [[0, -2]]):
+        for form in (on, scipy.sparse.csr_array):
+            with pytest.raises(ValueError, match=r"negative.*jaccard"):
+                ka.kneighbors(form(references), form(queries), 1, metric="tanimoto")

@@ -128,3 +128,22 @@ def test_a_class_goes_with_its_last_row():
     assert model.remove(1).classes_.tolist() == ["al", "bo", "cy"]
     expected = ka.KNeighborsClassifier().fit(X[2:], labels[2:]).predict_proba(Q)
     np.testing.assert_array_equal(model.set_params(device="cpu").predict_proba(Q)[:, 1:], expected)
+
+
+@pytest.mark.parametrize("going", [[3], range(100)], ids=["hidden", "compacted"])
+def test_a_graph_of_the_rows_that_are_left_under_their_own_keys(going):
+    model, left = ka.NearestNeighbors().fit(X).remove(going), ~np.isin(np.arange(300), going)
+    expected = oracle.passing(X, X[left], 2, left & (Y[left, None] == Y))[1]
+    for keys in (Y, Y[left]):
+        graph = ka.kneighbors_graph(model, 2, include_self=True, where=ka.same(keys))
+        np.testing.assert_array_equal(graph.indices, expected.ravel())
+        graph = ka.radius_neighbors_graph(model, 0, include_self=True, where=ka.same(keys))
+        np.testing.assert_array_equal(graph.indices, np.flatnonzero(left))
+
+
+@pytest.mark.parametrize("first_to_go", [0, 49])
+def test_every_row_of_a_memory_map_can_go(tmp_path, first_to_go):
+    np.save(tmp_path / "rows.npy", X[:50])
+    model = ka.KNeighborsClassifier(3).fit(np.load(tmp_path / "rows.npy", "r"), Y[:50])
+    model.remove(range(first_to_go)).remove(range(first_to_go, 50)).partial_fit(X[50:], Y[50:])
+    check(model, 300, np.arange(300) >= 50)

@@ -92,7 +92,7 @@ def test_distances_that_underflow_are_refused(on, metric):
     "form", [lambda r: np.array(r, "u8"), list, pd.DataFrame, lambda r: np.array(r, object)]
 )
 def test_hamming_refuses_codes_that_float64_would_merge(form):
-    with pytest.raises(ValueError, match="unpackbits"):
+    with pytest.raises(ValueError, match=r"np.unique.*packed"):
         ka.pairwise_distances(form([[2**63, 1], [2**63 + 1, 1]]), metric="hamming")
     assert ka.pairwise_distances(form([[2**52, 1], [2**52 + 1, 1]]), metric="hamming")[0, 1] == 0.5
 
@@ -152,6 +152,12 @@ def test_a_mapped_file_may_be_deleted_or_replaced(tmp_path):
     [
         (lambda X, y: ka.pairwise_distances(X, "cosine"), "metric='cosine'"),
         (lambda X, y: ka.kneighbors(X, X, 1, working_memory="1GB"), "MiB"),
+        (lambda X, y: ka.kneighbors_graph(X, 5, misspelt=1), r"^kneighbors_graph.*'misspelt'"),
+        (lambda X, y: ka.radius_neighbors_graph(X, 5, jobs=1), r"^radius_neighbors_graph.*n_jobs"),
+        (lambda X, y: ka.kneighbors(X * np.nan, X, 1), "KNNImputer.*nan_euclidean"),
+        (lambda X, y: ka.NearestNeighbors().fit(pd.DataFrame(X * np.nan)), "KNNImputer"),
+        (lambda X, y: ka.KNeighborsRegressor().fit(X, y * np.nan), "^y .*; fill them or drop"),
+        (lambda X, y: ka.KNNImputer(missing_values=0).fit(X * np.nan), "missing_values=np.nan"),
         (lambda X, y: ka.KNeighborsClassifierCV(refit=False).fit(X, y), "always fitted"),
         (lambda X, y: ka.KNeighborsClassifierCV(cv=KFold).fit(X, y), r"KFold\(\)"),
     ],

@@ -7,6 +7,7 @@ import joblib
 import numpy as np
 import oracle
 import pytest
+import scipy.sparse
 from conftest import NO_GPU
 
 import knn_array as ka
@@ -95,3 +96,15 @@ def test_set_params_moves_a_fitted_model(away):
     with pytest.raises(RuntimeError, match=r"cuda"):
         model.set_params(device="cuda:99")
     assert model.device == "cpu"
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_a_tanimoto_model_of_negative_values_opens_as_the_jaccard_model_that_it_was(form):
+    rows = np.pad(X % 3 - 1, [(0, 0), (0, 99)])
+    state = (jaccard := ka.NearestNeighbors(metric="jaccard").fit(form(rows))).__getstate__()
+    state["metric"] = "tanimoto", 2, None
+    state["attributes"] |= {"metric": "tanimoto", "effective_metric_": "tanimoto"}
+    model = ka.NearestNeighbors.__new__(ka.NearestNeighbors)
+    model.__setstate__(state)
+    assert model.metric == "jaccard"
+    oracle.assert_same(model.kneighbors(rows[:9]), jaccard.kneighbors(rows[:9]))

@@ -11,7 +11,7 @@ from ..devices.origins import on_host
 from ..devices.places import HOST, Array, is_from
 from .filters import Filter
 from .inputs import is_missing
-from .labels import as_labels, concatenated, encode
+from .labels import TimeOverflowError, as_labels, concatenated, encode
 
 type ByPosition = Callable[[Array, str], Array]
 ONE_AT_A_TIME = (
@@ -35,16 +35,19 @@ class Condition:
     __or__ = __rand__ = __ror__ = __and__
     __array_ufunc__ = None
 
-    def resolved(self, queries: int, by_position: ByPosition) -> Filter:
+    def resolved(self, queries: int, by_position: ByPosition, present: Array | None) -> Filter:
         rows, zoned = _keys(self.row_keys, "row_keys")
         asked, also = (
             (rows, zoned) if self.query_keys is None else _keys(self.query_keys, "query_keys")
         )
         if zoned != also and rows.dtype.kind == asked.dtype.kind:
             raise TypeError("Only some of the keys have a time zone; give one to all, or to none.")
+        if type(self.query_keys) in (int, float) and rows.dtype.kind == "f":
+            asked = _rounded_like(asked, rows)
         asked = np.full(queries, asked) if asked.ndim == 0 else asked
         if asked is rows and rows.ndim == 1 and len(rows) > queries:  # some rows were removed
-            left = by_position(rows, "row_keys")
+            stored = by_position(rows, "row_keys")
+            left = stored if present is None else stored[present]
             asked = left if len(left) == queries else rows
         if rows.ndim != 1 or asked.shape != (queries,):
             given = "no query_keys" if self.query_keys is None else f"query_keys of {asked.shape}"
@@ -63,18 +66,36 @@ class Condition:
             return Filter(keys, np.zeros_like(own), own)
         if self.kind != "apart":
             return Filter(keys, own, own + 1, self.kind == "different")
-        lows, highs = _within_gap(distinct.values, self.gap)
+        try:
+            with np.errstate(over="ignore"):
+                lows, highs = _within_gap(distinct.values, self.gap)
+        except OverflowError as error:
+            raise TimeOverflowError("The gaps between the keys") from error
         return Filter(keys, lows[own], highs[own], outside=True)
+
+
+def _rounded_like(key: Array, keys: Array) -> Array:
+    """NumPy compares a Python number with floats in their precision, so 0.1 matches in float32."""
+    with np.errstate(over="ignore"):
+        rounded = key.astype(keys.dtype)
+    return rounded if np.isfinite(rounded) else key
+
+
+def _dtype_of(keys: Any) -> Any:
+    """Arrow calls it the type."""
+    return getattr(keys, "dtype", getattr(keys, "type", None))
 
 
 def _keys(given: Any, name: str) -> tuple[Array, bool]:
     """And whether they had a time zone. Times of every kind become NumPy's, in UTC if they did."""
-    dtype = getattr(given, "dtype", None)
+    dtype = _dtype_of(given)
     zoned = bool(getattr(dtype, "tz", None) or getattr(dtype, "time_zone", None))
     if zoned and hasattr(dtype, "unit"):  # pandas would give objects
-        given = np.asarray(given, f"datetime64[{getattr(dtype, 'unit', '')}]")
+        given = np.asarray(given, f"datetime64[{dtype.unit}]")
     try:
         keys = as_labels(on_host(given.compute() if hasattr(given, "compute") else given), name)
+    except TimeOverflowError:
+        raise
     except ValueError as error:
         raise ValueError(f"{name} has missing or infinite keys; give every row a key.") from error
     times = datetime.date | datetime.timedelta
@@ -83,7 +104,7 @@ def _keys(given: Any, name: str) -> tuple[Array, bool]:
     zones = {getattr(key, "tzinfo", None) is not None for key in keys.flat}
     if len(zones) > 1:
         raise TypeError(f"Only some of {name} have a time zone; give one to all, or to none.")
-    return np.array([_as_time(key) for key in keys.flat]).reshape(keys.shape), zones.pop()
+    return as_labels([_as_time(key) for key in keys.flat], name).reshape(keys.shape), zones.pop()
 
 
 def _as_time(key: Any) -> Any:
@@ -91,14 +112,22 @@ def _as_time(key: Any) -> Any:
         return key.to_numpy()
     if getattr(key, "tzinfo", None) is not None:
         key = key.astimezone(datetime.UTC).replace(tzinfo=None)
-    return np.timedelta64(key) if isinstance(key, datetime.timedelta) else np.datetime64(key)
+    if not isinstance(key, datetime.timedelta):
+        return np.datetime64(key)
+    if np.timedelta64(key).item() != key:
+        raise TimeOverflowError(f"Spans such as {key}")
+    return np.timedelta64(key)
 
 
 def _declared_order(keys: Any) -> Array | None:
-    """The categories of an ordered Categorical, or of an Enum."""
-    dtype: Any = getattr(keys, "dtype", None)
-    ordered = getattr(dtype, "ordered", False) or is_from(dtype, "polars", "Enum")
-    return _keys(dtype.categories, "row_keys")[0] if ordered else None
+    """The categories of an ordered Categorical, Enum or Arrow dictionary."""
+    dtype = _dtype_of(keys)
+    if not (getattr(dtype, "ordered", False) or is_from(dtype, "polars", "Enum")):
+        return None
+    if is_from(dtype, "pyarrow", "DictionaryType"):
+        whole = keys.combine_chunks() if hasattr(keys, "chunks") else keys
+        return _keys(whole.dictionary, "row_keys")[0]
+    return _keys(dtype.categories, "row_keys")[0]
 
 
 def _positions(values: Array, order: Array) -> Array:
@@ -120,19 +149,11 @@ def _within_gap(values: Array, gap: Any) -> tuple[Array, Array]:
     kind, ranks = values.dtype.kind, np.arange(len(values))
     if kind in "mM" and not isinstance(gap, datetime.timedelta | np.timedelta64):
         raise TypeError(f'gap={gap!r} is not a timedelta; pass one such as np.timedelta64(7, "D").')
-    gap = gap.to_timedelta64() if hasattr(gap, "to_timedelta64") else gap
     if kind in "mM":
-        gap = concatenated(
-            values[:1] - values[:1], np.array([np.timedelta64(gap)]), "gap", "the keys"
-        )[-1]
-    # The difference of two integers, the larger first, always fits an unsigned one.
-    values = (
-        values.astype(np.uint64)
-        if kind in "biu"
-        else values.astype(float)
-        if kind == "f"
-        else values
-    )
+        span = gap if isinstance(gap, np.timedelta64) else _as_time(gap)
+        gap = concatenated(values[:1] - values[:1], np.array([span]), "gap", "the keys")[-1]
+    if kind in "biu":  # The difference of two integers, the larger first, fits an unsigned one.
+        values = values.astype(np.uint64)
     low, high = np.zeros_like(ranks), ranks  # the lowest rank within the gap lies between these
     try:
         if not np.all(values[:1] - values[:1] <= gap):
@@ -196,11 +217,14 @@ def apart(row_keys: Any, query_keys: Any = None, gap: Any = None) -> Condition:
 
 
 def resolved(
-    where: Any, queries: int, by_position: ByPosition
+    where: Any, queries: int, by_position: ByPosition, present: Array | None = None
 ) -> tuple[Array | None, Filter | None]:
-    """A mask or a filter. `by_position` checks that an array has one entry for each row."""
+    """A mask or a filter. `by_position` checks that an array has one entry for each row.
+
+    `present` marks the stored rows that have not been removed, where None stands for all.
+    """
     if isinstance(where, Condition):
-        filter = where.resolved(queries, by_position)
+        filter = where.resolved(queries, by_position, present)
         return None, filter._replace(keys=by_position(filter.keys, "row_keys"))
     given = on_host(where.compute() if hasattr(where, "compute") else where)
     if isinstance(given, list | tuple) and any(isinstance(it, Condition) for it in given):

@@ -79,6 +79,15 @@ def _squares(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array]:
     return (difference,)
 
 
+def _squares_and_overlap(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array, Array]:
+    return *_squares(xp, a, b, w), xp.abs(a * b)
+
+
+def _cosine(xp: Any, d: Array, squares: Array, overlap: Array) -> Array:
+    """Unit rows with no feature in common are exactly 1 apart, however their lengths round."""
+    return xp.where(overlap == 0.0, 1.0, squares * 0.5)
+
+
 def _gaps(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array]:
     return (xp.abs(a - b),)
 
@@ -127,7 +136,7 @@ _FOLDS = {
     for fold in (
         Fold("sqeuclidean", _squares),
         Fold("euclidean", _squares, _root),
-        Fold("half_squares", _squares, lambda xp, d, total: total * 0.5),
+        Fold("cosine", _squares_and_overlap, _cosine),
         Fold("manhattan", _gaps),
         Fold("chebyshev", _gaps, largest=True),
         Fold("inner_product", lambda xp, a, b, w: (a * b,), lambda xp, d, total: 0.0 - total),
@@ -142,6 +151,7 @@ _FOLDS = {
             lambda xp, d, one, both: _ratio(xp, one * 2.0, both + one * 2.0),
         ),
         Fold("yule", _table, _yule),
+        Fold("tanimoto", lambda xp, a, b, w: (xp.abs(a - b), xp.maximum(a, b)), _quotient),
         Fold("canberra", lambda xp, a, b, w: (_ratio(xp, xp.abs(a - b), xp.abs(a) + xp.abs(b)),)),
         Fold("braycurtis", lambda xp, a, b, w: (xp.abs(a - b), xp.abs(a) + xp.abs(b)), _quotient),
         Fold("nan_euclidean", _present_squares, _scaled_root),

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.origins import Origin, unwrap
-from ..devices.places import HOST, Array, Place, is_array, is_from, is_sparse, place_of
+from ..devices.origins import Origin, computed, unwrap
+from ..devices.places import HOST, Array, Place, is_array, is_from, is_ml_dtype, is_sparse, place_of
+from .frames import column_names, frame_values, is_frame, not_numbers
 from .sparse_inputs import canonical, from_sparse_columns, has_sparse_columns
-from .validation import check_values
+from .validation import NAN_IN_ROWS, check_values, has_kind
 
 # Above this, float64 does not hold every integer.
 EXACT_INTEGERS = 2**53
 
 
-def as_numbers(value: Any, name: str) -> tuple[Array, Origin]:
+def as_numbers(value: Any, name: str, keep_bfloat16: bool = False) -> tuple[Array, Origin]:
     """A real array of any shape. Arrays are viewed, not copied, and keep their dtype."""
-    array, origin = unwrap(value)
+    array, origin = unwrap(computed(value), keep_bfloat16)
     if is_array(array) and not isinstance(array, np.ndarray | np.generic):
-        if origin.place.xp.isdtype(array.dtype, "complex floating"):
+        if has_kind(array, "complex floating"):
             raise ValueError(_complex(name))
         return array, origin
     if type(array) is not np.ndarray:
@@ -27,7 +28,7 @@ def as_numbers(value: Any, name: str) -> tuple[Array, Origin]:
     kind = array.dtype.kind
     if kind == "c":
         raise ValueError(_complex(name))
-    if kind in "biuf":
+    if kind in "biuf" or is_ml_dtype(array.dtype):
         return array, origin
     columns = column_names(value)
     if columns is None or array.ndim != 2:
@@ -40,10 +41,6 @@ def _complex(name: str) -> str:
     return f"Complex data not supported in {name}; pass real and imaginary parts as columns."
 
 
-def _not_numbers(name: str, found: str) -> str:
-    return f"{name} holds {found}, but must be numeric; encode or drop those columns."
-
-
 def _from_container(value: Any, name: str) -> Array:
     if is_sparse(value):
         raise TypeError(f"{name} is sparse, which only rows of features may be; call .toarray().")
@@ -53,22 +50,12 @@ def _from_container(value: Any, name: str) -> Array:
         raise TypeError(f"{name} is a LazyFrame; call .collect().")
     if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
         raise ValueError(f"{name} has masked values; fill them or drop those rows.")
-    if is_from(value, "pandas", "DataFrame"):
-        for column, dtype in value.dtypes.items():
-            if dtype.kind in "mM":
-                raise ValueError(_not_numbers(name, f"times in column {column!r}"))
-        if value.dtypes.nunique() > 1 and all(dtype.kind in "biuf" for dtype in value.dtypes):
-            return value.to_numpy(dtype=np.float64, na_value=np.nan)
-    if is_from(value, "polars", "DataFrame"):
-        for column, dtype in value.schema.items():
-            if dtype.is_temporal():
-                raise ValueError(_not_numbers(name, f"times in column {column!r}"))
-            if not dtype.is_numeric() and str(dtype) in ("String", "Categorical"):
-                raise ValueError(_not_numbers(f"Column {column!r} of {name}", "text"))
+    if is_frame(value):
+        return frame_values(value, name)
     if isinstance(value, list | tuple) and value and is_array(unwrap(value[0])[0]):
         value = [HOST.put(as_numbers(row, name)[0]) for row in value]
     try:
-        return np.asarray(value)
+        return unwrap(np.asarray(value))[0]
     except ValueError as error:
         raise ValueError(f"The rows of {name} differ in length; make them equal.") from error
 
@@ -82,10 +69,10 @@ def is_missing(item: object) -> bool:
 def _from_objects(array: Array, name: str) -> Array:
     if array.dtype.kind != "O":
         found = "text" if array.dtype.kind in "UST" else f"{array.dtype} values"
-        raise ValueError(_not_numbers(name, found))
+        raise ValueError(not_numbers(name, found))
     kinds = set(map(type, array.flat))
     if any(issubclass(kind, str | bytes) for kind in kinds):
-        raise ValueError(_not_numbers(name, "text"))
+        raise ValueError(not_numbers(name, "text"))
     if any(issubclass(kind, complex | np.complexfloating) for kind in kinds):
         raise ValueError(_complex(name))
     if not all(issubclass(kind, numbers.Real) for kind in kinds):
@@ -93,34 +80,50 @@ def _from_objects(array: Array, name: str) -> Array:
     try:
         return array.astype(np.float64)
     except (TypeError, ValueError, OverflowError) as error:
-        raise TypeError(f"{_not_numbers(name, 'other objects')} ({error})") from error
+        raise TypeError(f"{not_numbers(name, 'other objects')} ({error})") from error
 
 
 def as_matrix(
-    value: Any, name: str, metric: Any = "nan_euclidean", *, may_be_empty: bool = False
+    value: Any,
+    name: str,
+    metric: Any = "nan_euclidean",
+    *,
+    packed: bool = False,
+    may_be_empty: bool = False,
 ) -> tuple[Array, Origin]:
-    array, origin = as_rows(value, name, metric)
+    array, origin = as_rows(value, name, metric, packed)
     check_shape(array.shape, name, may_be_empty=may_be_empty)
     return array, origin
 
 
-def as_rows(value: Any, name: str, metric: Any) -> tuple[Array, Origin]:
-    """Like `as_numbers`, with the checks that need the container which the rows came in."""
-    if type(value) is not np.ndarray and (is_sparse(value) or has_sparse_columns(value)):
-        return _as_sparse_rows(value, name, metric)
-    array, origin = as_numbers(value, name)
-    if metric in ("hamming", "matching"):
+def as_rows(value: Any, name: str, metric: Any, packed: bool = False) -> tuple[Array, Origin]:
+    """Like `as_numbers`, with the checks that need the container which the rows came in.
+
+    The integers of `packed` rows are bits, and never become floats.
+    """
+    if type(value) is not np.ndarray:
+        value = computed(value)
+        if is_sparse(value) or has_sparse_columns(value):
+            return _as_sparse_rows(value, name, metric, packed)
+    array, origin = as_numbers(value, name, keep_bfloat16=True)
+    if metric in ("hamming", "matching") and not packed:
         _refuse_rounded_codes(value, array, name)
     if type(value) is not np.ndarray and (columns := column_names(value)) and array.size:
         allows_nan = metric == "nan_euclidean" or callable(metric)
         with np.errstate(all="ignore"):
             suspects = np.flatnonzero(~np.isfinite(array.sum(axis=0)))
         for j in suspects:
-            check_values(array[:, j], f"Column {columns[j]!r} of {name}", math.inf, allows_nan)
+            check_values(
+                array[:, j],
+                f"Column {columns[j]!r} of {name}",
+                math.inf,
+                allows_nan,
+                nan_remedy=NAN_IN_ROWS,
+            )
     return array, origin
 
 
-def _as_sparse_rows(value: Any, name: str, metric: Any) -> tuple[Any, Origin]:
+def _as_sparse_rows(value: Any, name: str, metric: Any, packed: bool) -> tuple[Any, Origin]:
     if not is_sparse(value):
         value = from_sparse_columns(
             value,
@@ -133,13 +136,13 @@ def _as_sparse_rows(value: Any, name: str, metric: Any) -> tuple[Any, Origin]:
     if value.ndim != 1:
         check_shape(value.shape, name, may_be_empty=True)
     matrix, origin = canonical(value)
-    as_rows(matrix.data, name, metric)
+    as_rows(matrix.data, name, metric, packed)
     return matrix, origin
 
 
 def _refuse_rounded_codes(value: Any, array: Array, name: str) -> None:
     """Rounding hardly moves another distance, but here it would make unequal codes equal."""
-    place, given = place_of(array), unwrap(value)[0]
+    place, given = place_of(array), unwrap(value, keep_bfloat16=True)[0]
     floats = is_array(given) and given.dtype in (place.xp.float32, place.xp.float64)
     if floats or not array.size or getattr(array.dtype, "itemsize", 8) < 8:
         return
@@ -150,7 +153,8 @@ def _refuse_rounded_codes(value: Any, array: Array, name: str) -> None:
     if EXACT_INTEGERS <= peak < math.inf:
         raise ValueError(
             f"{name} holds codes of 2**53 or more, which float64 cannot tell apart; number them "
-            "with np.unique(..., return_inverse=True), or to compare bits use np.unpackbits."
+            "with np.unique(..., return_inverse=True). To compare their bits, pass "
+            'metric_params={"packed": True}.'
         )
 
 
@@ -173,21 +177,3 @@ def as_weights(value: Any, name: str, place: Place = HOST) -> Array:
     if place.xp.any(weights < 0):
         raise ValueError(f"{name} has negative values; weights must be 0 or more.")
     return weights
-
-
-def column_names(value: Any) -> list[Any] | None:
-    columns = None if type(value) is np.ndarray else getattr(value, "columns", None)
-    return None if columns is None else list(columns)
-
-
-def check_same_columns(expected: list[Any] | None, queries: Any) -> None:
-    given = column_names(queries)
-    if given is None and is_from(queries, "pandas", "Series"):
-        given = list(queries.index)
-    if expected is None or given is None or expected == given:
-        return
-    if set(given) == set(expected) or all(isinstance(name, str) for name in (*given, *expected)):
-        raise ValueError(
-            f"The queries have columns {given}, but the references have {expected}; "
-            "select the same columns in the same order."
-        )

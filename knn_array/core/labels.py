@@ -7,27 +7,34 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.origins import unwrap
-from ..devices.places import HOST, Array, Place, is_array, is_sparse, place_of
+from ..devices.origins import computed, unwrap
+from ..devices.places import HOST, Array, Place, is_array, is_from, is_sparse, place_of
 from ..devices.primitives import primitive
 from .inputs import EXACT_INTEGERS, is_missing
 
 _MISSING = "contains NaN or missing labels; drop those rows or give them a label."
 
 
+class TimeOverflowError(ValueError):
+    """Its argument names some times that their common unit cannot hold."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} do not fit their finest unit; convert them to a coarser unit."
+
+
 def as_labels(value: Any, name: str, place: Place = HOST) -> Array:
     """Labels with none missing, and of the types given. Any that are on a device go to `place`."""
     if is_sparse(value):
         raise TypeError(f"{name} is sparse, which only rows of features may be; call .toarray().")
-    given, xp = unwrap(value)[0], place.xp
+    given, xp = unwrap(computed(value))[0], place.xp
+    if is_from(given, "polars", "DataFrame") and any("128" in str(it) for it in given.dtypes):
+        given = given.rows()  # NumPy has no 128-bit integers.
     if is_array(given) and not isinstance(given, np.ndarray | np.generic):
         given = place.put(given)
         if xp.isdtype(given.dtype, "real floating") and not xp.all(xp.isfinite(given)):
             raise ValueError(f"{name} {_MISSING}")
         return given
-    labels = np.asarray(given)
-    if not isinstance(given, np.ndarray):
-        labels = _unmerged(given, labels)
+    labels = _as_array(given, name)
     kind = labels.dtype.kind
     if (
         np.ma.is_masked(given)
@@ -38,6 +45,20 @@ def as_labels(value: Any, name: str, place: Place = HOST) -> Array:
     if kind == "f" and np.isinf(labels).any():
         raise ValueError(f"{name} contains infinity; drop those rows or give them a label.")
     return labels
+
+
+def _as_array(given: Any, name: str) -> Array:
+    """Convert host labels to NumPy, with each still equal to what was given."""
+    if isinstance(given, np.ndarray):
+        return np.asarray(given)
+    try:
+        labels = np.asarray(given)
+        are_listed_times = labels.dtype.kind in "mM" and isinstance(given, list | tuple)
+        if are_listed_times and any(map(_is_altered, given, labels)):
+            raise OverflowError
+    except OverflowError as error:
+        raise TimeOverflowError(f"The times of {name}") from error
+    return _unmerged(given, labels)
 
 
 def _unmerged(given: Any, labels: Array) -> Array:
@@ -55,6 +76,13 @@ def _unmerged(given: Any, labels: Array) -> Array:
             return objects.astype(np.uint64)
         return objects if any(isinstance(i, numbers.Integral) for i in objects.flat) else labels
     return labels
+
+
+def _is_altered(given: Any, converted: Any) -> bool:
+    """NumPy raises for some times that a finer unit cannot hold, and wraps others in silence."""
+    return isinstance(given, np.ndarray | np.generic) and bool(
+        np.any(converted.astype(given.dtype) != given)
+    )
 
 
 def _families(labels: Array) -> set[str]:
@@ -81,14 +109,14 @@ def concatenated(
 ) -> Array:
     """Both sets of labels, in a dtype that keeps distinct ones distinct."""
     check_comparable(first, second, name, others)
-    joined = np.concatenate([first, second])
-    if joined.dtype.kind in "mM" and any(
-        np.any(it.astype(joined.dtype).astype(it.dtype) != it) for it in (first, second)
-    ):
-        raise ValueError(
-            f"{name} and {others} have times that {joined.dtype} cannot hold; convert both to a "
-            "coarser unit."
-        )
+    try:
+        joined = np.concatenate([first, second])
+        if joined.dtype.kind in "mM" and any(
+            map(_is_altered, (first, second), np.split(joined, [len(first)]))
+        ):
+            raise OverflowError
+    except OverflowError as error:
+        raise TimeOverflowError(f"The times of {name} and {others}") from error
     if joined.dtype.kind == "f" and first.dtype != second.dtype:
         joined = _unmerged([*first.tolist(), *second.tolist()], joined)
         if joined.dtype.kind == "f" and "f" not in (first.dtype.kind, second.dtype.kind):

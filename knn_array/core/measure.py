@@ -14,7 +14,7 @@ from .metrics import Metric
 from .rows import Rows
 from .selection import ABSENT
 from .sparse import Entries, SparseArithmetic, SparseRows
-from .underflow import Underflow
+from .underflow import SMALLEST, Underflow
 
 type Backend = Callable[[Place, Fold, Array | None], Arithmetic]
 # Rows shorter than this lose bits of their squares to underflow, so they are measured enlarged.
@@ -76,6 +76,11 @@ class Measure:
             xp.concat(place.map_blocks(enlarged, ids.shape[0], rows.stored_width)) / ENLARGE
         )
         blank = lengths == 0.0
+        if xp.any(~blank & (lengths < SMALLEST)):
+            raise ValueError(
+                f"A row is shorter than 1e-308, where float64 cannot hold the direction that "
+                f"{self.metric.name} needs; rescale the data, or set that row to 0."
+            )
         scaling[:, 1] = xp.where(blank, 1.0, lengths)
         return type(rows)(place, rows.values, scaling, blank if xp.any(blank) else None)
 
@@ -112,25 +117,14 @@ class Measure:
         if self.metric.function is not None:
             return self._call_back(self.metric.function, queries, references)
         distances = self._outer(self.arithmetic.dense(queries, references, out))
-        distances = self.underflow.mended(distances, queries, references, None, self._outer)
-        if queries.blank is not None:
-            distances = self.place.xp.where(queries.blank[:, None], 1.0, distances)
-        if references.blank is not None:
-            distances = self.place.xp.where(references.blank, 1.0, distances)
-        return distances
+        return self.underflow.mended(distances, queries, references, None, self._outer)
 
     def pairs(self, queries: Rows, references: Rows, ids: Array) -> Array:
         xp = self.place.xp
         distances = self._outer(self.arithmetic.pairs(queries, references, ids))
         if self.metric.lift == "sphere":
             distances = xp.where(ids == ABSENT, xp.inf, distances)
-        distances = self.underflow.mended(distances, queries, references, ids, self._outer)
-        if queries.blank is not None:
-            distances = xp.where(queries.blank[:, None] & (ids != ABSENT), 1.0, distances)
-        if references.blank is not None:
-            blank = self.place.gather(references.blank, xp.where(ids == ABSENT, 0, ids))
-            distances = xp.where(blank & (ids != ABSENT), 1.0, distances)
-        return distances
+        return self.underflow.mended(distances, queries, references, ids, self._outer)
 
     def _outer(self, totals: Array) -> Array:
         """The last step of the metrics that need a function which is not correctly rounded."""

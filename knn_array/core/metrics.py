@@ -15,7 +15,7 @@ from ..devices.places import HOST, Array, is_sparse, place_of
 from .factors import cholesky, not_positive_definite, whitening
 from .folds import Fold, fold_named
 from .inputs import as_numbers, as_weights
-from .validation import check_number, check_option, check_values
+from .validation import NAN_IN_ROWS, check_number, check_option, check_values, has_kind
 
 ALIASES = frozendict(
     {
@@ -26,11 +26,12 @@ ALIASES = frozendict(
         "p": "minkowski",
         "matching": "hamming",
         "sokalmichener": "rogerstanimoto",
-        "tanimoto": "jaccard",
     }
 )
-# They count features, so they can be measured on bits.
+# These metrics count features.
 BOOLEAN = "hamming", "jaccard", "dice", "rogerstanimoto", "russellrao", "sokalsneath", "yule"
+# Rows of zeros and ones can be measured as bits under these metrics.
+BIT_METRICS = *BOOLEAN, "tanimoto"
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,11 +57,17 @@ class Metric:
     form: Literal["dense", "sparse", "bits"] = "dense"  # in which the rows are held
     bits: int = 0  # in a row of that form
     packed: bool = False  # whether the user's rows are in that form too
+    word_bytes: int = 1  # Each column of the user's packed rows holds this many bytes.
     _limits: dict[int, float] = field(default_factory=dict, init=False)
 
     @property
     def allows_nan(self) -> bool:
         return self.name == "nan_euclidean" or self.function is not None
+
+    @property
+    def may_be_infinite(self) -> bool:
+        """Whether two rows can be infinitely far apart, as rows with nothing in common are."""
+        return self.allows_nan
 
     @property
     def folds(self) -> list[Fold]:
@@ -87,6 +94,13 @@ class Metric:
     def on_bits(self, bits: int) -> Metric:
         return replace(self, form="bits", bits=bits, norm=None, lift=None)
 
+    def for_references(self, rows: Array) -> Metric:
+        """Return the metric for these references. Packed unsigned integers count every bit."""
+        if not (self.packed and has_kind(rows, "unsigned integer")):
+            return self
+        word_bytes = _integer_bits(rows) // 8
+        return replace(self, word_bytes=word_bytes, bits=self.bits * word_bytes)
+
     def coordinates(self, width: int) -> int:
         """Of a row in the metric's space."""
         return (
@@ -100,17 +114,15 @@ class Metric:
         limit, sparse = self.limit(rows.shape[1]), is_sparse(rows)
         if sparse and (self.packed or self.lift == "sphere"):
             rows, sparse = rows.toarray(), False
-        check_values(rows.data if sparse else rows, name, limit, self.allows_nan, test)
+        values = rows.data if sparse else rows
+        check_values(values, name, limit, self.allows_nan, test, NAN_IN_ROWS)
         if self.packed:
-            place = place_of(rows)
-            whole = rows.dtype == place.xp.uint8 or place.xp.isdtype(rows.dtype, "integral")
-            if not whole or (
-                rows.dtype != place.xp.uint8
-                and not place.xp.all((rows >= 0) & (place.widen(rows) < 256.0))
-            ):
-                raise ValueError(
-                    f"{name} must hold bytes for packed=True; pass np.packbits(X, axis=1)."
-                )
+            _check_words(rows, name, 8 * self.word_bytes)
+        elif self.name == "tanimoto" and not _is_non_negative(values, test):
+            raise ValueError(
+                f"{name} has negative values, but tanimoto compares counts or weights; make them "
+                '0 or more, or use metric="jaccard" or "cosine".'
+            )
         if self.lift == "sphere" and rows.shape[0]:
             place = place_of(rows)
             peaks = HOST.put(place.xp.max(place.xp.abs(place.widen(rows)), axis=0))
@@ -138,6 +150,35 @@ class Metric:
         if self.transform is not None:
             limit /= max(1.0, float(np.abs(self.transform).sum(axis=1).max()))
         return float(limit)
+
+
+def _integer_bits(values: Array) -> int:
+    xp = np if isinstance(values.dtype, np.dtype) else place_of(values).xp
+    return int(xp.iinfo(values.dtype).bits)
+
+
+def _is_non_negative(values: Array, test: Test = holds) -> bool:
+    if has_kind(values, "bool") or has_kind(values, "unsigned integer"):
+        return True
+    place = place_of(values)
+    return test(place.xp.all(place.widen(values) >= 0.0))
+
+
+def _check_words(rows: Array, name: str, bits: int) -> None:
+    """Refuse packed rows whose values are not integers that fit in so many bits."""
+    if not has_kind(rows, "integral"):
+        raise ValueError(
+            f"{name} must hold integers for packed=True; pass np.packbits(X, axis=1), or for a "
+            "list of 64-bit hashes, np.array(X, dtype=np.uint64)."
+        )
+    place, own_bits = place_of(rows), _integer_bits(rows)
+    if own_bits == bits or (_is_non_negative(rows) and place.xp.all(place.widen(rows) < 2.0**bits)):
+        return
+    raise ValueError(
+        f"{name} has values outside 0 to {2**bits - 1}, which packed=True expects here. Pass "
+        f"np.packbits(X, axis=1), or for {own_bits}-bit hashes, pass both the references and the "
+        f"queries as np.asarray(X).view(np.uint{own_bits})."
+    )
 
 
 def _vector(value: Any, name: str, width: int) -> Array:
@@ -209,7 +250,7 @@ def _plain(name: str, fold: str | None = None, **geometry: Any) -> Callable[[int
 
 
 _ANGULAR: frozendict[str, Any] = frozendict(
-    {"fold": "half_squares", "norm": 2.0, "exponent": 2.0, "unit": 0.5}
+    {"fold": "cosine", "norm": 2.0, "exponent": 2.0, "unit": 0.5}
 )
 _METRICS: frozendict[str, tuple[Callable[..., Metric], tuple[str, ...]]] = frozendict(
     {
@@ -223,7 +264,7 @@ _METRICS: frozendict[str, tuple[Callable[..., Metric], tuple[str, ...]]] = froze
         "inner_product": (_plain("inner_product", norm=2.0, lift="inner_product"), ()),
         "seuclidean": (_seuclidean, ("V",)),
         "mahalanobis": (_mahalanobis, ("V", "VI")),
-        **{name: (functools.partial(_boolean, name), ("packed",)) for name in BOOLEAN},
+        **{name: (functools.partial(_boolean, name), ("packed",)) for name in BIT_METRICS},
         "canberra": (_plain("canberra"), ()),
         "braycurtis": (_plain("braycurtis"), ()),
         "nan_euclidean": (_plain("nan_euclidean"), ()),
@@ -232,6 +273,11 @@ _METRICS: frozendict[str, tuple[Callable[..., Metric], tuple[str, ...]]] = froze
     }
 )
 METRIC_NAMES = (*_METRICS, *ALIASES)
+
+
+def asks_for_packed(params: Any) -> bool:
+    """Whether `metric_params`, before they are checked, say that the rows are packed bits."""
+    return isinstance(params, Mapping) and bool(params.get("packed"))
 
 
 def unused_p(metric: Any, p: Any, params: Mapping[str, Any] | None) -> str | None:

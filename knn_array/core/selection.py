@@ -8,10 +8,13 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from ..devices.places import Array, Place
+from ..devices.places import Array, Place, place_of
 from ..devices.primitives import primitive
 
 ABSENT = 1 << 62
+# Users see this index in place of ABSENT. It is exact in float64, and so in JSON, and a cast to 32
+# bits leaves it out of range too.
+NO_ROW = 2**53 - 2**31 - 1
 # Rows no longer than this many times k are sorted whole: grouping would not shorten them.
 SORT_WHOLE = 16
 # The largest k that a GPU's kernels select without sorting.
@@ -78,6 +81,11 @@ def nobody(place: Place, count: int, width: int) -> Neighbors:
     return Neighbors(
         place.full((count, width), math.inf), place.full((count, width), ABSENT, place.xp.int64)
     )
+
+
+def with_public_padding(ids: Array) -> Array:
+    """Return row numbers with NO_ROW in place of ABSENT."""
+    return place_of(ids).xp.minimum(ids, NO_ROW)
 
 
 def padded(place: Place, found: Neighbors, width: int) -> Neighbors:

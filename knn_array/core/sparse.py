@@ -2,6 +2,7 @@
 rows in column order gives the bits of their dense distance."""
 
 import itertools
+from collections.abc import Iterator
 from copy import replace
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from ..devices.places import HOST, Array, Place
-from ..devices.threads import checkpoint
+from ..devices.threads import CALL, checkpoint
 from .folds import Fold
 from .rows import Rows
 from .selection import ABSENT
 
-# Entries that are merged at once.
+# At most this many entries are merged at once.
 MERGED_ENTRIES = 1 << 17
+# The working memory allows one entry for each of this many bytes, which leaves room for threads.
+MEMORY_PER_ENTRY = 1024
 # A few rows this narrow can be made dense whole.
 NARROW = 4096
 
@@ -152,16 +155,28 @@ class SparseArithmetic:
             references.values[ids[owners, slots]],
             np.full(ids.shape, np.inf),
         )
-        work = np.cumsum(a.lengths + b.lengths + 1)
-        cuts = np.searchsorted(
-            work, np.arange(MERGED_ENTRIES, work[-1] if len(work) else 0, MERGED_ENTRIES)
-        )
-        for part in itertools.starmap(slice, itertools.pairwise(np.unique([0, *cuts, len(work)]))):
-            checkpoint()
-            out[owners[part], slots[part]] = self._merged(a[part].compact(), b[part].compact())
+        most = max(64, min(MERGED_ENTRIES, CALL.memory // MEMORY_PER_ENTRY))
+        sizes = a.lengths + b.lengths + 1
+        work, long = np.cumsum(sizes), np.flatnonzero(sizes > most)
+        cuts = np.searchsorted(work, np.arange(most, sizes.sum(), most))
+        ends = np.unique(np.r_[0, cuts, long, long + 1, len(work)])  # A long pair stands alone.
+        for part in itertools.starmap(slice, itertools.pairwise(ends)):
+            out[owners[part], slots[part]] = self._distances(a[part], b[part], most)
         return out
 
-    def _merged(self, a: Entries, b: Entries) -> Array:
+    def _distances(self, a: Entries, b: Entries, most: int) -> Array:
+        """Measure row i of `a` against row i of `b`, merging about `most` entries at a time."""
+        count, of_zeros = len(a.starts), self.fold.terms_at(0, 0)
+        totals, unstored = np.zeros((len(of_zeros), count)), np.full(count, a.width)
+        for left, right in _column_ranges(a, b, most) if count == 1 else [(a, b)]:
+            checkpoint()
+            unstored -= self._add_terms(left.compact(), right.compact(), totals)
+        for total, term in zip(totals, of_zeros, strict=True):
+            total += unstored * term
+        return self.fold.finish(np, float(a.width), *totals)
+
+    def _add_terms(self, a: Entries, b: Entries, totals: Array) -> Array:
+        """Add the terms of the columns that either row stores, and count those for each pair."""
         count, fold = len(a.starts), self.fold
         owners, columns = np.r_[a.owners(), b.owners()], np.r_[a.columns, b.columns]
         fits = count * a.width < 2**63
@@ -178,11 +193,18 @@ class SparseArithmetic:
         left, right = np.zeros((2, len(owners)))
         left[cells[: len(a.data)]], right[cells[len(a.data) :]] = a.data, b.data
         terms = fold.terms(np, left, right, None if self.weights is None else self.weights[columns])
-        unstored, totals = (
-            a.width - np.bincount(owners, minlength=count),
-            np.zeros((len(terms), count)),
-        )
-        for total, term, of_zeros in zip(totals, terms, fold.terms_at(0, 0), strict=True):
+        for total, term in zip(totals, terms, strict=True):
             (np.maximum if fold.largest else np.add).at(total, owners, term)  # in the order given
-            total += unstored * of_zeros
-        return fold.finish(np, float(a.width), *totals)
+        return np.bincount(owners, minlength=count)
+
+
+def _column_ranges(a: Entries, b: Entries, most: int) -> Iterator[tuple[Entries, Entries]]:
+    """Split one row of each at the same columns, into pairs of at most `most` entries."""
+    columns = [row.columns[row.starts[0] : row.stops[0]] for row in (a, b)]
+    edges = np.unique(np.r_[0, columns[0][:: most // 2], columns[1][:: most // 2], a.width])
+    ranges = []
+    for row, own in zip((a, b), columns, strict=True):
+        cuts = row.starts[0] + np.searchsorted(own, edges)
+        ranges.append(replace(row, starts=cuts[:-1], stops=cuts[1:]))
+    for i in range(len(edges) - 1):
+        yield ranges[0][i : i + 1], ranges[1][i : i + 1]

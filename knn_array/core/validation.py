@@ -9,12 +9,25 @@ from typing import Any
 import numpy as np
 
 from ..devices.hoping import Test, holds
-from ..devices.places import Array, Place, place_of
+from ..devices.places import Array, Place, is_ml_dtype, place_of
 from ..devices.primitives import primitive
 from ..devices.threads import HOST_MEMORY
 
 # Users often take k from an array.
 type Count = int | np.integer[Any]
+
+
+NAN_IN_ROWS = (
+    'fill them with KNNImputer, use metric="nan_euclidean", which skips them, or drop those rows'
+)
+
+
+def has_kind(values: Array, kind: str) -> bool:
+    """Like the standard's `isdtype`, which does not know that bfloat16 is a real float."""
+    if is_ml_dtype(values.dtype):
+        return kind == "real floating"
+    xp = np if isinstance(values.dtype, np.dtype) else place_of(values).xp
+    return bool(xp.isdtype(values.dtype, kind))
 
 
 @primitive
@@ -28,7 +41,12 @@ def _magnitudes(place: Place, values: Array) -> Array:
 
 
 def check_values(
-    values: Array, name: str, limit: float, allow_nan: bool = False, test: Test = holds
+    values: Array,
+    name: str,
+    limit: float,
+    allow_nan: bool = False,
+    test: Test = holds,
+    nan_remedy: str = "fill them or drop those rows",
 ) -> None:
     """Refuse NaN, infinity, and magnitudes above `limit`, in one block of rows."""
     place = place_of(values)
@@ -39,7 +57,7 @@ def check_values(
         sizes = _magnitudes(place, values)
     peak = float(xp.max(xp.where(xp.isnan(sizes), 0.0, sizes) if allow_nan else sizes))
     if math.isnan(peak):
-        raise ValueError(f"{name} contains NaN or missing values; impute them or drop those rows.")
+        raise ValueError(f"{name} contains NaN or missing values; {nan_remedy}.")
     if math.isinf(peak):
         raise ValueError(f"{name} contains infinity; replace it or drop those rows.")
     if peak > limit:

@@ -1,6 +1,7 @@
 """Weights, votes and averages, each added in neighbour order."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -13,7 +14,6 @@ from ..devices.places import HOST, Array, Place
 from ..devices.primitives import primitive
 from .distances import left_to_right
 from .inputs import as_numbers
-from .selection import ABSENT
 from .validation import check_number, check_option
 
 WEIGHTS = ("uniform", "distance", "softmax", None)
@@ -44,16 +44,36 @@ def ignores_order(weights: Any, tie_break: str) -> bool:
     return (weights is None or weights == "uniform") and tie_break == "smallest"
 
 
+def without_infinitely_far(place: Place, distances: Array, counted: Array | None) -> Array:
+    """Return `counted`, or ones, with 0 for each neighbour at an infinite distance.
+
+    A query with no other voter keeps those, since no row of the model is nearer.
+    """
+    xp = place.xp
+    counted = place.full(distances.shape, 1.0) if counted is None else counted
+    is_finite = distances < math.inf
+    has_voter = xp.any(is_finite & (counted > 0.0), axis=1, keepdims=True)
+    return xp.where(has_voter & ~is_finite, 0.0, counted)
+
+
 def neighbour_weights(
-    place: Place, distances: Array, weights: Any, temperature: float, counted: Array | None = None
+    place: Place,
+    distances: Array,
+    weights: Any,
+    temperature: float,
+    counted: Array | None = None,
+    present: Array | None = None,
 ) -> Array | None:
     """Each neighbour's weight, or None where all are equal.
 
     `counted` multiplies them. A neighbour that it sets to 0 has no say, even as an exact match.
+    `present` marks the entries that are not padding, which alone a user's function sees.
     """
     xp = place.xp
     if weights is None or weights == "uniform":
         return counted
+    if callable(weights) and present is not None:
+        return shared_out(place, _called_by_query(place, distances, weights, present), counted)
     if callable(weights):
         return require_weight(
             place, shared_out(place, called_weights(place, distances, weights), counted)
@@ -70,21 +90,21 @@ def neighbour_weights(
     return result if counted is None else result * counted
 
 
-def weights_of_some(
-    place: Place, found: Any, weights: Any, temperature: float, counted: Array
+def _called_by_query(
+    place: Place, distances: Array, function: Callable[[Array], Any], present: Array
 ) -> Array:
-    """The same for neighbours with padding. A user's function sees each query's own, and none."""
-    if not callable(weights):
-        return neighbour_weights(place, found.distances, weights, temperature, counted)
-    result, counts = (
-        place.full(counted.shape, 0.0),
-        place.xp.count_nonzero(found.indices != ABSENT, axis=1),
-    )
-    for row, count in enumerate(HOST.put(counts).tolist()):
-        if count:
-            cells = slice(row, row + 1), slice(0, count)
-            result[cells] = called_weights(place, found.distances[cells], weights)
-    return shared_out(place, result, counted)
+    """Call a user's function on each query's own distances. Padding gets a weight of 0."""
+    xp, flat = place.xp, distances[present]
+    ends = np.cumulative_sum(HOST.put(xp.count_nonzero(present, axis=1)), include_initial=True)
+    by_query = [
+        called_weights(place, flat[None, start:stop], function)[0, :]
+        for start, stop in itertools.pairwise(ends.tolist())
+        if start < stop
+    ]
+    result = place.full(distances.shape, 0.0)
+    if by_query:
+        result[present] = xp.concat(by_query)
+    return result
 
 
 @primitive

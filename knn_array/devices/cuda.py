@@ -10,7 +10,7 @@ lazy import array_api_compat.cupy
 lazy import cupy
 lazy import cupyx
 
-from .places import Array, Place
+from .places import Array, Place, is_ml_dtype
 
 # These packages bring CuPy and the parts of the toolkit that it needs, for each major CUDA version.
 PACKAGES = frozendict(
@@ -30,13 +30,14 @@ def _require_gpu() -> None:
         available = cupy.is_available()
     except ImportError as error:
         raise RuntimeError(
-            "CUDA needs CuPy, which cannot be imported. In a checkout of knn_array, run pip install "
+            "CUDA needs CuPy, which cannot be imported. From a checkout, run pip install "
             '".[cuda12]", or ".[cuda13]" for a CUDA 13 driver. Without a checkout, run pip install '
             f'{PACKAGES[12]}. Or use device="cpu".'
         ) from error
     if not available:
         raise RuntimeError(
-            'CuPy finds no CUDA GPU or driver here; check with nvidia-smi, or use device="cpu".'
+            'device="cuda" needs a GPU and its driver, and CuPy finds none; check with '
+            'nvidia-smi, or use device="cpu".'
         )
 
 
@@ -142,7 +143,16 @@ class Cuda(Place):
             stream.synchronize()
         return uploaded
 
+    def storable(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return dtype if is_ml_dtype(dtype) else super().storable(dtype)
+
+    def bfloat16_to_float32(self, values: Array) -> Array:
+        """A cast would flush subnormals, so the bits become the upper half of a float32."""
+        return (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+
     def widen(self, values: Array) -> Array:
+        if is_ml_dtype(values.dtype):
+            values = self.bfloat16_to_float32(values)
         if values.dtype == np.float32:
             return widen_by_bits(self.xp, values)
         return super().widen(values)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 lazy import jax
+lazy import ml_dtypes
+lazy import polars
 lazy import torch
 
 from .places import (
@@ -13,7 +15,9 @@ from .places import (
     Place,
     cuda_place,
     is_array,
+    is_dask,
     is_from,
+    is_ml_dtype,
     no_float64,
     place_of,
     require_float64,
@@ -40,28 +44,60 @@ class Origin(NamedTuple):
 FROM_HOST = Origin(HOST)
 
 
-def unwrap(value: Any) -> tuple[Any, Origin]:
-    """View PyTorch and JAX arrays as NumPy or CuPy. Anything else is returned as it is."""
-    if type(value) is np.ndarray:
+def computed(value: Any) -> Any:
+    """Compute a Dask array. Anything else is returned as it is."""
+    return value.compute() if is_dask(value) else value
+
+
+def unwrap(value: Any, keep_bfloat16: bool = False) -> tuple[Any, Origin]:
+    """View PyTorch and JAX arrays as NumPy or CuPy. What is not an array comes from the host.
+
+    bfloat16 and the narrower types become float32, or with `keep_bfloat16`, bfloat16. Either
+    holds their values exactly.
+    """
+    if type(value) is np.ndarray and not is_ml_dtype(value.dtype):
         return value, FROM_HOST
     if is_from(value, "torch", "Tensor"):
-        return _from_torch(value)
-    if is_from(value, "jax", "Array"):
-        return _from_jax(value)
-    if not is_array(value):
-        return value, FROM_HOST
-    place = place_of(value)
-    require_float64(place)
-    if place.is_cuda and value.dtype.name == "bfloat16":
-        with place.active():  # the upper half of a float32; a cast would flush its subnormals
-            value = (value.view("uint16").astype("uint32") << 16).view("float32")
-    return value, Origin(place)
+        array, origin = _from_torch(value)
+    elif is_from(value, "jax", "Array"):
+        array, origin = _from_jax(value)
+    elif is_array(value):
+        array, origin = value, Origin(place_of(value))
+        require_float64(origin.place)
+    else:
+        return readable_column(value), FROM_HOST
+    if not is_ml_dtype(array.dtype):
+        return array, origin
+    with origin.place.active():
+        if keep_bfloat16:
+            return array.astype(ml_dtypes.bfloat16, copy=False), origin
+        return origin.place.bfloat16_to_float32(array), origin
 
 
 def on_host(value: Any) -> Any:
-    """An array of any library as NumPy. Anything else is returned as it is."""
+    """An array of any library as NumPy. Lists, frames and Dask arrays stay as they are."""
     array = unwrap(value)[0]
-    return HOST.put(array) if is_array(array) else value
+    return HOST.put(array) if is_array(array) else array
+
+
+def has_ml_dtype(value: Any) -> bool:
+    """Whether an array of any library holds bfloat16, or a narrower type that NumPy lacks."""
+    if is_from(value, "torch", "Tensor"):
+        is_short_float = value.is_floating_point() and value.element_size() < 4
+        return bool(is_short_float and value.dtype != torch.float16)
+    return is_ml_dtype(getattr(value, "dtype", None))
+
+
+def readable_column(value: Any) -> Any:
+    """Rewrite a column that NumPy would misread. Anything else is returned as it is.
+
+    NumPy has no 128-bit integers, and Arrow gives it a category in place of a missing one.
+    """
+    if is_from(getattr(value, "type", None), "pyarrow", "DictionaryType"):
+        return value.cast(value.type.value_type)
+    if is_from(value, "polars", "Series") and value.dtype in (polars.Int128, polars.UInt128):
+        return value.to_list()
+    return value
 
 
 def _from_torch(value: Any) -> tuple[Array, Origin]:
@@ -69,17 +105,18 @@ def _from_torch(value: Any) -> tuple[Array, Origin]:
         raise no_float64(value.device)
     if value.layout != torch.strided:
         raise TypeError("Sparse tensors are not supported; call .to_dense() first.")
-    if value.is_floating_point() and value.element_size() < 4 and value.dtype != torch.float16:
-        value = value.float()
+    value = value.detach().resolve_conj().resolve_neg()
     with torch.cuda.device_of(value):  # PyTorch exports only from its own current device.
-        return _view(value.detach().resolve_conj().resolve_neg(), torch.from_dlpack)
+        if has_ml_dtype(value):
+            return _view_bfloat16(value.bfloat16().view(torch.int16), torch.from_dlpack)
+        return _view(value, torch.from_dlpack)
 
 
 def _from_jax(value: Any) -> tuple[Array, Origin]:
-    if value.dtype.kind == "V":  # bfloat16 and the 8-bit floats
-        value = value.astype("float32")
     if len(value.devices()) > 1:  # DLPack describes one device's memory
         value = jax.device_put(value, min(value.devices(), key=lambda d: d.id))
+    if has_ml_dtype(value):
+        return _view_bfloat16(value.astype("bfloat16").view("int16"), _to_jax)
     return _view(value, _to_jax)
 
 
@@ -89,6 +126,12 @@ def _view(value: Any, wrap: Callable[[Array], Array]) -> tuple[Array, Origin]:
     place = HOST if is_cpu else cuda_place(number)
     with place.active():
         return place.xp.from_dlpack(value), Origin(place, wrap)
+
+
+def _view_bfloat16(bits: Any, wrap: Callable[[Array], Array]) -> tuple[Array, Origin]:
+    """NumPy's DLPack has no bfloat16, so the values cross as int16."""
+    array, origin = _view(bits, wrap)
+    return array.view(ml_dtypes.bfloat16), origin
 
 
 def _exportable(array: Array) -> Array:

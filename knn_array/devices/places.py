@@ -81,7 +81,7 @@ class Place:
 
     def storable(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         """The nearest NumPy dtype that this device holds, with the same float64 values."""
-        if dtype.kind == "f" and dtype.itemsize not in self.float_sizes:
+        if dtype.kind in "fV" and dtype.itemsize not in self.float_sizes:
             return np.dtype(np.float32 if dtype.itemsize == 2 else np.float64)
         return dtype.newbyteorder("=")
 
@@ -108,6 +108,10 @@ class Place:
     def widen(self, values: Array) -> Array:
         """The same values as float64."""
         return self.xp.astype(values, self.xp.float64, copy=False)
+
+    def bfloat16_to_float32(self, values: Array) -> Array:
+        """Convert bfloat16, or a narrower type, which only NumPy and CuPy arrays can hold."""
+        return values.astype(np.float32)
 
     def compact(self, array: Array) -> Array:
         """The array with its rows one after another, copied only if they are not."""
@@ -191,8 +195,21 @@ def is_from(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def is_dask(value: object) -> bool:
+    return is_from(value, "dask.array", "Array")
+
+
 def is_array(value: object) -> bool:
-    return hasattr(value, "__array_namespace__") or is_from(value, "cupy", "ndarray")
+    """Whether the value is an array whose elements are on a device now, as Dask's are not."""
+    if hasattr(value, "__array_namespace__"):
+        return not is_dask(value)
+    return is_from(value, "cupy", "ndarray")
+
+
+def is_ml_dtype(dtype: Any) -> bool:
+    """Whether the dtype is bfloat16, or another real type that ml_dtypes adds to NumPy."""
+    is_user_defined = getattr(dtype, "isbuiltin", 0) == 2
+    return is_user_defined and dtype.type.__module__ == "ml_dtypes" and dtype.kind != "c"
 
 
 def is_sparse(value: object) -> bool:

@@ -11,12 +11,13 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
-from ..core.inputs import as_matrix, check_same_columns, check_shape, column_names
-from ..core.metrics import resolve_metric, unused_p
+from ..core.frames import batch_as_table, check_same_columns, column_names
+from ..core.inputs import as_matrix, check_shape
+from ..core.metrics import asks_for_packed, resolve_metric, unused_p
 from ..core.validation import check_k, check_option
 from ..devices.boundary import Boundary
-from ..devices.origins import FROM_HOST, Origin, on_host
-from ..devices.places import HOST, Array, Place, is_sparse, nearest_place, work_place
+from ..devices.origins import FROM_HOST, Origin, computed
+from ..devices.places import HOST, Array, Place, is_dask, is_sparse, nearest_place, work_place
 from ..devices.threads import Lock
 from ..search.learning import learnt_parameters
 from ..search.precomputed import Precomputed
@@ -24,9 +25,9 @@ from ..search.references import References
 from ..search.request import Settings, Want, checked_settings
 from ..search.searcher import Searcher
 from . import storage
-from .bases import BaseEstimator
-from .fitted import Call, Fitted, is_dask
+from .fitted import Call, Fitted
 from .roster import Roster
+from .routing import RequestsMetadata
 from .targets import Targets
 lazy from ..search.shards import Shards
 
@@ -37,7 +38,7 @@ _WRITING: weakref.WeakKeyDictionary[Any, Lock] = weakref.WeakKeyDictionary()
 
 
 @dataclass(repr=False, eq=False)
-class NeighborsBase(BaseEstimator):
+class NeighborsBase(RequestsMetadata):
     _: KW_ONLY
     algorithm: str = "auto"
     leaf_size: int = 30
@@ -73,17 +74,19 @@ class NeighborsBase(BaseEstimator):
     ) -> Targets | None:
         return None
 
-    def _matrix(self, X: Any, metric: Any, *, may_be_empty: bool = False) -> tuple[Any, Origin]:
+    def _matrix(
+        self, X: Any, metric: Any, packed: bool, *, may_be_empty: bool = False
+    ) -> tuple[Any, Origin]:
         graph = metric == "precomputed" and is_sparse(X)
         if not graph and not is_dask(X):
-            return as_matrix(X, "X", metric, may_be_empty=may_be_empty)
+            return as_matrix(X, "X", metric, packed=packed, may_be_empty=may_be_empty)
         check_shape(X.shape, "X", may_be_empty=may_be_empty)
         return (X.tocsr() if graph else X), FROM_HOST
 
     def _searcher(
         self, values: Any, spec: tuple[Any, Any, Any], place: Place, *, copy: bool
     ) -> Searcher | Shards:
-        metric = resolve_metric(*spec, values.shape[1])
+        metric = resolve_metric(*spec, values.shape[1]).for_references(values)
         if is_dask(values):
             return Shards(values, metric, self.device, self._settings())
         if metric.name == "precomputed":
@@ -103,7 +106,7 @@ class NeighborsBase(BaseEstimator):
         with self._writing():
             if adding and self.__sklearn_is_fitted__():
                 return self._add(X, y, sample_weight)
-            values, home = self._matrix(X, self.metric)
+            values, home = self._matrix(X, self.metric, asks_for_packed(self.metric_params))
             params = deepcopy(storage.portable(self.metric_params))
             place = HOST if is_dask(values) else work_place(self.device, home.place)
             with self._settings().boundary(place, home.place):
@@ -166,7 +169,7 @@ class NeighborsBase(BaseEstimator):
             )
             mapped = any(part.file is not None for part in old.searcher.parts)
             worth = len(roster.removed) > MOST_REMOVED * roster.stored and not mapped
-            return self._publish(fitted.compacted if worth else fitted)
+            return self._publish(fitted.compacted if worth or not roster.count else fitted)
 
     @property
     def row_numbers_(self) -> Array:
@@ -174,17 +177,18 @@ class NeighborsBase(BaseEstimator):
         return self._model.roster.numbers
 
     def fitted_rows(self) -> tuple[Any, Array]:
-        """A copy of the model's rows, on the host, and their numbers."""
+        """A copy of the model's rows, on the host, and their numbers. Dask rows stay lazy."""
         model = self._model
-        rows = on_host(model.rows())
-        return rows if is_dask(rows) else rows.copy(), model.roster.numbers
+        rows = model.rows()
+        return rows if is_dask(rows) else HOST.put(rows).copy(), model.roster.numbers
 
     def _publish(self, fitted: Fitted, X: Any = None) -> Self:
         """Make this the model. `X` is given by a new fit, whose column names replace the old."""
         with Boundary(fitted.searcher.place):
             fitted = replace(fitted, attributes=self._attributes(fitted))
         if X is not None and (fitted.columns is not None or hasattr(self, "feature_names_in_")):
-            validate_data(self, X if fitted.columns else np.empty((0, 1)), skip_check_array=True)
+            named = batch_as_table(X) if fitted.columns else np.empty((0, 1))
+            validate_data(self, named, skip_check_array=True)
         self.__dict__.update(fitted.attributes, _fitted=fitted)
         return self
 
@@ -217,11 +221,15 @@ class NeighborsBase(BaseEstimator):
         if X is None:
             return Call(model.compacted, None, model.origin, self._settings(), where)
         if model.columns is not None or (type(X) is not np.ndarray and hasattr(X, "columns")):
-            validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
+            validate_data(
+                self, batch_as_table(X), reset=False, skip_check_array=True, ensure_2d=False
+            )
             check_same_columns(model.columns, X)
         if isinstance(X, list) and not X:
             X = np.empty((0, model.searcher.width))
-        values, origin = self._matrix(X, model.metric[0], may_be_empty=True)
+        values, origin = self._matrix(
+            X, model.metric[0], asks_for_packed(model.metric[2]), may_be_empty=True
+        )
         if values.shape[1] != model.searcher.width:
             raise ValueError(
                 f"X has {values.shape[1]} features, but {type(self).__name__} is expecting "
@@ -239,7 +247,12 @@ class NeighborsBase(BaseEstimator):
         `method` is "predict", "kneighbors" or "radius_neighbors"; by default, the first that
         this estimator has.
         """
-        call, wants = self._call(X, where), self._wants()
+        if X is None:
+            model = self._model.without_removed()
+            call = Call(model, None, model.origin, self._settings(), where)
+        else:
+            call = self._call(X, where)
+        wants = self._wants()
         method = next(name for name in METHODS if name in wants) if method is None else method
         check_option(method, "method", wants)
         if (local := call.local) is None:
@@ -282,11 +295,11 @@ class NeighborsBase(BaseEstimator):
         state = {"format": storage.FORMAT, "attributes": storage.portable(attributes)}
         if model is None:
             return state
-        model = model.compacted
+        model = model.without_removed()
         with Boundary(model.searcher.place):
             values = model.searcher.values
             return state | {
-                "references": on_host(values.compute() if is_dask(values) else values),
+                "references": HOST.put(computed(values)),
                 "targets": None if model.targets is None else model.targets.stored(),
                 "metric": model.metric,
                 "columns": model.columns,

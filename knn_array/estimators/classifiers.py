@@ -18,7 +18,9 @@ from .target_input import checked_class_weight, label_targets, score_weights
 from .targets import Targets
 
 
-class _Declared(NamedTuple):
+class Declared(NamedTuple):
+    """Labels to fit, with classes that belong in `classes_` whether or not a row has them."""
+
     y: Any
     classes: Any
 
@@ -49,7 +51,7 @@ class Classifier(ClassifierMixin, Supervised):
     def _targets_from(
         self, y: Any, sample_weight: Any, count: int, place: Place, adding: bool
     ) -> Targets:
-        y, declared = y if isinstance(y, _Declared) else (y, None)
+        y, declared = y if isinstance(y, Declared) else (y, None)
         targets = label_targets(y, sample_weight, count, place)
         if declared is not None:
             targets = targets.declaring([declared] if targets.flat else declared)
@@ -85,7 +87,7 @@ class Classifier(ClassifierMixin, Supervised):
         `classes` is optional: it puts labels in `classes_` before any row has them.
         """
         return self._fit(
-            X, y if classes is None else _Declared(y, classes), sample_weight, adding=True
+            X, y if classes is None else Declared(y, classes), sample_weight, adding=True
         )
 
     def predict(self, X: Any, *, where: Any = None) -> Array:

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,18 +14,19 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from ..core import votes
-from ..core.inputs import as_numbers, column_names
+from ..core.frames import batch_as_table, column_names
+from ..core.inputs import as_numbers
 from ..core.labels import as_labels, encode
 from ..core.validation import check_k, check_lengths, check_option
 from ..devices.origins import unwrap
-from ..devices.places import HOST, Array, is_array, is_sparse, place_of
+from ..devices.places import HOST, Array, is_array, is_dask, is_sparse, place_of
 from ..manual import FEATURES, documented
 from . import storage
-from .bases import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
-from .classifiers import KNeighborsClassifier
-from .fitted import is_dask
+from .bases import ClassifierMixin, MultiOutputMixin, RegressorMixin
+from .classifiers import Declared, KNeighborsClassifier
 from .regressors import KNeighborsRegressor
-from .scoring import Candidate, fold_scores, left_out_scores, rows_of, scorer_for
+from .routing import RequestsMetadata
+from .scoring import Candidate, fold_scores, left_out_scores, rows_of, scorer_for, takes_weights
 from .searches import to_host
 from .target_input import row_weights
 
@@ -50,10 +52,11 @@ class _Data(NamedTuple):
     weights: Array | None
     groups: Any
     scorings: list[Any]
+    classes: Any  # These are the classes of all the rows, or None in regression.
 
 
 @dataclass(repr=False, eq=False)
-class _NeighborsCV(MultiOutputMixin, BaseEstimator):
+class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
     _plain: ClassVar[type[Any]]
     _pointwise: ClassVar[str]  # the score of one left-out row
 
@@ -147,6 +150,7 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
         check_option(self.one_standard_error, "one_standard_error", (True, False))
         if is_dask(X):
             raise TypeError("Cross-validation takes no Dask arrays; pass X.compute(), or a sample.")
+        X = batch_as_table(X)
         if is_sparse(X):
             X = X.tocsr() if place_of(X).is_host else X.get().tocsr()
         elif not (is_array(unwrap(X)[0]) or column_names(X) or isinstance(X, list)):
@@ -163,8 +167,20 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
         splitter = check_cv(self.cv, strata, classifier=is_classifier(self))
         named, choosing = self._scorings(isinstance(splitter, LeaveOneOut))
         for scoring in named.values():
-            scorer_for(model, scoring)
-        data = _Data(X, y, weights, to_host(groups)[0], list(named.values()))
+            if not takes_weights(model, scoring) and weights is not None:
+                warnings.warn(
+                    f"The scoring {scoring!r} does not support sample_weight, so the weights "
+                    "count in the votes but not in this score.",
+                    stacklevel=2,
+                )
+        data = _Data(
+            X,
+            y,
+            weights,
+            to_host(groups)[0],
+            list(named.values()),
+            getattr(model, "classes_", None),
+        )
         if self._takes_one_search(splitter, data):
             candidates, scores, times = self._left_out(
                 model, data, isinstance(splitter, LeaveOneOut)
@@ -210,7 +226,7 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
     def _left_out(
         self, first: Any, data: _Data, single: bool
     ) -> tuple[list[Candidate], Array, Array]:
-        (X, y, weights, groups, scorings), started = data, time.perf_counter()
+        (X, y, weights, groups, scorings, _), started = data, time.perf_counter()
         codes = None if single else encode(as_labels(groups, "groups").reshape(-1), HOST)[1]
         if codes is not None:
             check_lengths(len(y), len(codes), "groups")
@@ -245,14 +261,15 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
     def _fold(
         self, candidates: list[Candidate], data: _Data, train: Array, test: Array
     ) -> tuple[Array, tuple[float, float]]:
-        (X, y, weights, _, scorings), started = data, time.perf_counter()
+        (X, y, weights, _, scorings, classes), started = data, time.perf_counter()
         known, held, scoring, scores = rows_of(X, train), rows_of(X, test), 0.0, []
         if "precomputed" in _listed(self.metric):
             known, held = (rows_of(part.T, train).T for part in (known, held))
         preprocessor, known = self._preprocessed(known, y[train])
         held = held if preprocessor is None else preprocessor.transform(held)
         for metric in self._metrics():
-            model = self._estimator(**metric).fit(known, y[train], rows_of(weights, train))
+            targets = y[train] if classes is None else Declared(y[train], classes)
+            model = self._estimator(**metric).fit(known, targets, rows_of(weights, train))
             fitted = time.perf_counter()
             scores.append(
                 fold_scores(model, candidates, scorings, held, y[test], rows_of(weights, test))
@@ -277,9 +294,12 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
         check_is_fitted(self, "best_estimator_")
         return self.best_estimator_
 
-    def _asked(self, X: Any) -> Any:
-        """With no X the fitted rows ask, and they have been preprocessed already."""
-        return self._best[-1] if X is None and isinstance(self._best, Pipeline) else self._best
+    def _winner_and_queries(self, X: Any) -> tuple[Any, Any]:
+        """Return the winner, and X after any preprocessor. X=None stands for the fitted rows."""
+        best = self._best
+        if not isinstance(best, Pipeline):
+            return best, X
+        return best[-1], None if X is None else best[0].transform(X)
 
     @property
     def n_features_in_(self) -> int:
@@ -291,20 +311,20 @@ class _NeighborsCV(MultiOutputMixin, BaseEstimator):
 
     def predict(self, X: Any, *, where: Any = None) -> Array:
         """The winner's predictions."""
-        return self._asked(X).predict(X, where=where)
+        winner, queries = self._winner_and_queries(X)
+        return winner.predict(queries, where=where)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, where: Any = None) -> float:
         """The winner's score, by `scoring` where that is given."""
         best, weights = self._best, to_host(sample_weight)[0]
-        if where is not None and isinstance(best, Pipeline):
-            X, best = X if X is None else best[:-1].transform(X), best[-1]
-        if self.scoring is None:
-            given = {"sample_weight": weights, "where": where}
-            return float(best.score(X, y, **{k: v for k, v in given.items() if v is not None}))
-        if where is not None:
-            return float(
-                fold_scores(best, [{}], [self.scoring_], X, to_host(y)[0], weights, where)[0, 0]
+        if self.scoring is None or where is not None:
+            winner, queries = self._winner_and_queries(X)
+            if self.scoring is None:
+                return float(winner.score(queries, y, weights, where=where))
+            scores = fold_scores(
+                winner, [{}], [self.scoring_], queries, to_host(y)[0], weights, where
             )
+            return float(scores[0, 0])
         return scorer_for(best, self.scoring_)(best, to_host(X)[0], to_host(y)[0], weights)
 
     def set_params(self, **params: Any) -> Self:
@@ -375,7 +395,8 @@ class KNeighborsClassifierCV(ClassifierMixin, _NeighborsCV):
 
     def predict_proba(self, X: Any, *, where: Any = None) -> Any:
         """The winner's probabilities."""
-        return self._asked(X).predict_proba(X, where=where)
+        winner, queries = self._winner_and_queries(X)
+        return winner.predict_proba(queries, where=where)
 
 
 @documented(*RESULTS, *FEATURES, n_neighbors=CANDIDATES)

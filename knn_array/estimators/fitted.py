@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..core.conditions import resolved
 from ..devices.boundary import Boundary
 from ..devices.origins import FROM_HOST, Origin
-from ..devices.places import Array, is_from
+from ..devices.places import Array, is_dask
 from ..search.ragged import Ragged
 from ..search.references import References
 from ..search.request import Settings, Want
@@ -21,10 +21,6 @@ lazy from ..search.shards import Shards, answer_lazily, gather_within
 # A dataclass evaluates its annotations, so without this alias Fitted would import Dask.
 type AnySearcher = Searcher | Shards
 type Reducer = Callable[[Any, Any], tuple[Array, ...]]
-
-
-def is_dask(value: object) -> bool:
-    return is_from(value, "dask.array", "Array")
 
 
 @dataclass(frozen=True)
@@ -40,18 +36,25 @@ class Fitted:
     origin: Origin = FROM_HOST  # of the fitted rows, whose kind results have when X is None
     attributes: dict[str, Any] = field(default_factory=dict)  # the estimator's public ones
     predictions: dict[Any, tuple[Any, Any]] = field(default_factory=dict, init=False)  # a cache
+    _compacted: list[Fitted] = field(default_factory=list, init=False)  # a cache of one
 
     def rows(self) -> Any:
         with Boundary(self.searcher.place):
-            return self.compacted.searcher.values
+            return self.without_removed().searcher.values
 
     @property
     def compacted(self) -> Fitted:
-        """The same model, with nothing left of its removed rows."""
-        return self if self.roster.present is None else self._compacted
+        """Like `without_removed`, and the copy is kept with its index, for later searches."""
+        if self.roster.present is not None and not self._compacted:
+            self._compacted[:] = [self.without_removed()]
+        return self.without_removed()
 
-    @functools.cached_property
-    def _compacted(self) -> Fitted:
+    def without_removed(self) -> Fitted:
+        """Return the same model with nothing left of its removed rows, which may take a copy."""
+        if self.roster.present is None:
+            return self
+        if self._compacted:
+            return self._compacted[0]
         assert isinstance(self.searcher, References)
         with Boundary(self.searcher.place):
             targets = self.targets and self.targets.kept(self.roster.present)
@@ -89,7 +92,7 @@ class Call(NamedTuple):
         roster = self.model.roster
         if self.where is None:
             return want.restricted(roster.present)
-        mask, filter = resolved(self.where, self.size, roster.by_position)
+        mask, filter = resolved(self.where, self.size, roster.by_position, roster.present)
         return (
             want._replace(filter=filter, as_set=False).restricted(roster.present).restricted(mask)
         )

@@ -10,11 +10,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 lazy from sklearn.impute import MissingIndicator
 
 from ..core import votes
-from ..core.inputs import as_matrix, column_names, is_missing
+from ..core.frames import batch_as_table, column_names
+from ..core.inputs import as_matrix, is_missing
 from ..core.selection import Neighbors
 from ..core.validation import Count, check_k, check_option, check_values
 from ..devices.boundary import Boundary
-from ..devices.origins import Origin
+from ..devices.origins import Origin, on_host
 from ..devices.places import HOST, Array, is_sparse
 from ..devices.threads import HOST_MEMORY, MIB, spans
 from ..manual import FEATURES, documented
@@ -58,10 +59,14 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         if is_sparse(X):
             raise TypeError("KNNImputer takes no sparse input; call .toarray().")
         marks_nan = is_missing(self.missing_values)
-        given, origin = as_matrix(X, "X", "nan_euclidean" if marks_nan else "euclidean")
-        given = given.toarray() if is_sparse(given) else HOST.put(given)
-        check_values(given, "X", math.inf, marks_nan)
-        validate_data(self, X if column_names(X) else given, reset=reset, skip_check_array=True)
+        given, origin = as_matrix(X, "X")
+        given = given.toarray() if is_sparse(given) else on_host(given)
+        remedy = (
+            f"write them as missing_values={self.missing_values!r}, or pass missing_values=np.nan"
+        )
+        check_values(given, "X", math.inf, marks_nan, nan_remedy=remedy)
+        named = batch_as_table(X) if column_names(X) else given
+        validate_data(self, named, reset=reset, skip_check_array=True)
         keeps = given.dtype in (np.float16, np.float32, np.float64)
         in_place = keeps and not (reset or self.copy) and given.flags.writeable
         values = given if in_place else given.astype(given.dtype if keeps else np.float64)

@@ -18,14 +18,45 @@ from ..devices.boundary import Boundary
 from ..devices.origins import FROM_HOST
 from ..devices.places import HOST, Array
 from ..manual import FITTED, documented
+from ..search.forms import gathered
 from ..search.request import Want
 from .bases import OutlierMixin
 from .fitted import Call, Fitted
 from .searches import KSearch, to_host
 
-# Added to a mean distance, so that copies have a finite density. It is scikit-learn's value.
+# Added to a mean distance, so that a density is always finite. It is scikit-learn's value.
 LEAST_DISTANCE = 1e-10
 USUAL_OFFSET = -1.5
+
+
+def _kth_distances(call: Call, found: Neighbors) -> Array:
+    """Return each fitted row's k-th distance, given its k neighbours among the others.
+
+    A row with k copies would have an infinite density. As the paper advises, it gets the distance
+    to its k-th distinct neighbour instead, or to the farthest if there are fewer.
+    """
+    kth = found.distances[:, -1].copy()
+    crowded = kth == 0
+    if not crowded.any():
+        return kth
+    # Ties are ordered by index, so a row's first neighbour is the first of its other copies.
+    rows = np.arange(len(kth))
+    first_copies = np.where(found.distances[:, 0] == 0, np.minimum(found.indices[:, 0], rows), rows)
+    distinct = first_copies == rows
+    asking, owners = np.unique_inverse(first_copies[crowded])
+    with call.boundary():
+        queries = gathered(call.model.rows(), asking)
+    # Each query also finds itself, at 0.
+    want = Want(min(found.indices.shape[1] + 1, int(distinct.sum())), among=distinct)
+    try:
+        distances = to_host(*call._replace(queries=queries).answer(want, _both))[0]
+    except ValueError as error:  # A precomputed graph may hold too few neighbours.
+        raise ValueError(
+            "Some rows have n_neighbors or more copies, so their densities need that many distinct "
+            f"neighbours; remove the copies, or supply those neighbours. {error}"
+        ) from error
+    kth[crowded] = np.where(np.isfinite(distances), distances, 0.0).max(axis=1)[owners]
+    return kth
 
 
 def _densities(kth: Array, found: Neighbors) -> Array:
@@ -96,14 +127,14 @@ class LocalOutlierFactor(OutlierMixin, KSearch):
             "n_neighbors",
             f"other rows (n_samples = {count})",
         )
-        found = Neighbors(
-            *to_host(*Call(fitted, None, FROM_HOST, self._settings()).answer(Want(k), _both))
-        )
-        kth = found.distances[:, -1].copy()
+        call = Call(fitted, None, FROM_HOST, self._settings())
+        found = Neighbors(*to_host(*call.answer(Want(k), _both)))
+        kth = _kth_distances(call, found)
         (scores,) = _scores(kth, densities := _densities(kth, found), None, found)
         if scores.min() < -1e7 and not self.novelty:
             warnings.warn(
-                "Duplicate values are leading to incorrect results; raise n_neighbors.",
+                "Some rows are almost equal, which makes the scores near them huge; round the "
+                "values so that they are equal, or raise n_neighbors.",
                 stacklevel=5,
             )
         auto = self.contamination == "auto"

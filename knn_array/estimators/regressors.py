@@ -8,10 +8,10 @@ from sklearn.metrics import r2_score
 
 from ..devices.boundary import Boundary
 from ..devices.origins import unwrap
-from ..devices.places import Array, Place, place_of
+from ..devices.places import Array, Place, is_dask, place_of
 from ..manual import FITTED, documented
 from .bases import RegressorMixin
-from .fitted import Call, is_dask
+from .fitted import Call
 from .searches import KSearch, RadiusSearch, to_host
 from .supervised import Prediction, Supervised
 from .target_input import number_targets, score_weights

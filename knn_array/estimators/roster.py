@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.selection import ABSENT
+from ..core.selection import with_public_padding
 from ..devices.origins import on_host
 from ..devices.places import HOST, Array, place_of
 
@@ -49,10 +49,10 @@ class Roster:
         return np.delete(self._all(), self.removed)
 
     def numbered(self, positions: Array) -> Array:
-        """Padding gets the number past the last."""
+        """Return the numbers of the rows at these positions, and NO_ROW for padding."""
         place = place_of(positions)
         xp, listed = place.xp, positions < len(self.table)
-        numbers = xp.where(positions == ABSENT, self.end, positions + self.gone)
+        numbers = with_public_padding(positions + self.gone)
         if not len(self.table):
             return numbers
         return xp.where(

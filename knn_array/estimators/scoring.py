@@ -107,17 +107,44 @@ def top_accuracy(
     )
 
 
-def scorer_for(model: Any, scoring: Any) -> Callable[..., float]:
-    """scorer(model, X, y, weights)."""
+def _scorer(model: Any, scoring: Any) -> Any:
     if scoring is None or (scoring == "accuracy" and is_classifier(model)):
-        return lambda twin, X, y, weights: float(twin.score(X, y, sample_weight=weights))
+        return lambda twin, X, y, sample_weight=None: twin.score(X, y, sample_weight=sample_weight)
     top = isinstance(scoring, str) and re.fullmatch(r"top_([1-9]\d*)_accuracy", scoring)
-    scorer = functools.partial(top_accuracy, int(top[1])) if top else check_scoring(model, scoring)
-    parameters = inspect.signature(scorer).parameters
+    return functools.partial(top_accuracy, int(top[1])) if top else check_scoring(model, scoring)
+
+
+def _takes(scorer: Any, argument: str) -> bool:
+    """scikit-learn's scorers accept any argument, and their routing says what the metric takes."""
+    if hasattr(scorer, "set_score_request"):
+        return scorer.get_metadata_routing().score.requests.get(argument, False) is not False
+    return argument in inspect.signature(scorer).parameters
+
+
+def takes_weights(model: Any, scoring: Any) -> bool:
+    return _takes(_scorer(model, scoring), "sample_weight")
+
+
+def _knowing_classes(scorer: Any, model: Any) -> Any:
+    """Tell a scorer of probabilities which class each column is for, as a fold may lack some."""
+    has_one_output = isinstance(getattr(model, "classes_", None), np.ndarray)
+    if not (has_one_output and "predict_proba" in getattr(scorer, "_response_method", "")):
+        return scorer
+    if "labels" not in inspect.signature(scorer._score_func).parameters:
+        return scorer
+    informed = copy.copy(scorer)
+    informed._kwargs = {"labels": model.classes_} | scorer._kwargs
+    return informed
+
+
+def scorer_for(model: Any, scoring: Any) -> Callable[..., float]:
+    """Return scorer(model, X, y, weights). A metric that takes no weights is not given them."""
+    scorer = _knowing_classes(_scorer(model, scoring), model)
+    is_weighted = _takes(scorer, "sample_weight")
 
     def score(twin: Any, X: Any, y: Array, weights: Array | None) -> float:
-        weighted = weights is not None and "sample_weight" in parameters
-        return float(scorer(twin, X, y, **({"sample_weight": weights} if weighted else {})))
+        weighted = {"sample_weight": weights} if is_weighted and weights is not None else {}
+        return float(scorer(twin, X, y, **weighted))
 
     return score
 

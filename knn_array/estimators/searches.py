@@ -10,14 +10,14 @@ import scipy.sparse
 import sklearn
 lazy import dask
 
-from ..core.selection import Neighbors
+from ..core.selection import NO_ROW, Neighbors
 from ..core.validation import Count, check_k, check_option
 from ..devices.origins import FROM_HOST, on_host
-from ..devices.places import Array
+from ..devices.places import Array, is_dask
 from ..search.ragged import Ragged, by_query, count_within, end_to_end
 from ..search.request import Want, as_radius, check_radius
 from .base import NeighborsBase
-from .fitted import Call, is_dask
+from .fitted import Call
 from .roster import Roster
 
 MODES = ("connectivity", "distance")
@@ -102,7 +102,7 @@ class KSearch(NeighborsBase):
 
         Without X, each fitted row is a query, and is left out of its own neighbours.
         Where fewer rows pass `where` than are asked for, the rest are at an infinite distance,
-        with the index one past the last row.
+        with the index `NO_ROW`.
         """
         call = self._call(X, where)
         want = KSearch._want(self, call, n_neighbors)
@@ -125,7 +125,7 @@ class KSearch(NeighborsBase):
         end, counts = call.model.roster.end, np.full(len(indices), indices.shape[1])
         if where is None:
             return _graph(Ragged(counts, distances.ravel(), indices.ravel()), mode, end)
-        present = indices < end
+        present = indices != NO_ROW
         return _graph(Ragged(present.sum(axis=1), distances[present], indices[present]), mode, end)
 
 

@@ -22,10 +22,23 @@ def portable(value: Any) -> Any:
 def current(state: dict[str, Any]) -> dict[str, Any]:
     """The state in today's format."""
     if state.get("format") == 1:  # no row could be removed
-        return {**state, "numbers": np.empty(0, np.int64), "gone": 0}
-    if state.get("format") != FORMAT:
+        state = {**state, "numbers": np.empty(0, np.int64), "gone": 0}
+    elif state.get("format") != FORMAT:
         raise ValueError(
             f"This model is stored in format {state.get('format')!r}, and this knn_array reads "
             f"formats up to {FORMAT}; upgrade knn_array."
         )
-    return state
+    return _as_jaccard(state) if _is_tanimoto_of_negatives(state) else state
+
+
+def _is_tanimoto_of_negatives(state: dict[str, Any]) -> bool:
+    """Such a model was stored when tanimoto was another name for jaccard, which takes any sign."""
+    if "references" not in state or state["metric"][0] != "tanimoto":
+        return False
+    rows = state["references"]
+    return bool(rows.size and rows.min() < 0)
+
+
+def _as_jaccard(state: dict[str, Any]) -> dict[str, Any]:
+    attributes = state["attributes"] | {"metric": "jaccard", "effective_metric_": "jaccard"}
+    return state | {"metric": ("jaccard", *state["metric"][1:]), "attributes": attributes}

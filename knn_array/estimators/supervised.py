@@ -13,7 +13,7 @@ from ..devices.places import Place
 from ..search.request import Want
 from .base import NeighborsBase
 from .bases import MultiOutputMixin
-from .fitted import Call, Reducer, is_dask
+from .fitted import Call, Reducer
 from .targets import Targets
 from .voting import NONE_WITHIN, Voting
 
@@ -52,9 +52,6 @@ class Supervised(MultiOutputMixin, NeighborsBase):
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        y, sample_weight = (
-            given.compute() if is_dask(given) else given for given in (y, sample_weight)
-        )
         targets = self._targets_from(y, sample_weight, count, place, adding)
         weights = targets.chunks[0].weights
         if weights is not None and not adding and not place.xp.any(weights > 0):
@@ -73,13 +70,16 @@ class Supervised(MultiOutputMixin, NeighborsBase):
         if call.model.metric[0] is not self.metric:
             votes.check_weighting(self.weights, self.temperature, call.model.metric[0])
         want, voters = self._want(call), call.targets.voters
+        may_be_infinite = call.model.searcher.metric.may_be_infinite
         if want.k is None:
-            return want, Voting(self.weights, self.temperature, True, NONE_WITHIN)
+            return want, Voting(self.weights, self.temperature, True, NONE_WITHIN, may_be_infinite)
         left = call.model.roster.count - (
             0 if voters is None else len(voters) - int(np.count_nonzero(voters))
         )
         ragged = call.where is not None or (voters is not None and left <= want.k)
-        return want.restricted(voters), Voting(self.weights, self.temperature, ragged, NONE_ALLOWED)
+        return want.restricted(voters), Voting(
+            self.weights, self.temperature, ragged, NONE_ALLOWED, may_be_infinite
+        )
 
     def _wants(self) -> dict[str, Callable[[Call], Want]]:
         return super()._wants() | {"predict": lambda call: self._prediction(call, "predict").want}

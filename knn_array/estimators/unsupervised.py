@@ -100,11 +100,17 @@ class RadiusNeighborsTransformer(GraphTransformer, RadiusSearch):
 
 
 def _fitted_with_queries(
-    X: Any, mode: str, include_self: Any, options: dict[str, Any]
+    function: str, X: Any, mode: str, include_self: Any, options: dict[str, Any]
 ) -> tuple[Any, Any]:
     check_option(include_self, "include_self", (True, False, "auto"))
     included = mode == "connectivity" if include_self == "auto" else include_self
     if not isinstance(X, NeighborsBase):
+        known = NearestNeighbors().get_params()
+        if unknown := sorted(options.keys() - known.keys()):
+            raise TypeError(
+                f"{function}() got an unexpected keyword argument {unknown[0]!r}; its further "
+                f"options are {', '.join(known)}."
+            )
         return NearestNeighbors(**{"copy": False, **options}).fit(X), X if included else None
     model = copy.copy(X)  # so that the queries are this model's rows, whatever is refitted
     fitted = dict(zip(("metric", "p", "metric_params"), model._model.metric, strict=True))
@@ -133,7 +139,7 @@ def kneighbors_graph(
     >>> ka.kneighbors_graph([[0], [1], [5]], 1).indices.tolist()
     [1, 0, 1]
     """
-    model, queries = _fitted_with_queries(X, mode, include_self, options)
+    model, queries = _fitted_with_queries("kneighbors_graph", X, mode, include_self, options)
     return model.kneighbors_graph(queries, n_neighbors, mode, where=where)
 
 
@@ -152,5 +158,5 @@ def radius_neighbors_graph(
     >>> ka.radius_neighbors_graph([[0], [1], [5]], 1).indices.tolist()
     [1, 0]
     """
-    model, queries = _fitted_with_queries(X, mode, include_self, options)
+    model, queries = _fitted_with_queries("radius_neighbors_graph", X, mode, include_self, options)
     return model.radius_neighbors_graph(queries, radius, mode, where=where)

@@ -30,6 +30,7 @@ class Voting(NamedTuple):
     temperature: float
     ragged: bool
     if_unheard: str  # the error for a query with no neighbour
+    may_be_infinite: bool  # whether a row, and not just padding, can be infinitely far
     tie_break: str = "smallest"
     outlier_labels: list[Any] | None = None
 
@@ -48,13 +49,11 @@ class Voting(NamedTuple):
         xp = place.xp
         if isinstance(found, Voters):
             return None, None
-        weigh: Any = votes.weights_of_some if self.ragged else votes.neighbour_weights
-        weights: Array = weigh(
-            place,
-            found if self.ragged else found.distances,
-            self.weights,
-            self.temperature,
-            counted,
+        if self.may_be_infinite:
+            counted = votes.without_infinitely_far(place, found.distances, counted)
+        present = found.indices != ABSENT if self.ragged else None
+        weights: Array = votes.neighbour_weights(
+            place, found.distances, self.weights, self.temperature, counted, present
         )
         if (
             self.ragged

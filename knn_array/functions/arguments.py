@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ..core.frames import check_same_columns, column_names
 from ..core.inputs import (
     as_rows,
-    check_same_columns,
     check_shape,
-    column_names,
 )
 from ..core.metrics import resolve_metric, unused_p
 from ..devices.origins import Origin
@@ -27,9 +26,11 @@ class Queries(NamedTuple):
         return self.origin.give(result[0, ...] if self.single else result)
 
 
-def as_queries(given: Any, name: str, references: Any, width: int, metric: Any) -> Queries:
+def as_queries(
+    given: Any, name: str, references: Any, width: int, metric: Any, packed: bool
+) -> Queries:
     check_same_columns(column_names(references), given)
-    values, origin = as_rows(given, name, metric)
+    values, origin = as_rows(given, name, metric, packed)
     single = (values.ndim == 1 and values.shape[0] > 0) or (is_sparse(given) and given.ndim == 1)
     if values.ndim == 1:
         values = origin.place.xp.reshape(values, (1, -1) if single else (0, width))
@@ -42,9 +43,9 @@ def as_queries(given: Any, name: str, references: Any, width: int, metric: Any) 
     return Queries(values, origin, single)
 
 
-def metric_for(metric: Any, p: float, params: Mapping[str, Any] | None, width: int) -> Any:
+def metric_for(metric: Any, p: float, params: Mapping[str, Any] | None, references: Array) -> Any:
     if isinstance(metric, str) and metric == "precomputed":
         raise ValueError('metric="precomputed" is for estimators; use top_k on your distances.')
     if reason := unused_p(metric, p, params):
         raise ValueError(reason)
-    return resolve_metric(metric, p, params, width)
+    return resolve_metric(metric, p, params, references.shape[1]).for_references(references)

@@ -5,13 +5,17 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+lazy from array_api_compat import array_namespace
+
 from ..core.inputs import (
     as_matrix,
     as_numbers,
 )
+from ..core.metrics import asks_for_packed
 from ..core.selection import smallest
 from ..core.validation import Count, check_k, check_option
 from ..devices.boundary import Boundary
+from ..devices.origins import computed, has_ml_dtype
 from ..devices.places import Array, work_place
 from ..engines import engine_of
 from ..manual import documented
@@ -44,9 +48,12 @@ def pairwise_distances(
     """
     if isinstance(B, str):
         raise TypeError(f"B={B!r} is not rows; pass metric={B!r}.")
-    b, home = as_matrix(A if B is None else B, "A" if B is None else "B", metric, may_be_empty=True)
-    a = Queries(b, home, False) if B is None else as_queries(A, "A", B, b.shape[1], metric)
-    bound, place = metric_for(metric, p, metric_params, b.shape[1]), work_place(device, home.place)
+    packed = asks_for_packed(metric_params)
+    b, home = as_matrix(
+        A if B is None else B, "A" if B is None else "B", metric, packed=packed, may_be_empty=True
+    )
+    a = Queries(b, home, False) if B is None else as_queries(A, "A", B, b.shape[1], metric, packed)
+    bound, place = metric_for(metric, p, metric_params, b), work_place(device, home.place)
 
     def ready(values: Array, name: str) -> Array:
         return taken(place, values, functools.partial(bound.check, name=name), copy=False)
@@ -65,6 +72,7 @@ def top_k(values: Any, k: Count, *, largest: bool = False) -> TopK:
     >>> ka.top_k([7, 2, 9, 2], 2).indices
     array([1, 3])
     """
+    values = computed(values)
     array, origin = as_numbers(values, "values")
     place, xp = engine_of(origin.place).place, origin.place.xp  # the engine brings its overrides
     if not array.ndim:
@@ -91,4 +99,7 @@ def top_k(values: Any, k: Count, *, largest: bool = False) -> TopK:
         blocks = place.map_blocks(select, rows.shape[0], length)
         indices = xp.concat(blocks) if blocks else place.full((0, k), 0, xp.int64)
         results = place.pick(rows, indices), indices
-        return TopK(*(origin.give(xp.reshape(result, (*leading, k))) for result in results))
+        best, indices = (origin.give(xp.reshape(result, (*leading, k))) for result in results)
+        if has_ml_dtype(values):  # They were ranked as float32.
+            best = array_namespace(best).astype(best, values.dtype)
+        return TopK(best, indices)

@@ -10,7 +10,8 @@ from ..core.inputs import (
     as_matrix,
 )
 from ..core.labels import as_labels, encode
-from ..core.selection import ABSENT, Neighbors, Voters
+from ..core.metrics import asks_for_packed
+from ..core.selection import ABSENT, Neighbors, Voters, with_public_padding
 from ..core.validation import Count, check_k, check_lengths, check_option
 from ..devices.places import Array, work_place
 from ..manual import documented
@@ -36,13 +37,14 @@ def _searching(
     where: Any,
     is_radius: bool = False,
 ) -> Iterator[tuple[References, Queries, Want]]:
-    values, home = as_matrix(references, "references", metric)
+    packed = asks_for_packed(params)
+    values, home = as_matrix(references, "references", metric, packed=packed)
     count, width = values.shape
     own = queries is None
     asked = (
         Queries(None, home, False)
         if own
-        else as_queries(queries, "queries", references, width, metric)
+        else as_queries(queries, "queries", references, width, metric, packed)
     )
     asking = count if own else asked.values.shape[0]
     if is_radius:
@@ -57,7 +59,7 @@ def _searching(
 
         among, filter = resolved(where, asking, by_position)
         want = want._replace(among=among, filter=filter)
-    bound, place = metric_for(metric, p, params, width), work_place(device, home.place)
+    bound, place = metric_for(metric, p, params, values), work_place(device, home.place)
     with settings.boundary(place, asked.origin.place):
         glanced = where is None and not own and 0 < asking <= FEW_QUERIES
         fitted = References.fit(
@@ -85,7 +87,8 @@ def kneighbors(
     """Each query's k nearest references, as (distances, indices), ordered by both.
 
     A 1-D query is one query. With `queries=None`, each reference is a query, and is left out of
-    its own neighbours.
+    its own neighbours. Where fewer than k rows pass `where`, the rest of a result is an infinite
+    distance and the index `NO_ROW`.
 
     >>> ka.kneighbors([[0], [1], [5]], [[4]], 2).indices
     array([[2, 1]])
@@ -95,11 +98,10 @@ def kneighbors(
     with _searching(*job) as (fitted, asked, want):
 
         def numbered(found: Neighbors) -> Neighbors:
-            ids = found.indices
             return (
                 found
                 if where is None
-                else Neighbors(found.distances, fitted.place.xp.minimum(ids, fitted.count))
+                else found._replace(indices=with_public_padding(found.indices))
             )
 
         results = fitted.collect(asked.values, want, settings, numbered, asked.origin.place)
@@ -184,15 +186,19 @@ def knn_classify(
         want = want._replace(as_set=where is None and votes.ignores_order(weights, tie_break))
 
         def classify(found: Neighbors | Voters) -> tuple[Array]:
-            ids, weighed = found.indices, None
-            if where is not None and isinstance(found, Neighbors):
+            ids, present = found.indices, None
+            if where is not None:
                 present = ids != ABSENT
                 votes.require_all(place, present[:, 0], votes.NONE_ALLOWED)
-                ids, counted = place.xp.where(present, ids, 0), place.widen(present)
-                weighed = votes.weights_of_some(place, found, weights, temperature, counted)
+                ids = place.xp.where(present, ids, 0)
+            counted = None if present is None else place.widen(present)
+            if fitted.metric.may_be_infinite:
+                counted = votes.without_infinitely_far(place, found.distances, counted)
+            weighed = votes.neighbour_weights(
+                place, found.distances, weights, temperature, counted, present
+            )
+            if present is not None:
                 votes.require_weight(place, weighed)
-            else:
-                weighed = votes.neighbour_weights(place, found.distances, weights, temperature)
             ballots = place.gather(codes, ids)
             return (
                 classes.decode(votes.winners(place, ballots, weighed, len(classes), tie_break)),

@@ -1,5 +1,6 @@
 """Votes among neighbours that the user has found."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,16 @@ from ..core.inputs import (
 from ..core.labels import Classes, as_labels, encode
 from ..core.validation import check_option
 from ..devices.boundary import Boundary
-from ..devices.origins import unwrap
-from ..devices.places import Array
+from ..devices.origins import computed, unwrap
+from ..devices.places import HOST, Array
 from ..engines import engine_of
 from ..manual import documented
 from .arguments import Queries
+
+ALL_INFINITE = (
+    "No neighbour may vote for {query}: all its distances are infinite. Leave that query out, or "
+    "let more rows pass its filter."
+)
 
 
 class Probabilities(NamedTuple):
@@ -23,10 +29,16 @@ class Probabilities(NamedTuple):
     probabilities: Array
 
 
-def _ballots(
-    labels: Any, distances: Any, weights: Any, temperature: float
-) -> tuple[Queries, Classes, Array | None]:
-    """The labels as codes, their classes, and their weights."""
+class _Ballots(NamedTuple):
+    """Each array has shape (queries, k)."""
+
+    codes: Queries  # The codes are the labels' positions among the classes.
+    classes: Classes
+    weights: Array | None = None  # None stands for equal weights.
+    present: Array | None = None  # These entries are not padding. None stands for all.
+
+
+def _ballots(labels: Any, distances: Any, weights: Any, temperature: float) -> _Ballots:
     votes.check_weighting(weights, temperature)
     origin = unwrap(labels)[1]
     array = as_labels(labels, "labels", origin.place)
@@ -40,7 +52,7 @@ def _ballots(
     if distances is None:
         if weights not in ("uniform", None):
             raise ValueError(f"weights={weights!r} needs the neighbours' distances; pass them too.")
-        return ballots, classes, None
+        return _Ballots(ballots, classes)
     distances = place.widen(place.put(as_numbers(distances, "distances")[0]))
     if distances.shape != array.shape:
         raise ValueError(
@@ -49,7 +61,32 @@ def _ballots(
     if xp.any(xp.isnan(distances)) or (weights == "distance" and xp.any(distances < 0)):
         raise ValueError("distances contains NaN or negative values; pass real distances.")
     distances = xp.reshape(distances, ballots.values.shape)
-    return ballots, classes, votes.neighbour_weights(place, distances, weights, temperature)
+    present = xp.isfinite(distances)
+    if xp.all(present):
+        return _Ballots(
+            ballots, classes, votes.neighbour_weights(place, distances, weights, temperature)
+        )
+    votes.require_all(place, xp.any(present, axis=1), ALL_INFINITE)
+    weighed = votes.neighbour_weights(
+        place, distances, weights, temperature, place.widen(present), present
+    )
+    return _Ballots(ballots, classes, votes.require_weight(place, weighed), present)
+
+
+def _columns(ballots: _Ballots, listed: Array) -> Array:
+    """Return each label's position among the `listed` classes. Padding may have any label."""
+    place, labels = ballots.classes.place, ballots.classes.values.tolist()
+    codes = ballots.codes.values
+    voted: Iterable[int] = range(len(labels))
+    if ballots.present is not None:
+        voted = np.unique(HOST.put(codes[ballots.present])).tolist()
+    columns = {label: column for column, label in enumerate(listed.ravel().tolist())}
+    lacking = [labels[code] for code in voted if labels[code] not in columns]
+    if lacking or listed.shape != (len(columns),):
+        also = f", and lacks {lacking[:5]}" if lacking else ""
+        raise ValueError(f"classes must list each label once{also}.")
+    table = np.array([columns.get(label, 0) for label in labels], np.int64)
+    return place.gather(place.put(table), codes)
 
 
 @documented()
@@ -63,12 +100,15 @@ def vote(
 ) -> Array:
     """Each query's winner among its neighbours' labels: shape (queries, k), nearest first.
 
+    A neighbour at an infinite distance, such as the padding of a filtered search, does not vote.
+
     >>> ka.vote([[3, 8, 8]], [[0.1, 1, 1]], weights="distance")
     array([3])
     """
     check_option(tie_break, "tie_break", votes.TIE_BREAKS)
+    labels = computed(labels)
     with Boundary(unwrap(labels)[1].place):
-        ballots, classes, weighed = _ballots(labels, distances, weights, temperature)
+        ballots, classes, weighed, _ = _ballots(labels, distances, weights, temperature)
         winners = votes.winners(
             classes.place, ballots.values, weighed, max(1, len(classes)), tie_break
         )
@@ -87,21 +127,17 @@ def vote_proba(
     """The classes, and each query's share of the votes for each.
 
     They are those in `labels`, sorted, unless `classes` lists them, so that batches can be stacked.
+    A neighbour at an infinite distance does not vote.
 
     >>> ka.vote_proba([[3, 8]], classes=[3, 5, 8])[1]
     array([[0.5, 0. , 0.5]])
     """
+    labels = computed(labels)
     with Boundary(unwrap(labels)[1].place):
-        ballots, found, weighed = _ballots(labels, distances, weights, temperature)
-        place, codes, listed = found.place, ballots.values, found.values
+        ballots = _ballots(labels, distances, weights, temperature)
+        codes, listed = ballots.codes.values, ballots.classes.values
         if classes is not None:
             listed = as_labels(classes, "classes")
-            columns = {label: column for column, label in enumerate(listed.ravel().tolist())}
-            lacking = [label for label in found.values.tolist() if label not in columns]
-            if lacking or listed.shape != (len(columns),):
-                also = f", and lacks {lacking[:5]}" if lacking else ""
-                raise ValueError(f"classes must list each label once{also}.")
-            table = np.array([columns[label] for label in found.values.tolist()], np.int64)
-            codes = place.gather(place.put(table), codes)
-        shares = votes.shares(place, codes, weighed, len(listed))
-        return Probabilities(ballots.origin.give(listed), ballots.give(shares))
+            codes = _columns(ballots, listed)
+        shares = votes.shares(ballots.classes.place, codes, ballots.weights, len(listed))
+        return Probabilities(ballots.codes.origin.give(listed), ballots.codes.give(shares))

@@ -7,8 +7,8 @@ import numpy as np
 lazy import scipy.sparse
 
 from ..core.maps import is_read_only_map
-from ..core.metrics import BOOLEAN, Metric
-from ..devices.places import HOST, Array, Place, is_sparse, place_of
+from ..core.metrics import BIT_METRICS, Metric
+from ..devices.places import HOST, Array, Place, is_dask, is_sparse, place_of
 from ..devices.threads import CALL
 
 # Sparse rows are made dense if that takes at most so many values for each entry and each row.
@@ -30,7 +30,7 @@ def form_for(
     if (
         may_pack
         and place.is_host
-        and metric.name in BOOLEAN
+        and metric.name in BIT_METRICS
         and compact
         and not is_read_only_map(values)
     ):
@@ -61,19 +61,31 @@ def converted(values: Any, metric: Metric) -> Any:
     if metric.form == "bits" and not metric.packed:
         return _packed(values if is_sparse(values) else HOST.put(values), metric)
     values = values.toarray() if is_sparse(values) else values
-    xp = place_of(values).xp
-    return xp.astype(values, xp.uint8, copy=False) if metric.packed else values
+    return _words_as_bytes(values, metric.word_bytes) if metric.packed else values
+
+
+def _words_as_bytes(words: Array, word_bytes: int) -> Array:
+    """Return integers of `word_bytes` bytes as uint8 rows, which are a view where they can be."""
+    place = place_of(words)
+    unsigned = place.xp.astype(words, getattr(place.xp, f"uint{8 * word_bytes}"), copy=False)
+    return unsigned if word_bytes == 1 else _viewed_as(unsigned, np.uint8)
+
+
+def _viewed_as(values: Array, dtype: Any) -> Array:
+    """The standard has no views, so arrays other than NumPy's and CuPy's come to the host."""
+    values = values if hasattr(values, "view") else HOST.put(values)
+    return place_of(values).compact(values).view(dtype)
 
 
 def restored(values: Any, metric: Metric) -> Any:
     """Held rows as a user would pass them."""
     if metric.form == "bits" and not metric.packed:
         return np.unpackbits(values, axis=1, count=metric.bits)
-    return values
+    return values if metric.word_bytes == 1 else _viewed_as(values, f"u{metric.word_bytes}")
 
 
 def _sparse(values: Array) -> Any:
-    held = values.dtype.kind != "f" or values.itemsize in (4, 8)
+    held = values.dtype.kind in "biu" or values.itemsize in (4, 8)
     return scipy.sparse.csr_array(
         values.astype(values.dtype.newbyteorder("=") if held else float, copy=False)
     )
@@ -96,7 +108,7 @@ def _packed(values: Any, metric: Metric) -> Array | None:
 
 def gathered(values: Any, positions: Array) -> Any:
     """Those rows, for positions in NumPy."""
-    if is_sparse(values):
+    if is_sparse(values) or is_dask(values):
         return values[positions]
     with (place := place_of(values)).active():
         return place.gather(values, place.put(positions))

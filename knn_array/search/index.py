@@ -1,5 +1,6 @@
 """One block of references on one device, and whatever has been built from it so far."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -162,10 +163,12 @@ class Index:
         return History(self.allowance, self.served, built, distinct)
 
     def preview(self, task: Task, draw: Callable[[int], Array]) -> Plan:
-        """The plan, with nothing kept that could change a later one."""
-        self.rows(task.algorithm != "portable")
-        profile = Profile(self, draw, dict(self.facts))
-        return planner.plan(task, profile, self.engine.machine(), self._history(task.copies))
+        """The plan, made on a twin of this index, so that nothing is kept."""
+        twin = copy.copy(self)
+        twin.made = dict(self.made)
+        twin.rows(task.algorithm != "portable")
+        profile = Profile(twin, draw, dict(self.facts))
+        return planner.plan(task, profile, self.engine.machine(), twin._history(task.copies))
 
     def ready(self, task: Task, draw: Callable[[int], Array]) -> Plan:
         """The plan, with its kernels loaded and its screen built. Like calls share one."""

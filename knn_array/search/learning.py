@@ -8,7 +8,8 @@ import numpy as np
 from ..core.distances import left_to_right
 from ..core.factors import whitening
 from ..core.metrics import resolve_metric
-from ..core.validation import check_values, require_room
+from ..core.validation import NAN_IN_ROWS, check_values, require_room
+from ..devices.origins import computed
 from ..devices.places import HOST, Array, is_sparse
 from ..devices.threads import spans
 from .pairwise import all_distances
@@ -46,7 +47,7 @@ def _blocks(rows: Any, origin: Array | float) -> Iterator[Array]:
     """Float64 on the host, less `origin`, with a row for each feature."""
     for part in spans(rows.shape[0], 32 * ROWS):
         loaded = rows[part, :]
-        loaded = HOST.put(loaded.compute() if hasattr(loaded, "compute") else loaded)
+        loaded = HOST.put(computed(loaded))
         for block in spans(loaded.shape[0], ROWS):
             require_room(
                 HOST,
@@ -55,7 +56,7 @@ def _blocks(rows: Any, origin: Array | float) -> Iterator[Array]:
                 "pass V, or fewer columns",
             )
             dense = loaded[block].toarray() if is_sparse(loaded) else loaded[block]
-            check_values(dense, "X", 1e70)
+            check_values(dense, "X", 1e70, nan_remedy=NAN_IN_ROWS)
             yield np.array(dense.T, np.float64, order="C") - origin
 
 

@@ -29,7 +29,7 @@ def all_distances(a: Any, b: Any, metric: Metric, place: Place) -> Array:
     if held.form == "bits":
         both = converted(a, held), converted(b, held)
         if all(packed is not None for packed in both):
-            (a, b), metric = both, replace(held, packed=True)
+            (a, b), metric = both, replace(held, packed=True, word_bytes=1)
     metric, place = form_for(b, metric, place, may_pack=False)
     out = place.empty((count, total))
 

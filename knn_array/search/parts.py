@@ -105,10 +105,10 @@ class Part:
         )
         return [self._piece(block) for block in spans(self.count, rows)]
 
-    def among(self, mask: Array, queries: int) -> Part | None:
+    def among(self, mask: Array, queries: int, keep: bool) -> Part | None:
         """The marked rows as a part of their own, or this one if filtering it is the cheaper.
 
-        The last such part is kept, with its index.
+        With `keep`, that part and its index serve later calls with the same mask.
         """
         share = np.count_nonzero(mask) / self.count
         if not share:
@@ -119,8 +119,9 @@ class Part:
         subset = self.subset
         if subset is None or not np.array_equal(subset[0], mask):
             subset = mask.copy(), Part(self.values, self.metric, self.place, np.flatnonzero(mask))
-            self.place.wait()  # another thread may use it at once, on another stream
-            self.subset = subset
+            if keep:
+                self.place.wait()  # another thread may use it at once, on another stream
+                self.subset = subset
         return subset[1]
 
 
@@ -131,7 +132,8 @@ def part_of(values: Any, metric: Metric, place: Place, check: Check, copy: bool)
         values = taken(place, values, check, copy=False)
         if (held := converted(values, metric)) is None:
             return None
-        values, check, copy = held, lambda _: None, copy and held is values
+        may_be_view = held is values or metric.packed
+        values, check, copy = held, lambda _: None, copy and may_be_view
     uploads = place.is_cuda and isinstance(values, np.ndarray)  # which makes a copy anyway
     part = Part(taken(place, values, check, copy=copy and not uploads), metric, place)
     if copy and uploads and part.index is None and part.file is None:

@@ -47,7 +47,9 @@ class References(Searcher):
         )
         self.count, self.engine = sum(part.count for part in parts), engine_of(self.place)
         self.is_packed = self.metric.form == "bits" and not given.packed  # by us
-        self.width = self.metric.bits if self.is_packed else parts[0].values.shape[1]
+        self.width = (
+            self.metric.bits if self.is_packed else parts[0].values.shape[1] // given.word_bytes
+        )
 
     @classmethod
     def fit(
@@ -139,13 +141,13 @@ class References(Searcher):
     def check(self, block: Array, test: Test = holds) -> None:
         self.given.check(block, "The query array", test)
 
-    def _pieces(self, want: Want, queries: int) -> list[_Piece]:
+    def _pieces(self, want: Want, queries: int, keep: bool = True) -> list[_Piece]:
         pieces, start = [], 0
         for whole in self.parts:
             own = want.for_rows(slice(start, start + whole.count))
             part = whole if whole.count else None
             if own.among is not None and part is not None:
-                part = whole.among(own.among, queries)
+                part = whole.among(own.among, queries, keep)
                 if part is whole and not own.among.all():
                     own = own._replace(filter=masked(own.filter, own.among))
             for piece in [] if part is None else part.pieces():
@@ -186,7 +188,7 @@ class References(Searcher):
 
     def explain(self, queries: Any, want: Want, settings: Settings) -> str:
         self.check_files()
-        lines, pieces = [], self._pieces(want, queries.shape[0])
+        lines, pieces = [], self._pieces(want, queries.shape[0], keep=False)
         for piece in pieces:
             if piece.kept is not None:
                 task = task_of(piece.kept, queries, want, settings, len(pieces) == 1, piece.filter)

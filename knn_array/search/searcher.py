@@ -1,6 +1,7 @@
 """Run a search over any number of queries in bounded memory, and gather the results."""
 
 import contextlib
+import itertools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from ..core.votes import QueryError
 from ..devices.hoping import MistakenError, Test, assumed, holds, hoping
 from ..devices.places import HOST, Array, Place, is_sparse, place_of
 from ..devices.threads import ahead, parallel_map, spans
+from .forms import stored_width
 from .parts import joined
 from .progress import Progress
 from .ragged import Ragged, flattened
@@ -145,7 +147,7 @@ class Searcher(ABC):
         if count <= schedule.size:
             attempt(slice(0, count))
             return
-        batches, progress = spans(count, schedule.size), Progress(count, settings.progress)
+        batches, progress = _batches(queries, schedule.size), Progress(count, settings.progress)
         try:
             if schedule.threaded:
                 parallel_map(step, batches)
@@ -223,6 +225,18 @@ class Searcher(ABC):
 
         self.run(queries, want, settings, sink)
         return [pieces[start] for start in sorted(pieces)]
+
+
+def _batches(queries: Any, size: int) -> list[slice]:
+    """Split the queries into batches of `size`, or fewer where sparse rows are unusually long."""
+    batches = spans(queries.shape[0], size)
+    if not is_sparse(queries):
+        return batches
+    most_entries, ends = 2 * size * stored_width(queries), [queries.shape[0]]
+    for batch in batches:
+        entries = np.arange(*queries.indptr[[batch.start, batch.stop]], most_entries)
+        ends += [batch.start, *np.searchsorted(queries.indptr, entries[1:]).tolist()]
+    return list(itertools.starmap(slice, itertools.pairwise(sorted(set(ends)))))
 
 
 def _moved(result: Array, target: Place) -> Array:

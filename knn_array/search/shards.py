@@ -66,7 +66,7 @@ class _Shard(References):
 
 
 def _fit_shard(block: Array, metric: Metric, device: Any, settings: Settings) -> References:
-    values, home = as_matrix(block, "X", metric.name)
+    values, home = as_matrix(block, "X", metric.name, packed=metric.packed)
     place = work_place(device, home.place)
     with settings.boundary(place, home.place):
         return _Shard.fit(values, metric, place, settings, "X", copy=True)
@@ -131,7 +131,9 @@ def _same(value: Any) -> Any:
 def _search_shard(
     shard: Searcher, block: Array, offset: int, want: Want, settings: Settings
 ) -> Neighbors:
-    queries, origin = as_matrix(block, "X", shard.metric.name, may_be_empty=True)
+    queries, origin = as_matrix(
+        block, "X", shard.metric.name, packed=shard.metric.packed, may_be_empty=True
+    )
     asked = want.for_rows(slice(offset, offset + shard.count))
     batches: dict[int, Neighbors] = {}
     with settings.boundary(shard.place, origin.place):
@@ -168,7 +170,9 @@ def _answer_whole(
     settings: Settings,
     reduce: Callable[..., Any],
 ) -> list[Array]:
-    queries, origin = as_matrix(block, "X", searcher.metric.name, may_be_empty=True)
+    queries, origin = as_matrix(
+        block, "X", searcher.metric.name, packed=searcher.metric.packed, may_be_empty=True
+    )
     with settings.boundary(searcher.place, origin.place):
         reducer = functools.partial(reduce, targets)
         return list(

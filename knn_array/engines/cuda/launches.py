@@ -12,7 +12,7 @@ from triton.backends.nvidia.compiler import get_ptxas_version
 from triton.compiler import ASTSource
 from triton.runtime.cache import get_cache_manager
 
-from ...devices.places import Array
+from ...devices.places import Array, is_ml_dtype
 from ...devices.threads import Lock
 
 _LOCK = Lock()
@@ -57,6 +57,8 @@ def bits_of(number: float) -> int:
 
 def element_of(dtype: Any) -> str:
     """The Triton name of a dtype."""
+    if is_ml_dtype(dtype):
+        return "bf16"
     return {"f": "fp", "i": "i", "u": "u", "b": "u"}[dtype.kind] + str(8 * dtype.itemsize)
 
 

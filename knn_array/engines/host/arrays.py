@@ -104,9 +104,9 @@ def _longest_run(values: Array) -> float:
 
 @OVERRIDES.of(validation.is_within)
 def is_within(place: Place, values: Array, limit: float) -> bool:
-    if values.dtype.kind != "f" and limit > 2.0**64:
+    if values.dtype.kind in "biu" and limit > 2.0**64:
         return True
-    if values.dtype.itemsize == 2:  # NumPy compares float16 one value at a time
+    if values.dtype.itemsize == 2:  # NumPy compares 16-bit floats one value at a time
         values = values.astype(np.float32)
     if values.size >= BLAS_VALUES and _longest_run(values) < limit / 2:
         return True

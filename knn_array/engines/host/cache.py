@@ -24,8 +24,10 @@ from .cpu import target
 CHECKSUM_BYTES = 32
 PACKAGE = Path(__file__).absolute().parents[2]
 
-# A relative folder keeps the meaning that it first had, if the program changes its own folder.
+# A relative folder keeps the meaning that it first had, whatever os.chdir does later.
 _absolute = functools.cache(os.path.abspath)
+if "NUMBA_CACHE_DIR" in os.environ:
+    _absolute(os.environ["NUMBA_CACHE_DIR"])
 # This holds a temporary folder, once no other can be written.
 _temporary: list[tempfile.TemporaryDirectory[str]] = []
 

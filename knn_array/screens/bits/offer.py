@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...core.bits import EXACT_COUNT
-from ...core.metrics import BOOLEAN
+from ...core.metrics import BIT_METRICS
 from ...engines.engine import Needs
 from .. import costs
 from ..costs import Cost
@@ -46,4 +46,4 @@ def offers(situation: Situation, rival: Offer | None) -> Iterator[Offer]:
 
 
 def kernels() -> Needs:
-    return tuple(map(scan_kernel, BOOLEAN))
+    return tuple(map(scan_kernel, BIT_METRICS))

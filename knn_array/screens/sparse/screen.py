@@ -1,5 +1,6 @@
 """The sparse screen: a floor for every pair, at a cost that follows the references' entries."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import scipy.sparse
 from ...core.measure import Measure
 from ...core.metrics import Metric, resolve_metric
 from ...core.rows import Rows, scattered
-from ...core.selection import least, marked, renumbered, stacked
+from ...core.selection import ABSENT, least, marked, renumbered, stacked
 from ...core.sparse import Entries, SparseRows
 from ...devices.places import HOST, Array
 from ...devices.threads import checkpoint, spans
@@ -37,7 +38,9 @@ class SparseScreen:
         self.space = space = SparseSpace(metric, entries, dtype)
         self.kernel = scan_kernel(space.kind, dtype) if compiled else None
         self.used = (
-            None if entries.width <= len(entries.data) + len(ids) else np.unique(entries.columns)
+            None
+            if entries.width <= len(entries.data) + len(ids)
+            else np.union1d(0, entries.columns)
         )
         columns = (
             entries.columns if self.used is None else np.searchsorted(self.used, entries.columns)
@@ -68,16 +71,21 @@ class SparseScreen:
         data, bases, sizes = self.space.coordinates(entries, as_queries=True)
         columns, ends = entries.columns, np.r_[0, entries.stops]
         if self.used is not None:
-            columns = np.searchsorted(self.used, entries.columns)
-            known = np.r_[self.used, -1][columns] == entries.columns
-            columns, data, ends = (
-                columns[known],
-                data[known],
-                np.cumulative_sum(known, include_initial=True)[ends],
-            )
-        return Table(ends, columns.astype(np.int32), data, bases), sizes
+            columns = np.searchsorted(self.used, entries.columns).astype(np.int32)
+            known = self.used.take(columns, mode="clip") == entries.columns
+            ends = np.searchsorted(np.flatnonzero(known), ends)
+            columns, data = columns[known], data[known]
+        return Table(ends, columns.astype(np.int32, copy=False), data, bases), sizes
 
     def candidates(self, queries: Rows, request: Request) -> Candidates:
+        count = len(queries)
+        # A tile holds a value for each of its queries at each column that any of them stores.
+        columns = min(
+            self.width, np.add.reduceat(queries.values.lengths, range(0, count, TILE)).max()
+        )
+        tile_fits = columns * TILE * np.dtype(self.space.dtype).itemsize <= request.memory // 2
+        if count > 1 and not tile_fits:
+            return self._in_halves(queries, request)
         (table, sizes), error = self._queries(queries), MARGINS * self.space.error
         limits = (
             np.full(len(queries), np.inf)
@@ -91,8 +99,19 @@ class SparseScreen:
             request.k,
             keys_of(request.filter, len(queries)),
         )
-        ids = (self._by_arrays if self.kernel is None else self._by_kernel)(table, aims, request)
+        scan = self._by_kernel if self.kernel is not None and tile_fits else self._by_arrays
+        ids = scan(table, aims, request)
         return Candidates(ids, np.where(limits > 0, limits * (1 - 2.0**-21), -np.inf))
+
+    def _in_halves(self, queries: Rows, request: Request) -> Candidates:
+        halves = spans(len(queries), (len(queries) + 1) // 2)
+        found = [self.candidates(queries[rows], request.of(HOST, rows)) for rows in halves]
+        width = max(half.ids.shape[1] for half in found)
+        ids = [
+            np.pad(half.ids, [(0, 0), (0, width - half.ids.shape[1])], constant_values=ABSENT)
+            for half in found
+        ]
+        return Candidates(np.concatenate(ids), np.concatenate([half.horizon for half in found]))
 
     def _by_kernel(self, queries: Table, aims: Aims, request: Request) -> Array:
         assert self.kernel is not None
@@ -117,7 +136,7 @@ class SparseScreen:
         each = len(table.bases) + len(table.data) * (self.space.kind == "gaps")
         for rows in spans(len(queries.bases), min(TILE, request.memory // (32 * each))):
             checkpoint()
-            floors, limits = self._floors(queries, rows), aims.limits[rows]
+            floors, limits = self._floors(queries, rows, request.memory), aims.limits[rows]
             if request.filter is not None:
                 allowed = request.filter.of(HOST, rows).passes(request.filter.keys[self.ids][None])
                 floors = np.where(allowed, floors, np.inf)
@@ -135,25 +154,41 @@ class SparseScreen:
             found.append(marked(HOST, floors, passing))
         return renumbered(HOST, stacked(HOST, found).indices, self.ids)
 
-    def _floors(self, queries: Table, rows: slice) -> Array:
+    def _floors(self, queries: Table, rows: slice, memory: int) -> Array:
         table, cells = self.table, slice(queries.ends[rows.start], queries.ends[rows.stop])
-        active, positions = np.unique_inverse(queries.columns[cells])
-        slots, lanes = np.zeros(self.width, np.int32), np.arange(rows.stop - rows.start)
-        slots[active] = 1 + np.arange(len(active))
-        values = np.zeros((1 + len(active), len(lanes)), self.space.dtype)
-        values[
-            1 + positions, np.repeat(lanes, np.diff(queries.ends[rows.start : rows.stop + 1]))
-        ] = queries.data[cells]
-        data, columns = table.data, slots[table.columns]
-        if self.space.kind == "gaps":  # a product with ones adds up each row's terms
-            values = np.abs(values[columns] - data[:, None]) - np.abs(values)[columns]
-            data, columns = np.ones_like(data), np.arange(len(data))
-        sums = (
-            scipy.sparse.csr_array((data, columns, table.ends), (len(table.bases), len(values)))
-            @ values
+        stored, lanes = queries.columns[cells], np.arange(rows.stop - rows.start, dtype=np.int8)
+        # Each column that a query stores gets a slot, and all others share slot 0.
+        slots = np.zeros(self.width, np.int32)
+        slots[stored] = 1
+        slots *= np.cumsum(slots, dtype=np.int32)
+        values = np.zeros((1 + slots.max(), len(lanes)), self.space.dtype)
+        owners = np.repeat(lanes, np.diff(queries.ends[rows.start : rows.stop + 1]))
+        values[slots[stored], owners] = queries.data[cells]
+        floors = np.empty((len(lanes), len(table.bases)), self.space.dtype)
+        cuts = np.searchsorted(
+            table.ends, range(0, len(table.data), min(max(1 << 12, memory // 64), 1 << 24))
         )
-        sums += table.bases[:, None]
-        return np.ascontiguousarray(sums.T) + queries.bases[rows, None]
+        for first, stop in itertools.pairwise(np.unique(np.r_[0, cuts, len(table.bases)])):
+            floors[:, first:stop] = self._sums(first, stop, slots, values).T
+        floors += queries.bases[rows, None]
+        return floors
+
+    def _sums(self, first: int, stop: int, slots: Array, values: Array) -> Array:
+        """Return (references, queries): the base and the terms of references `first` to `stop`."""
+        table = self.table
+        ends = table.ends[first : stop + 1]
+        data = table.data[ends[0] : ends[-1]]
+        columns = slots[table.columns[ends[0] : ends[-1]]]
+        if self.space.kind == "gaps":  # a product with ones adds up each row's terms
+            values = values[columns]
+            sizes = np.abs(values)
+            np.abs(np.subtract(values, data[:, None], out=values), out=values)
+            values -= sizes
+            data, columns = np.ones_like(data), np.arange(len(data), dtype=np.int32)
+        ends = (ends - ends[0]).astype(np.int32)
+        sums = scipy.sparse.csr_array((data, columns, ends), (stop - first, len(values))) @ values
+        sums += table.bases[first:stop, None]
+        return sums
 
 
 def trial(variant: str) -> bool:

@@ -3,7 +3,7 @@
 The entry point takes the tuple of arguments, and the exception to raise for a wrong array. It reads
 arrays through the buffer protocol, and releases the interpreter's lock while the kernel runs.
 
-The exception is passed in because the symbol PyExc_TypeError changes meaning once Numba is imported.
+The exception is passed in because importing Numba changes what the symbol PyExc_TypeError means.
 """
 
 import functools
