@@ -1,7 +1,9 @@
-"""Back ends. KNN_ARRAY_BACKENDS names those that must run: a missing one fails, not skips."""
+"""Back ends. KNN_ARRAY_BACKENDS names those that must run: a missing one then fails."""
 
+import gc
 import importlib.util
 import os
+import re
 
 import hypothesis
 import numpy as np
@@ -25,6 +27,51 @@ hypothesis.settings.load_profile("quick")
 
 NO_GPU = available_devices()[1]
 SIMULATED = importlib.util.find_spec("simgpu") is not None
+
+# These files need few kernels, so one worker runs them while another compiles.
+EARLY_FILES = [
+    "arrow",
+    "compiler_isolation",
+    "cross_validation",
+    "dask",
+    "derived",
+    "hard_cases",
+    "manual",
+    "metadata_routing",
+    "ordinary_work",
+    "overrides",
+    "padding",
+    "plotting",
+    "removing",
+    "right_or_refused",
+    "storage",
+]
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the CuPy tests where they cannot run, and put those that wait for kernels last."""
+
+    def needs_cupy(item):
+        return "cupy" in getattr(getattr(item, "callspec", None), "id", "").split("-")
+
+    def turn(item):
+        if item.get_closest_marker("first"):
+            return 0
+        is_early = item.path.stem.removeprefix("test_") in EARLY_FILES
+        return 1 if is_early and not re.search("tuned|warm", item.name) else 2
+
+    if NO_GPU and not ASKED:
+        config.hook.pytest_deselected(items=[item for item in items if needs_cupy(item)])
+        items[:] = [item for item in items if not needs_cupy(item)]
+    items.sort(key=turn)
+    gc.freeze()  # Each full collection would otherwise walk every library that the tests import.
+
+
+def pytest_terminal_summary(terminalreporter):
+    if NO_GPU and not ASKED:
+        terminalreporter.write_line(
+            "There is no GPU that CuPy can use, so its tests were left out."
+        )
 
 
 class Backend:

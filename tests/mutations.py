@@ -129,7 +129,7 @@ def is_noticed(name, old, new, tests):
         assert old in path.read_text(), f"{name} no longer has {old}"
         path.write_text(path.read_text().replace(old, new))
         backends = {"KNN_ARRAY_BACKENDS": "cupy" if "gpu" in tests else "numpy"}
-        command = [sys.executable, "-m", "pytest", "-x", "-q", "-k", tests, *TESTS]
+        command = [sys.executable, "-m", "pytest", "-x", "-q", "-m", "", "-k", tests, *TESTS]
         done = subprocess.run(command, cwd=folder, env=os.environ | backends, capture_output=True)
         return done.returncode == 1 and b"\nFAILED" in done.stdout
 

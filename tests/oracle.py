@@ -39,9 +39,12 @@ def distances(queries, references, metric="euclidean", p=2):
     if metric != "euclidean":
         return total
     lengths = np.sqrt(total)
-    for i, j in np.argwhere(total < 2.0**-1022):  # the squares have underflowed
-        if largest := np.abs(a[i] - b[j]).max():
-            lengths[i, j] = largest * np.sqrt(_total(((a[i] - b[j]) / largest) ** 2))
+    for i in np.flatnonzero((total < 2.0**-1022).any(axis=1)):  # the squares have underflowed
+        close = np.flatnonzero(total[i] < 2.0**-1022)
+        gaps = a[i] - b[close]
+        largest = np.abs(gaps).max(axis=1)
+        ratios = gaps / np.where(largest > 0, largest, 1)[:, None]
+        lengths[i, close] = largest * np.sqrt(_total(ratios**2))
     return lengths
 
 

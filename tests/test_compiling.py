@@ -4,35 +4,24 @@ import itertools
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import routes
-from test_long_jobs import python
+from processes import PACKAGE, SEARCH, python, said
 
-import knn_array as ka
+from knn_array.__main__ import main
 from knn_array.core import folds
+from knn_array.engines.host import cache
 from knn_array.engines.host.cpu import family
 from knn_array.engines.host.kernels.vectors import Value, Vectors
 from knn_array.screens.catalog import every_kernel
 
-PACKAGE = Path(ka.__file__).parent
-# It needs one kernel, and prints whether the answer is right, and how many compilers it started.
-SEARCH = """
-import subprocess, sys, numpy as np, knn_array as ka
-started, Popen = [], subprocess.Popen
-subprocess.Popen = lambda *a, **k: started.append("compiler" in str(a)) or Popen(*a, **k)
-X = np.arange(60.0).reshape(20, 3)
-def search():
-    found = ka.kneighbors(X, X[7], 1, metric="canberra", algorithm="tuned")
-    print(found.indices[0] == 7 and "numba" not in sys.modules, sum(started), flush=True)
-"""
 
-
-def said(code, cache, **environment):
-    return (
-        python(code, NUMBA_CACHE_DIR=str(cache), **environment).communicate(timeout=300)[0].split()
-    )
+@pytest.mark.first
+def test_the_compile_command_fills_the_cache(capsys):
+    assert main(["--compile"]) == 0
+    assert "They are ready" in capsys.readouterr().out
+    assert all(cache.read(kernel.name) for kernel in every_kernel())
 
 
 def test_processes_compile_at_once_and_the_next_loads_or_mends_the_file(tmp_path):
@@ -74,6 +63,22 @@ except KeyboardInterrupt:
     assert said(SEARCH + code, tmp_path)[0] == "True"
 
 
+def test_ctrl_c_ends_the_compiler_that_a_call_waits_for(tmp_path):
+    code = """
+wait = Popen.wait
+def interrupted(*_):
+    Popen.wait = wait
+    raise KeyboardInterrupt
+Popen.wait = interrupted
+try:
+    search()
+except KeyboardInterrupt:
+    print(started[-1].wait() != 0)
+"""
+    assert said(SEARCH + code, tmp_path) == ["True"]
+    assert not list(tmp_path.glob("*.kernel"))
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
 @pytest.mark.parametrize("delay", [0.01, 0.4])
 def test_a_fork_while_another_thread_compiles(tmp_path, delay):
@@ -97,7 +102,7 @@ def test_a_tile_that_gives_wrong_totals_is_withdrawn_with_one_warning(tmp_path):
         tiles.read_text().replace("v.loop(first, stop) as", "v.loop(first, stop - 1) as")
     )
     code = f"""
-import sys, warnings; sys.path.insert(0, {str(tmp_path)!r})
+import re, sys, warnings; sys.path.insert(0, {str(tmp_path)!r})
 import numpy as np, knn_array as ka
 from knn_array.engines.host import engine
 engine.WORTH_WAITING = engine.IMPORT_SECONDS = 0
@@ -107,7 +112,7 @@ with warnings.catch_warnings(record=True) as warned:
     warnings.simplefilter("always")
     for _ in range(2):
         print(np.array_equal(right, ka.kneighbors(X, X[:999] + 1, 5, metric="manhattan")))
-print(*("did not reproduce" in str(warning.message) for warning in warned))
+print(*(bool(re.match("A CPU kernel is.*did not reproduce", str(it.message))) for it in warned))
 """.replace("X[:999]", "X[:200]")
     assert said(code, tmp_path / "cache") == ["True"] * 3
 
@@ -120,7 +125,7 @@ from knn_array.core import folds
 from knn_array.engines import engine_of
 from knn_array.devices.places import HOST
 engine = engine_of(HOST)
-needs = engine.exact_needs([folds.fold_named("canberra")])
+needs = engine.exact_needs([folds.fold_named("canberra")], "sparse")
 for seconds in (0.01, 0.2, 0.2, 3, 3):
     engine.wish_for(needs, seconds)
     print(len(engine.compiles))

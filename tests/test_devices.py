@@ -11,6 +11,7 @@ import os
 import pickle
 import subprocess
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,8 +19,10 @@ import oracle
 import pytest
 import scipy.sparse
 from conftest import SIMULATED
+from ml_dtypes import bfloat16
 
 import knn_array as ka
+from knn_array.devices import origins
 
 RNG = np.random.default_rng(0)
 X, Q = (RNG.integers(0, 9, (count, 8)).astype("f4") for count in (280, 32))
@@ -220,7 +223,6 @@ def test_pinned_input_may_be_overwritten_after_fit(cuda, method):
 
 
 def test_bfloat16(cuda):
-    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
     references, queries = (a * 2.0**-130 for a in (X, Q))  # some are subnormal
     given = [Machine(False).cupy.asarray(a.astype(bfloat16)) for a in (references, queries)]
     oracle.assert_same(
@@ -289,3 +291,43 @@ def test_a_missing_library_is_named(cuda, monkeypatch):
     monkeypatch.setattr(type(cuda.place), "product", refuse)
     with pytest.raises(RuntimeError, match=r"libcublas.*pip install cupy-cuda1[23]x"):
         ka.kneighbors(X, Q, 1, device="cuda", algorithm="portable")
+
+
+def test_a_tensor_is_exported_from_pytorchs_own_current_device(cuda, monkeypatch):
+    """PyTorch's CUDA build needs hardware, so a stand-in keeps its rule for exports."""
+    current = [0]
+
+    class Tensor:
+        layout = None
+
+        def __init__(self, array):
+            self.array, self.device = array, types.SimpleNamespace(type="cuda")
+            self.__dlpack_device__ = array.__dlpack_device__
+
+        detach = resolve_conj = resolve_neg = lambda self: self
+
+        def is_floating_point(self):
+            return False
+
+        def __dlpack__(self, **options):
+            if current[-1] != self.array.device.id:
+                raise BufferError("Can't export tensors on a different CUDA device index.")
+            return self.array.__dlpack__(**options)
+
+    @contextlib.contextmanager
+    def device_of(tensor):
+        current.append(tensor.array.device.id)
+        yield
+        current.pop()
+
+    torch = types.SimpleNamespace(
+        Tensor=Tensor,
+        strided=None,
+        from_dlpack=Tensor,
+        cuda=types.SimpleNamespace(device_of=device_of),
+    )
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    monkeypatch.setitem(vars(origins), "torch", torch)
+    with Machine(False, "cuda:1") as machine:
+        found = ka.kneighbors(*(Tensor(machine.late(a, "cuda:1")) for a in (X, Q)), 3)
+        assert machine.read(found.indices.array, "cuda:1") == oracle.kneighbors(X, Q, 3)[1].tolist()

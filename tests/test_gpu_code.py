@@ -48,23 +48,27 @@ def dump(kernel, flag):
     return subprocess.check_output([tool, flag, cubin_path(kernel)], text=True)
 
 
-def compiled(launch, capability):
+def ptx_major(kernel):
+    return int(re.search(r"^.version (\d+)", kernel.asm["ptx"], re.MULTILINE)[1])
+
+
+def compiled(launch, capability, driver=12):
     from knn_array.engines.cuda import launches
 
-    return launches.compiled(launch, capability, driver=12).kernel
+    return launches.compiled(launch, capability, driver).kernel
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_kernels_compile_to_the_right_instructions(launches, capability):
+@pytest.mark.parametrize(("capability", "driver"), [(80, 12), (90, 12), (90, 13)])
+def test_kernels_compile_to_the_right_instructions(launches, capability, driver):
     assert {it.program.__name__ for it in launches} > {"encode", "scan", "reopen", "walk", "exact"}
     for launch in launches:
-        kernel = compiled(launch, capability)
+        kernel = compiled(launch, capability, driver)
         ptx, usage, label = (
             kernel.asm["ptx"],
             dump(kernel, "-res-usage"),
             (kernel.name, launch.constants),
         )
-        assert re.search(r"^.version 8\.", ptx, re.MULTILINE), label  # a CUDA 12 driver loads it
+        assert ptx_major(kernel) <= driver - 4, label  # CUDA 12 loads PTX 8, and 13 loads PTX 9.
         assert re.search(r"STACK:0 .*LOCAL:0 ", usage), (label, usage)
         if kernel.name == "scan" and launch.constants["KIND"] == 0:
             assert ("HGMMA" if capability == 90 else "HMMA") in dump(kernel, "-sass"), label
@@ -96,3 +100,12 @@ def test_every_shape_fits_the_smallest_shared_memory(gpu, monkeypatch, width):
             shape,
             capability,
         )
+
+
+@pytest.mark.parametrize("drivers", [(12, 13), (13, 12)])
+def test_each_driver_gets_its_own_code_in_either_order(launches, drivers):
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    launch, newest = next(iter(launches)), int(get_ptxas(100).version.partition(".")[0])
+    for driver in drivers:
+        assert ptx_major(compiled(launch, 100, driver)) == min(driver, newest) - 4

@@ -1,5 +1,6 @@
 """Ordinary inputs on which other tools, or a naive screen, go wrong."""
 
+import functools
 import tracemalloc
 
 import numpy as np
@@ -132,10 +133,17 @@ def test_predict_needs_no_memory_for_classes(rng):
     assert peak_bytes(lambda: model.predict(queries)) < 4000 * 5000 / 4
 
 
+@functools.cache
+def hard_case_with_answer(name):
+    references, queries, _ = synthetic.hard_case(name, 6000, 70, 24)
+    return references, queries, oracle.kneighbors(references, queries, 10)
+
+
 @pytest.mark.parametrize("name", synthetic.HARD_CASES)
 def test_data_that_defeats_a_naive_screen(way, name):
-    references, queries, _ = synthetic.hard_case(name, 6000, 70, 24)
-    assert_exact(way, references, queries, 10)
+    references, queries, expected = hard_case_with_answer(name)
+    found = ka.kneighbors(way(references), way(queries), 10, algorithm=way.algorithm)
+    oracle.assert_same(way.found(found), expected)
 
 
 @pytest.mark.parametrize("algorithm", ["portable", "tuned"])

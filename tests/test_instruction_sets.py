@@ -3,6 +3,7 @@
 import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
+from processes import python
 
 from knn_array.engines.host.kernels.vectors import I8, I32, I64, Memory, Value, Vectors
 from knn_array.screens.integer.kernels import tiles
@@ -46,8 +47,6 @@ def test_the_tile_compiles(name):
 
 
 def test_a_cpu_without_byte_instructions_uses_the_portable_screen():
-    from test_long_jobs import python
-
     code = """import numpy as np, knn_array as ka
 X = np.random.default_rng(0).standard_normal((9000, 40))
 model = ka.NearestNeighbors(algorithm="tuned", n_jobs=1).fit(X)

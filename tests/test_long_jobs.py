@@ -4,7 +4,6 @@ import io
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ import numpy as np
 import oracle
 import pytest
 import threadpoolctl
+from processes import python
 from test_hard_cases import peak_bytes
 
 import knn_array as ka
@@ -26,15 +26,6 @@ RNG = np.random.default_rng(0)
 X, Q = RNG.standard_normal((6000, 20), np.float32), RNG.standard_normal((600, 20), np.float32)
 EXPECTED = oracle.kneighbors(X, Q, 5)
 ALGORITHMS = pytest.mark.parametrize("algorithm", ["portable", "tuned"])
-
-
-def python(code, **environment):
-    return subprocess.Popen(
-        [sys.executable, "-c", code],
-        env=os.environ | environment,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
 
 
 def mapped(path, rows):
@@ -170,18 +161,38 @@ def test_one_job_stays_on_the_calling_thread():
 def test_a_small_job_imports_nothing_heavy():
     code = """import sys, knn_array as ka
 print(ka.knn_classify([[i % 7, i % 5] for i in range(150)], [1] * 150, [[0, 1]] * 40, 3)[0])
-print(*{"sklearn", "scipy", "numba", "cupy", "triton", "dask", "matplotlib"} & set(sys.modules))"""
-    assert python(code).communicate()[0].split() == ["1"]
+print(*{"sklearn", "scipy", "numba", "cupy", "triton", "dask", "matplotlib"} & set(sys.modules))
+print(ka.KNeighborsClassifier(1).fit([[0]], [2]).predict([[0]])[0])
+print(*{"numba", "cupy", "triton", "dask", "matplotlib", "ml_dtypes"} & set(sys.modules))"""
+    assert python(code).communicate()[0].split() == ["1", "2"]
 
 
-def test_a_thread_that_outlives_the_main_one():
-    code = """import threading, numpy as np, knn_array as ka
+@pytest.mark.parametrize(
+    "later",
+    [
+        "threading.Thread(target=lambda: (threading.main_thread().join(), search())).start()",
+        "atexit.register(search)",
+    ],
+    ids=["thread", "atexit"],
+)
+def test_a_first_call_after_the_main_thread_has_ended(later):
+    code = """import atexit, threading, numpy as np, knn_array as ka
+from knn_array.devices.threads import ahead
 X = np.arange(4000.0).reshape(-1, 2)
 def search():
-    return ka.kneighbors(X, X, 1, algorithm="portable").indices[-1, 0]
-search()
-threading.Thread(target=lambda: (threading.main_thread().join(), print(search()))).start()"""
-    assert python(code).communicate()[0].split() == ["1999"]
+    print(ka.kneighbors(X, X, 1, algorithm="portable").indices[-1, 0])
+    print(ka.NearestNeighbors(1).fit(X).kneighbors(X[7:8]).indices[0, 0])
+    print(*(loaded for _, loaded in ahead(abs, [-1, -2])))
+"""
+    assert python(code + later).communicate()[0].split() == ["1999", "7", "1", "2"]
+
+
+def test_each_item_runs_once_on_many_threads(monkeypatch):
+    """Only a free-threaded Python can lose this race."""
+    monkeypatch.setattr(threads, "thread_count", lambda: 4)
+    seen = []
+    threads.parallel_map(seen.append, range(200_000))
+    assert sorted(seen) == list(range(200_000))
 
 
 def test_concurrent_partial_fit_keeps_every_row():

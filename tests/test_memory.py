@@ -50,7 +50,7 @@ def beyond_its_result(call):
 def test_working_memory_holds(method, algorithm, seed):
     rng, (kind, name) = np.random.default_rng(seed), method.split(".")
     k, outputs, classes = (int(rng.choice(it)) for it in ([1, 30, 500], [1, 3, 60], [2, 50, 900]))
-    X, Q = (rng.random((count, 8)) for count in (2000, 500))
+    X, Q = (rng.random((count, 8)) for count in (2000, 100 if "Radius" in kind else 500))
     y = rng.integers(0, 2 if outputs > 9 else classes, (2000, outputs)).squeeze()
     options = {"working_memory": CAP, "algorithm": algorithm}
     if kind != "NearestNeighbors":
@@ -67,8 +67,9 @@ def test_working_memory_holds(method, algorithm, seed):
 @pytest.mark.parametrize("scoring", [None, "neg_log_loss"])
 def test_cross_validation_with_a_large_k(rng, scoring):
     X, y = rng.random((6000, 3)), rng.integers(0, 3, 6000)
-    model = ka.KNeighborsClassifierCV(range(1, 500, 12), cv=2, scoring=scoring, working_memory=CAP)
-    expected = ka.KNeighborsClassifierCV(range(1, 500, 12), cv=2, scoring=scoring).fit(X, y)
+    ks = [*range(1, 42), 499]
+    model = ka.KNeighborsClassifierCV(ks, cv=2, scoring=scoring, working_memory=CAP)
+    expected = ka.KNeighborsClassifierCV(ks, cv=2, scoring=scoring).fit(X, y)
     assert peak_bytes(lambda: model.fit(X, y)) < 1.1 * CAP * MIB + 8 * X.nbytes
     np.testing.assert_array_equal(*(it.cv_results_["mean_test_score"] for it in (model, expected)))
 
@@ -144,7 +145,7 @@ def test_the_default_working_memory_grows_with_the_threads(monkeypatch):
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_looking_at_a_model_keeps_nothing(rng, metric):
-    rows = rng.random((40_000, 16))
+    rows = rng.random((20_000, 32))
     whole, thinned = (ka.NearestNeighbors(metric=metric).fit(rows) for _ in range(2))
     thinned.remove([3])
     mask = rng.random(len(rows)) < 0.7

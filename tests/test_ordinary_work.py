@@ -8,9 +8,9 @@ import oracle
 import pandas as pd
 import polars as pl
 import pytest
+from processes import python
 from scipy.spatial.distance import cdist
 from sklearn import datasets, ensemble, metrics, model_selection, neighbors
-from test_long_jobs import python
 
 import knn_array as ka
 

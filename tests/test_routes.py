@@ -16,12 +16,22 @@ from knn_array.search import cascade
 HAS_TILES = family() != "standard"
 
 
-@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize(
+    ("name", "first_seed"),
+    [
+        *((name, 0) for name in BACKENDS),
+        *(
+            pytest.param(name, 6, marks=pytest.mark.thorough)
+            for name in BACKENDS
+            if name == "numpy"
+        ),
+    ],
+)
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_route_on_hard_data(name, kind):
+def test_every_route_on_hard_data(name, first_seed, kind):
     device, tally, first = Backend(name).device, collections.Counter(), KINDS.index(kind)
-    metrics = EXACT_METRICS * 2 if name == "numpy" else (EXACT_METRICS * 4)[first : first + 2]
-    for seed, metric in enumerate(metrics, 100 * first):
+    metrics = EXACT_METRICS if name == "numpy" else (EXACT_METRICS * 4)[first : first + 2]
+    for seed, metric in enumerate(metrics, 100 * first + first_seed):
         width = None if name != "cupy" else (3, 40)[seed % 2]  # each width is another compile
         Case(seed, 1500 if name == "numpy" else 400, kind, metric, width).run(device, tally, 1)
         if name == "numpy":

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from unittest import mock
 
 import numba
 import numpy as np
@@ -42,6 +43,8 @@ METRICS = {2: ["euclidean", "cosine", "inner_product"], 1: ["manhattan"], math.i
 
 def integers(name):
     """Builds an integer screen with that tile."""
+    if name in TILES and name not in runnable_tiles(name.rpartition("_")[2]):
+        emulate(name)
     engine_of(HOST).obtain((RECTANGLE, *integer_kernels(name)))
     return lambda space, rows, members, *rest: IntegerScreen(space, rows, members, name, *rest)
 
@@ -113,16 +116,27 @@ def holds(
     assert candidates < (30 if space_of is space_for else 100)
 
 
-@pytest.mark.parametrize("name", TILES)
-def test_integer_screens(name, monkeypatch):
-    if name not in runnable_tiles(name.rpartition("_")[2]):
-        monkeypatch.setattr(Vectors, "call", emulating(Vectors.call))
+def own_and_others(*operations):
+    """An operation stands for this CPU's best tile. The other tiles take a compile each."""
+    best = {runnable_tiles(name)[0]: name for name in operations if runnable_tiles(name)}
+    others = (name for name in TILES if name.endswith(operations) and name not in best)
+    return [*best.values(), *(pytest.param(name, marks=pytest.mark.thorough) for name in others)]
+
+
+@functools.cache
+def emulate(name):
+    """Compile another CPU's tile with its instructions in plain arithmetic."""
+    with mock.patch.object(Vectors, "call", emulating(Vectors.call)):
         for kernel in integer_kernels(name):
             kernel.install(kernel.compiled())
+
+
+@pytest.mark.parametrize("name", own_and_others("dot", "words", "gaps"))
+def test_integer_screens(name):
     holds(integers(name), HOST, 1 if name.endswith("gaps") else 2)
 
 
-@pytest.mark.parametrize("name", runnable_tiles("dot") + runnable_tiles("words"))
+@pytest.mark.parametrize("name", own_and_others("dot", "words"))
 @pytest.mark.parametrize("width", [1, 4, 64, 128, 132, 1000])
 def test_the_largest_codes_do_not_overflow(name, width, rng):
     signs = rng.choice([-1.0, 1.0], (100, 1)) * np.where(rng.random((100, width)) < 0.01, -1, 1)
@@ -137,7 +151,7 @@ def test_tree(norm):
     holds(lambda *arguments: tree(*arguments, leaf=4), HOST, norm, widest=12)
 
 
-@pytest.mark.parametrize("name", [*runnable_tiles("dot"), *runnable_tiles("words"), "tree"])
+@pytest.mark.parametrize("name", [*own_and_others("dot", "words"), "tree"])
 @settings(max_examples=150)
 @given(problem=problems(300, 150), far=st.booleans(), data=st.data())
 def test_floors_and_ceilings_bracket_each_candidate(name, problem, far, data):

@@ -234,7 +234,7 @@ def _batches(queries: Any, size: int) -> list[slice]:
         return batches
     most_entries, ends = 2 * size * stored_width(queries), [queries.shape[0]]
     for batch in batches:
-        entries = np.arange(*queries.indptr[[batch.start, batch.stop]], most_entries)
+        entries = np.arange(queries.indptr[batch.start], queries.indptr[batch.stop], most_entries)
         ends += [batch.start, *np.searchsorted(queries.indptr, entries[1:]).tolist()]
     return list(itertools.starmap(slice, itertools.pairwise(sorted(set(ends)))))
 
