@@ -1,6 +1,5 @@
 """Back ends. KNN_ARRAY_BACKENDS names those that must run: a missing one then fails."""
 
-import gc
 import importlib.util
 import os
 import re
@@ -48,6 +47,12 @@ EARLY_FILES = [
 ]
 
 
+def pytest_configure():
+    """xdist's workers inherit these. Threads that spin would take the other workers' cores."""
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
 def pytest_collection_modifyitems(config, items):
     """Leave out the CuPy tests where they cannot run, and put those that wait for kernels last."""
 
@@ -64,7 +69,6 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if needs_cupy(item)])
         items[:] = [item for item in items if not needs_cupy(item)]
     items.sort(key=turn)
-    gc.freeze()  # Each full collection would otherwise walk every library that the tests import.
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -26,7 +26,9 @@ def python(code, **environment):
     """Start `code`, which is text or the path of a script."""
     return subprocess.Popen(
         [sys.executable, *([code] if isinstance(code, Path) else ["-P", "-c", code])],
-        env=os.environ | {"PYTHONPATH": str(PACKAGE.parent)} | environment,
+        env=os.environ
+        | {"PYTHONPATH": str(PACKAGE.parent), "PYTHONDONTWRITEBYTECODE": ""}
+        | environment,
         stdout=subprocess.PIPE,
         text=True,
     )

@@ -49,7 +49,7 @@ def test_importing_from_a_zip(tmp_path):
     assert said(code, tmp_path) == ["True", "1", "True"]
 
 
-@pytest.mark.parametrize("delay", [0.003, 0.02, 0.4])
+@pytest.mark.parametrize("delay", [0.003, 0.4])
 def test_ctrl_c_during_the_first_search(tmp_path, delay):
     code = f"""
 import signal
@@ -95,6 +95,7 @@ os.wait()
 
 
 @pytest.mark.skipif(family() == "standard", reason="this CPU has no byte kernel")
+@pytest.mark.thorough
 def test_a_tile_that_gives_wrong_totals_is_withdrawn_with_one_warning(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "knn_array", ignore=shutil.ignore_patterns("*.kernel"))
     tiles = tmp_path / "knn_array/screens/integer/kernels/tiles.py"

@@ -46,6 +46,7 @@ def test_the_tile_compiles(name):
     assert assembly.count(f"\t{instruction}\t") >= TILES[name].rows * TILES[name].vectors
 
 
+@pytest.mark.thorough
 def test_a_cpu_without_byte_instructions_uses_the_portable_screen():
     code = """import numpy as np, knn_array as ka
 X = np.random.default_rng(0).standard_normal((9000, 40))

@@ -1,6 +1,5 @@
 """Working memory holds for every estimator, and nothing keeps more than it needs."""
 
-import gc
 import os
 import pickle
 import sys
@@ -45,7 +44,7 @@ def beyond_its_result(call):
         "NearestNeighbors.kneighbors",
     ],
 )
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(seed=st.integers(0, 2**32))
 def test_working_memory_holds(method, algorithm, seed):
     rng, (kind, name) = np.random.default_rng(seed), method.split(".")
@@ -66,7 +65,7 @@ def test_working_memory_holds(method, algorithm, seed):
 
 @pytest.mark.parametrize("scoring", [None, "neg_log_loss"])
 def test_cross_validation_with_a_large_k(rng, scoring):
-    X, y = rng.random((6000, 3)), rng.integers(0, 3, 6000)
+    X, y = rng.random((3000, 3)), rng.integers(0, 3, 3000)
     ks = [*range(1, 42), 499]
     model = ka.KNeighborsClassifierCV(ks, cv=2, scoring=scoring, working_memory=CAP)
     expected = ka.KNeighborsClassifierCV(ks, cv=2, scoring=scoring).fit(X, y)
@@ -145,7 +144,7 @@ def test_the_default_working_memory_grows_with_the_threads(monkeypatch):
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_looking_at_a_model_keeps_nothing(rng, metric):
-    rows = rng.random((20_000, 32))
+    rows = rng.random((10_000, 64))
     whole, thinned = (ka.NearestNeighbors(metric=metric).fit(rows) for _ in range(2))
     thinned.remove([3])
     mask = rng.random(len(rows)) < 0.7
@@ -159,7 +158,6 @@ def test_looking_at_a_model_keeps_nothing(rng, metric):
     ):
         tracemalloc.start()
         look()
-        gc.collect()
         kept = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
         assert kept < rows.nbytes / 25

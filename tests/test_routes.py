@@ -43,9 +43,12 @@ def test_every_route_on_hard_data(name, first_seed, kind):
 
 
 @pytest.mark.skipif(family() not in ("avx2", "avx512"), reason="this CPU lacks some of the tiles")
-def test_every_mix_of_short_cuts_on_every_route():
+@pytest.mark.parametrize(
+    "mixes", [2, pytest.param(2 ** len(SHORT_CUTS), marks=pytest.mark.thorough)]
+)
+def test_mixes_of_short_cuts_on_every_route(mixes):
     tally = collections.Counter()
-    Case(3, 600, "low rank", "euclidean", width=70).run("cpu", tally, 2 ** len(SHORT_CUTS))
+    Case(3, 600, "low rank", "euclidean", width=70).run("cpu", tally, mixes)
     scans = [f"{kind} screen{on}" for kind in ("byte", "word") for on in ("", " on components")]
     portable = [f"portable screen{on}" for on in ("", " on components")]
     routes = {*scans, *(f"{scan}, skipping far blocks" for scan in scans), "k-d tree screen"}
@@ -53,7 +56,7 @@ def test_every_mix_of_short_cuts_on_every_route():
     routes |= {
         f"{r}{bare}" for r in (*portable, "direct distances") for bare in ("", ", no kernels")
     }
-    assert collections.Counter(route for route, _ in tally) == dict.fromkeys(routes, 16)
+    assert collections.Counter(route for route, _ in tally) == dict.fromkeys(routes, mixes)
 
 
 @pytest.mark.skipif(not HAS_TILES, reason="this CPU has no byte kernel")

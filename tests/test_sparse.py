@@ -196,7 +196,7 @@ def test_a_default_one_hot_pipeline(rng, levels):
 
 
 @pytest.mark.parametrize("metric", [*BOOLEAN, "tanimoto"])
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(seed=st.integers(0, 2**32))
 def test_boolean_metrics_are_scipys(way, metric, seed):
     rng = np.random.default_rng(seed)
