@@ -3,34 +3,35 @@
 Fit is included. A peer does whatever gives the same answer fastest.
 """
 
-import argparse
 import functools
+from importlib import import_module
 
 import numpy as np
-from sklearn import impute, neighbors
 from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut
 
-import knn_array as ka
-
-from . import datasets
-from .turns import HEADING, in_turns, report
+from . import datasets, turns
 
 K = 10
 
 
-def searches():
-    """search(rows, queries) for each peer."""
-    import faiss
-    import sklearnex.neighbors
+# Each of these modules has scikit-learn's estimators.
+NEIGHBORS = {
+    "knn_array": "knn_array",
+    "scikit-learn": "sklearn.neighbors",
+    "intelex": "sklearnex.neighbors",
+}
 
-    def by(library):
-        return lambda X, Q: library.NearestNeighbors(n_neighbors=K).fit(X).kneighbors(Q)
 
-    return {
-        "scikit-learn": by(neighbors),
-        "intelex": by(sklearnex.neighbors),
-        "FAISS": lambda X, Q: faiss.knn(Q, X, K),
-    }
+def fitted(contender, X):
+    return import_module(NEIGHBORS[contender]).NearestNeighbors(n_neighbors=K).fit(X)
+
+
+# Each peer's search takes the rows and the queries.
+SEARCHES = {
+    "scikit-learn": lambda X, Q: fitted("scikit-learn", X).kneighbors(Q),
+    "intelex": lambda X, Q: fitted("intelex", X).kneighbors(Q),
+    "FAISS": lambda X, Q: import_module("faiss").knn(Q, X, K),
+}
 
 
 def embeddings():
@@ -43,15 +44,11 @@ def fashion(count):
     return images[:count].astype(np.float32), labels[:count]
 
 
-def filtered(X, Q, where):
-    return lambda: ka.NearestNeighbors(n_neighbors=K).fit(X).kneighbors(Q, where=where)
-
-
 def masked(share):
     X, Q = embeddings()
     mask = np.random.default_rng(0).random(len(X)) < share
-    peers = {name: lambda s=search: s(X[mask], Q) for name, search in searches().items()}
-    return {"knn_array": filtered(X, Q, mask), **peers}
+    peers = {name: lambda s=search: s(X[mask], Q) for name, search in SEARCHES.items()}
+    return {"knn_array": lambda: fitted("knn_array", X).kneighbors(Q, where=mask), **peers}
 
 
 def by_key(X, Q, keys, own, condition, test):
@@ -60,20 +57,22 @@ def by_key(X, Q, keys, own, condition, test):
     def each(search):
         return [search(X[test(keys, key)], Q[own == key]) for key in np.unique(own)]
 
-    peers = {name: functools.partial(each, search) for name, search in searches().items()}
-    return {"knn_array": filtered(X, Q, condition(keys, own)), **peers}
+    def ours():
+        where = getattr(import_module("knn_array"), condition)(keys, own)
+        return fitted("knn_array", X).kneighbors(Q, where=where)
+
+    peers = {name: functools.partial(each, search) for name, search in SEARCHES.items()}
+    return {"knn_array": ours, **peers}
 
 
 def tenants(count):
     (X, Q), rng = embeddings(), np.random.default_rng(0)
-    return by_key(
-        X, Q, np.arange(len(X)) % count, rng.integers(0, count, len(Q)), ka.same, np.equal
-    )
+    return by_key(X, Q, np.arange(len(X)) % count, rng.integers(0, count, len(Q)), "same", np.equal)
 
 
 def other_classes():
     X, y = fashion(20_000)
-    return by_key(X, X, y, y, ka.different, np.not_equal)
+    return by_key(X, X, y, y, "different", np.not_equal)
 
 
 def crowded():
@@ -82,41 +81,40 @@ def crowded():
     rows = (rng.normal(size=(20, 64))[keys] + 0.3 * rng.normal(size=(54_000, 64))).astype(
         np.float32
     )
-    return by_key(rows[4000:], rows[:4000], keys[4000:], keys[:4000], ka.different, np.not_equal)
+    return by_key(rows[4000:], rows[:4000], keys[4000:], keys[:4000], "different", np.not_equal)
 
 
 def outliers():
-    import sklearnex.neighbors
-
-    X, libraries = (
-        fashion(30_000)[0],
-        {"knn_array": ka, "scikit-learn": neighbors, "intelex": sklearnex.neighbors},
-    )
+    X = fashion(30_000)[0]
     return {
-        name: lambda m=m: m.LocalOutlierFactor().fit_predict(X) for name, m in libraries.items()
+        name: lambda m=module: import_module(m).LocalOutlierFactor().fit_predict(X)
+        for name, module in NEIGHBORS.items()
     }
 
 
 def imputed():
     rng = np.random.default_rng(0)
     X = np.where(rng.random((15_000, 20)) < 0.1, np.nan, rng.standard_normal((15_000, 20)))
-    libraries = {"knn_array": ka, "scikit-learn": impute}
-    return {name: lambda m=m: m.KNNImputer().fit_transform(X) for name, m in libraries.items()}
+    modules = {"knn_array": "knn_array", "scikit-learn": "sklearn.impute"}
+    return {
+        name: lambda m=module: import_module(m).KNNImputer().fit_transform(X)
+        for name, module in modules.items()
+    }
 
 
 def churn(count=100_000, steps=500):
-    import faiss
-
     rows = np.random.default_rng(0).standard_normal((count + 2 * steps, 384), np.float32)
     X, added, Q = rows[:count], rows[count : count + steps, None], rows[-steps:, None]
 
     def ours():
-        model = ka.NearestNeighbors(n_neighbors=K).fit(X)
+        model = fitted("knn_array", X)
         for step in range(steps):
             model.remove(step * 199).partial_fit(added[step]).kneighbors(Q[step])
 
     def overwritten():
         """The new row takes the old one's place, which is faster than remove_ids."""
+        import faiss
+
         table = X.copy()
         for step in range(steps):
             table[step * 199] = added[step]
@@ -126,6 +124,8 @@ def churn(count=100_000, steps=500):
 
 
 def groups_left_out():
+    import knn_array as ka
+
     X, y = fashion(20_000)
 
     def fit(cv, groups=None):
@@ -151,15 +151,5 @@ JOBS = {
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="")
-    parser.add_argument("--repeats", type=int, default=5)
-    options = parser.parse_args()
-    print(HEADING)
-    for name in (name for name in JOBS if options.only in name):
-        report(name, in_turns(JOBS[name](), options.repeats))
-
-
 if __name__ == "__main__":
-    main()
+    turns.main(__spec__.name)

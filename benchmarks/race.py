@@ -2,7 +2,7 @@
 
 import argparse
 import json
-import multiprocessing
+import os
 import platform
 import sys
 import tempfile
@@ -12,29 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from . import checking, jobs, report, worker
+from .interpreters import PeerError, Processes, add_peer_python, missing
 
 # A peer this many times slower than the best peer is timed only once.
 HOPELESS = 2.0
 # Lets the last contender's threads stop spinning.
 PAUSE = 0.12
-
-
-class Processes:
-    """One process for each contender, kept between jobs."""
-
-    def __init__(self, earlier=None):
-        self.pools, self.earlier = {}, earlier
-
-    def call(self, contender, function, *arguments, timeout=None):
-        if contender not in self.pools:
-            checkout = self.earlier if contender == "earlier" else None
-            context = multiprocessing.get_context("spawn")
-            self.pools[contender] = context.Pool(1, worker.import_from, [checkout])
-        try:
-            return self.pools[contender].apply_async(function, arguments).get(timeout)
-        except multiprocessing.TimeoutError:
-            self.pools.pop(contender).terminate()
-            raise
 
 
 def race(job, processes, repeats, limit, peers):
@@ -53,12 +36,12 @@ def race(job, processes, repeats, limit, peers):
                     allowed = None if name in ("knn_array", "earlier") else min(limit, 4 * best + 2)
                     seconds, answers[name] = processes.call(name, worker.run, True, timeout=allowed)
                     times[name] = [seconds]
-            except multiprocessing.TimeoutError:
+            except TimeoutError:
                 notes[name] = f"over {allowed:.0f} s"
-            except Exception as error:
+            except PeerError as error:
                 if name == "knn_array":
                     raise
-                notes[name] = f"failed: {error!r:.60}"
+                notes[name] = missing(error)
 
     best = min([t[0] for name, t in times.items() if name != "knn_array"], default=0)
     running = [n for n, t in times.items() if n == "knn_array" or t[0] < HOPELESS * best + 0.3]
@@ -103,6 +86,7 @@ def main():
     parser.add_argument("--borrow", action="store_true", help="fit knn_array with copy=False")
     parser.add_argument("--earlier", help="a checkout of knn_array to race as one more peer")
     parser.add_argument("--json", type=Path, help="also save the results here")
+    add_peer_python(parser)
     options = parser.parse_args()
     suites = {**jobs.SUITES, "sweep": jobs.sweep(options.count, options.seed)}
     chosen = [
@@ -112,18 +96,16 @@ def main():
         if any(part in job.name for part in options.only)
     ]
 
-    processes, results = Processes(options.earlier), []
-    print(f"{platform.machine()}, {multiprocessing.cpu_count()} cores\n\n{report.HEADER}")
-    for suite, planned in chosen:
-        job = planned._replace(copy=planned.copy and not options.borrow)
-        results.append(
-            {"suite": suite, **race(job, processes, options.repeats, options.limit, options.peers)}
-        )
-        print(report.row(results[-1]), flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=1))
-    for pool in processes.pools.values():
-        pool.terminate()
+    results = []
+    print(f"{platform.machine()}, {os.cpu_count()} cores\n\n{report.HEADER}")
+    with Processes(options.peer_python, options.earlier) as processes:
+        for suite, planned in chosen:
+            job = planned._replace(copy=planned.copy and not options.borrow)
+            result = race(job, processes, options.repeats, options.limit, options.peers)
+            results.append({"suite": suite, **result})
+            print(report.row(results[-1]), flush=True)
+            if options.json:
+                options.json.write_text(json.dumps(results, indent=1))
     return 0 if all(result["exact"] for result in results) else "knn_array gave a wrong answer"
 
 

@@ -28,14 +28,14 @@ def ratio(result):
 def row(result):
     peer, seconds = fastest_peer(result), result["seconds"]
     cells = [result["job"], _timing(seconds["knn_array"]) + ("" if result["exact"] else " WRONG")]
+    # A peer that was stopped is behind the fastest, but one that is missing might be ahead of it.
+    notes = result["notes"].items()
+    peers = [f"{name} {note}" for name, note in notes if not peer or note.startswith("missing")]
     if peer is None:
-        cells += [str(result["notes"] or "none"), "", ""]
+        cells += ["; ".join(peers) or "none", "", ""]
     else:
-        cells += [
-            f"{peer} {_timing(seconds[peer])}",
-            f"{ratio(result):.1f}x",
-        ]
-        cells.append(f"{result['agreement'][peer]:.1%}")
+        cells.append("; ".join([f"{peer} {_timing(seconds[peer])}", *peers]))
+        cells += [f"{ratio(result):.1f}x", f"{result['agreement'][peer]:.1%}"]
     return f"| {' | '.join(cells)} | {result['megabytes']:.0f} |"
 
 

@@ -3,17 +3,14 @@
 The text is Princeton WordNet's definitions. Each library runs on every core, in turns.
 """
 
-import argparse
 import functools
+from importlib import import_module
 
 import joblib
 import numpy as np
 import scipy.sparse
 
-import knn_array as ka
-
-from . import datasets
-from .turns import HEADING, in_turns, report
+from . import datasets, turns
 
 K = 10
 
@@ -56,7 +53,7 @@ def flags(bits, share, queries, metric):
     return rows[queries:], rows[:queries], metric
 
 
-JOBS = {
+DATA = {
     "TF-IDF of words, 50,000 short texts, 4,000 queries": lambda: tfidf(
         datasets.definitions()[:54_000], 4000
     ),
@@ -71,15 +68,19 @@ JOBS = {
 }
 
 
-def estimator(library, **options):
+def estimator(module, **options):
     return lambda X, Q, metric: (
-        library.NearestNeighbors(n_neighbors=K, metric=metric, **options).fit(X).kneighbors(Q)
+        import_module(module)
+        .NearestNeighbors(n_neighbors=K, metric=metric, **options)
+        .fit(X)
+        .kneighbors(Q)
     )
 
 
 def top_products(module):
     def run(X, Q, metric):
-        return module.sp_matmul_topn(Q, X.T.tocsr(), K, sort=True, n_threads=joblib.cpu_count())
+        product = import_module(module).sp_matmul_topn
+        return product(Q, X.T.tocsr(), K, sort=True, n_threads=joblib.cpu_count())
 
     return run
 
@@ -112,28 +113,27 @@ def numpy_product(X, Q, metric):
 
 
 def rdkit_for(X, Q):
-    """Its users hold fingerprints already, so making them is not timed."""
-    from rdkit import DataStructs
+    """Its users hold fingerprints already, so they are made once, in the run that warms up."""
 
-    known, asked = (
-        [DataStructs.CreateFromBinaryText(row.tobytes()) for row in np.packbits(a, axis=1)]
-        for a in (X, Q)
-    )
-    return lambda *_: [
-        np.argpartition(DataStructs.BulkTanimotoSimilarity(q, known), -K)[-K:] for q in asked
-    ]
+    @functools.cache
+    def fingerprints():
+        create = import_module("rdkit.DataStructs").CreateFromBinaryText
+        return [[create(row.tobytes()) for row in np.packbits(a, axis=1)] for a in (X, Q)]
+
+    def run(*_):
+        similarities = import_module("rdkit.DataStructs").BulkTanimotoSimilarity
+        known, asked = fingerprints()
+        return [np.argpartition(similarities(query, known), -K)[-K:] for query in asked]
+
+    return run
 
 
 def peers(X, Q, metric):
-    import sp_matmul_rs
-    import sparse_dot_topn
-    from sklearn import neighbors
-
-    plain = estimator(neighbors, n_jobs=-1)
+    plain = estimator("sklearn.neighbors", n_jobs=-1)
     if metric == "cosine":
         return {
-            "sparse_dot_topn": top_products(sparse_dot_topn),
-            "sp-matmul-rs": top_products(sp_matmul_rs),
+            "sparse_dot_topn": top_products("sparse_dot_topn"),
+            "sp-matmul-rs": top_products("sp_matmul_rs"),
             "scikit-learn": plain,
         }
     if metric == "euclidean":
@@ -143,23 +143,24 @@ def peers(X, Q, metric):
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="")
-    parser.add_argument("--repeats", type=int, default=5)
-    options = parser.parse_args()
-    print(HEADING)
-    for name in (name for name in JOBS if options.only in name):
-        X, Q, metric = job = JOBS[name]()
-        found = estimator(ka, algorithm="tuned")(*job)  # warm means that the kernels are loaded
-        matrix = ka.pairwise_distances(Q[:8], X, metric=metric)
-        assert np.array_equal(found.indices[:8], np.argsort(matrix, stable=True)[:, :K])
-        runs = {"knn_array": estimator(ka), **peers(*job)}
-        report(
-            name,
-            in_turns({n: functools.partial(run, *job) for n, run in runs.items()}, options.repeats),
-        )
+def runs(name):
+    job = DATA[name]()
+    contenders = {"knn_array": estimator("knn_array"), **peers(*job)}
+    return {name: functools.partial(run, *job) for name, run in contenders.items()}
+
+
+JOBS = {name: functools.partial(runs, name) for name in DATA}
+
+
+def check(name):
+    """Check knn_array's answer to a job. That also loads its kernels, as a warm time needs."""
+    import knn_array as ka
+
+    X, Q, metric = DATA[name]()
+    found = estimator("knn_array", algorithm="tuned")(X, Q, metric)
+    matrix = ka.pairwise_distances(Q[:8], X, metric=metric)
+    assert np.array_equal(found.indices[:8], np.argsort(matrix, stable=True)[:, :K])
 
 
 if __name__ == "__main__":
-    main()
+    turns.main(__spec__.name, check)

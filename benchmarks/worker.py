@@ -1,7 +1,6 @@
 """Runs inside each contender's own process: some libraries change the threading of others."""
 
 import gc
-import sys
 import time
 import tracemalloc
 import warnings
@@ -12,11 +11,6 @@ from .contenders import CONTENDERS, knn_array
 from .synthetic import Data
 
 _state = {}
-
-
-def import_from(checkout):
-    if checkout is not None:
-        sys.path.insert(0, checkout)
 
 
 def route():
