@@ -3,6 +3,7 @@
 import numpy as np
 import oracle
 import pytest
+from array_api_compat import array_namespace
 
 import knn_array as ka
 
@@ -29,7 +30,7 @@ def test_indexing_with_padding_raises_even_after_a_cast(dtype):
 
 def _linear(distances):
     """It gives NaN if it sees an infinite distance."""
-    xp = np if isinstance(distances, np.ndarray) else distances.__array_namespace__()
+    xp = array_namespace(distances)
     return 2 - distances / xp.max(distances, axis=1, keepdims=True)
 
 
