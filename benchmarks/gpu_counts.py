@@ -117,7 +117,7 @@ def main():
             f"Peak of fit and index, {metric}: {peak_of_fit_and_index(metric):.2f} times the array"
         )
     screen = screen_after(100_000, 32, 128)
-    rows = float(screen.opened.mean()) * screen.shape.wide / 8
+    rows = float(screen.counts[:, 1].mean()) * screen.shape.cell
     print(f"Rows reopened for each query, k=10: {rows:.0f}")
     for width in (2, 3):
         few, many = (leaves_scanned(count, width) for count in (4000, 40_000))

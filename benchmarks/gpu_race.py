@@ -1,62 +1,74 @@
 """One contender on the GPU jobs: warm searches of data on the device, with recall. See gpu.py."""
 
 import argparse
+import functools
 import importlib.util
-import statistics
-import time
 
 import numpy as np
 
 import knn_array as ka
 from knn_array.devices.origins import unwrap
-from knn_array.devices.places import HOST, named_place
+from knn_array.devices.places import HOST
 
-K = 10
-JOBS = ((1_000_000, 128, 100_000), (1_000_000, 768, 100_000), (10_000_000, 128, 20_000))
-REHEARSAL_JOBS = ((5000, 128, 200), (2000, 768, 100))
+from .gpu_jobs import K, jobs, warm_seconds
+
 CHECKED_QUERIES = 32
 
 
-def knn_array(references, algorithm="auto"):
-    model = ka.NearestNeighbors(K, algorithm=algorithm, copy=False, progress=False).fit(references)
+def knn_array(references, metric, algorithm="auto"):
+    model = ka.NearestNeighbors(K, metric=metric, algorithm=algorithm, copy=False, progress=False)
+    model.fit(references)
     return lambda queries: model.kneighbors(queries).indices
 
 
-def pytorch(references):
+def pytorch(references, metric, dtype="float32"):
     import torch
 
-    references = torch.from_dlpack(references)
+    def ready(rows):
+        rows = torch.from_dlpack(rows)
+        rows = torch.nn.functional.normalize(rows) if metric == "cosine" else rows
+        return rows.to(getattr(torch, dtype))
+
+    if metric == "manhattan" and dtype != "float32":
+        return None
+    references = ready(references)
     squares = (references * references).sum(1)
-    rows = max(1, (2**31 if references.is_cuda else 2**23) // len(references))
+    rows = max(1, (2**31 - 1 if references.is_cuda else 2**23) // len(references))
+
+    def scores(block):
+        if metric == "manhattan":
+            return torch.cdist(block, references, p=1)
+        return torch.addmm(squares, block, references.T, alpha=-2)
 
     def search(queries):
-        scores = (
-            torch.addmm(squares, b, references.T, alpha=-2)
-            for b in torch.from_dlpack(queries).split(rows)
-        )
-        return torch.cat([block.topk(K, largest=False).indices for block in scores])
+        blocks = ready(queries).split(rows)
+        return torch.cat([scores(block).topk(K, largest=False).indices for block in blocks])
 
     return search
 
 
-def flashlib(references):
+def flashlib(references, metric):
     import torch
     from flashlib import flash_knn
 
+    if metric != "euclidean":
+        return None
     references = torch.from_dlpack(references)
     return lambda queries: flash_knn(torch.from_dlpack(queries), references, K)[1]
 
 
-def cuml(references):
+def cuml(references, metric):
     from cuml.neighbors import NearestNeighbors
 
-    model = NearestNeighbors(n_neighbors=K, algorithm="brute").fit(references)
+    model = NearestNeighbors(n_neighbors=K, algorithm="brute", metric=metric).fit(references)
     return lambda queries: model.kneighbors(queries)[1]
 
 
-def faiss(references):
+def faiss(references, metric):
     import faiss
 
+    if metric != "euclidean":
+        return None
     if isinstance(references, np.ndarray):
         return lambda queries: faiss.knn(queries, references, K)[1]
     import faiss.contrib.torch_utils
@@ -66,39 +78,60 @@ def faiss(references):
     return lambda queries: faiss.knn_gpu(resources, torch.from_dlpack(queries), references, K)[1]
 
 
+# Each contender has a module, and a function that returns its search, or None if it has none.
 CONTENDERS = {
     "knn_array": ("knn_array", knn_array),
-    "portable": ("knn_array", lambda references: knn_array(references, "portable")),
+    "portable": ("knn_array", functools.partial(knn_array, algorithm="portable")),
     "pytorch": ("torch", pytorch),
+    "pytorch-float16": ("torch", functools.partial(pytorch, dtype="float16")),
     "flashlib": ("flashlib", flashlib),
     "cuml": ("cuml", cuml),
     "faiss": ("faiss", faiss),
 }
 
 
-def true_neighbours(xp, references, queries):
-    """In float64, by direct differences, with nothing from knn_array."""
-    rows = []
-    for query in queries.astype(xp.float64):
-        blocks = (
-            references[start : start + 2**18] - query for start in range(0, len(references), 2**18)
-        )
-        rows.append(
-            HOST.put(xp.argsort(xp.concatenate([(gaps * gaps).sum(axis=1) for gaps in blocks]))[:K])
-        )
-    return rows
+def true_neighbours(references, queries, metric):
+    """Return them from direct differences in float64, with nothing from knn_array."""
+    import cupy as xp
+
+    def ready(rows):
+        rows = rows.astype(xp.float64)
+        return rows / xp.sqrt((rows * rows).sum(1))[:, None] if metric == "cosine" else rows
+
+    term = xp.abs if metric == "manhattan" else xp.square
+    queries = ready(queries)
+    distances = xp.empty((len(queries), len(references)))
+    for start in range(0, len(references), 2**18):
+        block = ready(references[start : start + 2**18])
+        for row, query in zip(distances, queries, strict=True):
+            row[start : start + 2**18] = term(block - query).sum(axis=1)
+    return [xp.argsort(row)[:K].get() for row in distances]
 
 
-def warm_seconds(place, search, queries):
-    """The median time, with the device synchronised, and the answer. Slow runs are not repeated."""
-    times = []
+def race(name, job, rehearse):
+    """Return a row of the table, or None if the contender cannot do the job."""
+    module, build = CONTENDERS[name]
+    references, queries = job.data()
+    checked = slice(0, None, -(-job.queries // CHECKED_QUERIES))
+    truth = true_neighbours(references, queries[checked], job.metric)
+    if rehearse and module != "knn_array":  # The peers' CUDA builds need hardware.
+        references, queries = references.get(), queries.get()
+    if (search := build(references, job.metric)) is None:
+        return None
     search(queries[:256])
-    while len(times) < 4 and sum(times) < 2:
-        started = time.perf_counter()
-        indices = search(queries)
-        place.device.synchronize()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[1:] or times), HOST.put(unwrap(indices)[0])
+    seconds, indices = warm_seconds(lambda: search(queries), rehearse)
+    found = HOST.put(unwrap(indices)[0])[checked]
+    recall = np.mean([np.isin(*pair).mean() for pair in zip(truth, found, strict=True)])
+    if module == "knn_array" and recall < 1:
+        raise SystemExit(f"knn_array missed a neighbour in {job}")
+    if rehearse:
+        return [recall]
+    cells = [recall, f"{1e3 * seconds:.3g}", f"{job.references * job.queries / seconds:.2e}"]
+    if name == "knn_array":
+        on_host = HOST.put(queries)
+        for call in (lambda: search(on_host), lambda: build(references, job.metric)(queries)):
+            cells.append(f"{1e3 * warm_seconds(call, rehearse)[0]:.3g}")
+    return cells
 
 
 def main():
@@ -106,35 +139,13 @@ def main():
     parser.add_argument("contender", choices=CONTENDERS)
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
-    (module, build), name = CONTENDERS[options.contender], options.contender
+    module = CONTENDERS[options.contender][0]
     if importlib.util.find_spec(module) is None:
-        return print(f"{module} is not installed")
-    import cupy as xp
-
-    place = named_place("cuda")
-    xp.random.seed(0)
-    for count, width, asked in REHEARSAL_JOBS if options.rehearse else JOBS:
-        references, queries = (
-            xp.random.standard_normal((n, width), dtype=xp.float32) for n in (count, asked)
-        )
-        truth = true_neighbours(xp, references, queries[:CHECKED_QUERIES])
-        if options.rehearse and module != "knn_array":  # the peers' CUDA builds need hardware
-            references, queries = references.get(), queries.get()
-        search = build(references)
-        seconds, indices = warm_seconds(place, search, queries)
-        recall = np.mean(
-            [np.isin(wanted, found).mean() for wanted, found in zip(truth, indices, strict=False)]
-        )
-        line = (
-            f"{name} on {place.device}, {count:,} x {width}, {asked:,} queries: {seconds:.3f} s, "
-        )
-        line += f"{count * asked / seconds:.2e} pairs/s, recall {recall:.3f}"
-        if name == "knn_array":
-            streamed = warm_seconds(place, search, HOST.put(queries))[0]
-            line += f"; from the host, {seconds / streamed:.0%} of that rate"
-        print(f"{name}, {count:,} x {width}: recall {recall:.3f}" if options.rehearse else line)
-        if module == "knn_array" and recall < 1:
-            raise SystemExit("knn_array missed a neighbour")
+        return print(f"{options.contender} is missing, since {module} is not installed")
+    print("| Job | Recall | ms | Pairs/s | From the host, ms | With fit, ms |")
+    for job in jobs(options.rehearse):
+        if cells := race(options.contender, job, options.rehearse):
+            print(f"| {job}", f"{cells[0]:.3f}", *cells[1:], sep=" | ", end=" |\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -106,7 +106,14 @@ MUTATIONS = [
         "voters or hard_data",
     ),
     # These need a GPU, real or simulated.
-    ("screens/bounds.py", "distance * (1 + self.loss) + self.fixed", "distance", "gpu_screens"),
+    ("screens/bounds.py", "(distance + share * self.residuals)", "distance", "gpu_screens"),
+    ("screens/bounds.py", "return 2 + 1 / self.slack", "return 0.0", "gpu_screens"),
+    (
+        "screens/tensor/encoding.py",
+        "-_cell_maxima(-base, cell)",
+        "_cell_maxima(base, cell)",
+        "gpu_screens",
+    ),
     (
         "screens/bounds.py",
         "(horizon + self.absolute) * self.relative",

@@ -21,6 +21,7 @@ from knn_array.planning import planner, short_cuts
 from knn_array.screens.costs import Cost
 from knn_array.screens.integer import guide
 from knn_array.screens.profile import blur_of
+from knn_array.screens.tensor.offer import byte_offer
 
 SHORT_CUTS = ("set", "repeats", "copies", "slices")
 
@@ -39,18 +40,9 @@ def every_offer(task, profile, machine, history):
         offers = planner.with_short_cuts(situation, offers)
     if not machine.is_cpu and situation.tunable:
         offers += planner._screens(situation._replace(tunable=False))
-        offers += [in_bytes(o) for o in offers if o.name == "GPU screen" and situation.norm == 2]
+        if situation.norm == 2 and any(offer.name == "GPU screen" for offer in offers):
+            offers.append(byte_offer(situation, 2.0))
     return situation, offers + planner._direct(situation)
-
-
-def in_bytes(offer):
-    """As on a GPU where timing has chosen int8."""
-    from knn_array.screens.tensor.screen import DeviceScreen, Shape
-
-    def build(material):
-        return DeviceScreen(*material[:3], Shape(in_bytes=True))
-
-    return offer._replace(name="GPU screen in bytes", key="bytes", build=build)
 
 
 def label(offer):

@@ -4,6 +4,7 @@ import numpy as np
 import oracle
 import pytest
 from conftest import NO_GPU, Backend
+from routes import forced, named
 
 import knn_array as ka
 from knn_array import engines
@@ -11,6 +12,9 @@ from knn_array.devices.cuda import widen_by_bits
 from knn_array.devices.places import HOST
 from knn_array.engines import engine_of
 from knn_array.engines.cuda.engine import CudaEngine
+from knn_array.planning import planner
+from knn_array.screens.tensor import offer
+from knn_array.search.cascade import Cascade
 
 RNG = np.random.default_rng(0)
 X, Q = RNG.integers(0, 5, (3000, 9)).astype("f4"), RNG.integers(0, 5, (150, 9)).astype("f4")
@@ -55,7 +59,7 @@ def test_references_larger_than_the_device_are_searched_in_blocks(away, monkeypa
     oracle.assert_same(model.radius_neighbors(Q[:9], 2.5).indices, expected[1])
 
 
-SPOILED = {"exact": 5, "scan": 4, "reopen": 8, "rank": 3}  # an argument of each
+SPOILED = {"exact": 5, "scan": 5, "reopen": 11, "rank": 3}  # an argument of each
 
 
 class Faulty:
@@ -140,30 +144,27 @@ def test_a_batch_whose_assumptions_fail_runs_again(gpu, metric, spoil):
         oracle.assert_same(gpu.found(model.kneighbors(gpu(queries))), expected)
 
 
-def test_a_long_job_times_the_shapes_once_for_each_gpu_model(gpu, monkeypatch, tmp_path, rng):
-    from knn_array.screens.tensor import offer, tuning
-
-    monkeypatch.setattr("platformdirs.user_cache_path", lambda _: tmp_path)
-    monkeypatch.setattr(tuning, "TRIAL_QUERIES", 9)
-    rows, timed, seconds = rng.standard_normal((2000, 64)), [], tuning._seconds
-    monkeypatch.setattr(
-        tuning, "_seconds", lambda *a: timed.append(seconds(*a)) or 2.0 - a[1].in_bytes
-    )
-
-    def shape_for(references):
+@pytest.mark.parametrize("width", [64, 130])
+def test_int8_is_chosen_where_a_sample_shows_a_tight_bound(gpu, monkeypatch, rng, width):
+    monkeypatch.setattr(planner, "WORTH_PROBING", 0)
+    monkeypatch.setattr(offer, "BYTE_RATES", offer.Rates(0, 0, 0, 0, 0, 0))
+    rows = rng.standard_normal((3009, width))
+    two_tight_clusters = rows + 300 * rng.choice([-1, 1], (len(rows), 1))
+    for values, in_bytes in ((rows, True), (two_tight_clusters, False)):
+        references, queries = values[:3000], values[3000:]
         model = ka.NearestNeighbors().fit(gpu(references))
-        oracle.assert_same(
-            gpu.found(model.kneighbors(gpu(references[:9]))),
-            oracle.kneighbors(references, references[:9], 5),
-        )
-        return next(iter(model._fitted.searcher.parts[0].index.screens.values())).shape
+        assert model.explain(gpu(queries)).startswith("GPU screen in int8") == in_bytes
+        found = gpu.found(model.kneighbors(gpu(queries)))
+        oracle.assert_same(found, oracle.kneighbors(references, queries, 5))
 
-    assert (shape_for(rows), timed) == (tuning.Shape(), [])
-    with monkeypatch.context() as patch:
-        patch.setattr(offer, "WORTH_TIMING", 0)
-        assert shape_for(rows).in_bytes
-        assert shape_for(rows).in_bytes
-    assert shape_for(rows).in_bytes
-    assert not shape_for(rows + 300 * rng.choice([-1, 1], (2000, 1))).in_bytes  # two tight clusters
-    assert len(timed) == len(tuning.SHAPES)
-    assert max(timed) < np.inf
+
+def test_queries_that_int8_cannot_settle_go_to_float16(gpu, monkeypatch, rng):
+    rows = rng.standard_normal((6000, 64))
+    rows[3000:] = 9 + rows[3000:] / 9  # A step of int8 is about as large as this cluster.
+    queries = np.vstack([rows[:20], rows[-60:]]) + 0.01
+    monkeypatch.delattr(Cascade, "_directly")
+    with forced(named("GPU screen in int8")):
+        model = ka.NearestNeighbors().fit(gpu(rows))
+        found = gpu.found(model.kneighbors(gpu(queries)))
+    oracle.assert_same(found, oracle.kneighbors(rows, queries, 5))
+    assert (offer.FLOAT16.key, None) in model._fitted.searcher.parts[0].index.screens

@@ -1,8 +1,8 @@
 """What only the machine code shows: tensor cores, spills, shared memory and fused sums."""
 
-import itertools
 import re
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,8 +13,7 @@ from knn_array.core.rows import Rows
 from knn_array.engines import engine_of
 from knn_array.screens.spaces import Space
 
-SM_SHARED_BYTES = {80: 164 << 10, 90: 228 << 10}
-BLOCK_SHARED_BYTES = {86: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}  # 8.0 has 163 KB
+BLOCK_SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 SEARCHES = [
     ("euclidean", "f4", 2100, 128),
     ("euclidean", "f8", 2100, 768),
@@ -59,9 +58,11 @@ def compiled(launch, capability, driver=12):
 
 
 @pytest.mark.parametrize(("capability", "driver"), [(80, 12), (90, 12), (90, 13)])
-def test_kernels_compile_to_the_right_instructions(launches, capability, driver):
+def test_kernels_compile_to_the_right_instructions(gpu, launches, capability, driver):
     assert {it.program.__name__ for it in launches} > {"encode", "scan", "reopen", "walk", "exact"}
     for launch in launches:
+        if launch.program.__name__ == "scan" and capability != engine_of(gpu.place).capability:
+            continue  # Another GPU gets another shape, which a later test compiles.
         kernel = compiled(launch, capability, driver)
         ptx, usage, label = (
             kernel.asm["ptx"],
@@ -70,36 +71,45 @@ def test_kernels_compile_to_the_right_instructions(launches, capability, driver)
         )
         assert ptx_major(kernel) <= driver - 4, label  # CUDA 12 loads PTX 8, and 13 loads PTX 9.
         assert re.search(r"STACK:0 .*LOCAL:0 ", usage), (label, usage)
-        if kernel.name == "scan" and launch.constants["KIND"] == 0:
-            assert ("HGMMA" if capability == 90 else "HMMA") in dump(kernel, "-sass"), label
-            registers = int(re.search(r"REG:(\d+)", usage)[1]) * 32 * launch.warps
-            assert 2 * registers <= 65536, label  # two blocks fit one SM
-            assert 2 * (kernel.metadata.shared + 1024) <= SM_SHARED_BYTES[capability], label
         if kernel.name == "exact":
             assert not re.search(r"\b(fma|mad)\.\S*f64|\.ftz|div\.(approx|full)", ptx), label
 
 
-@pytest.mark.parametrize("width", [128, 768])
-def test_every_shape_fits_the_smallest_shared_memory(gpu, monkeypatch, width):
+def scan_for(gpu, capability, in_bytes, width, filtered=False):
+    """Return the launch that a GPU of that capability would make."""
     from knn_array.screens.tensor.screen import DeviceScreen
-    from knn_array.screens.tensor.tables import Keys
-    from knn_array.screens.tensor.tuning import SHAPES
+    from knn_array.screens.tensor.shapes import shape_for
+    from knn_array.screens.tensor.tables import Keys, kind_of
 
-    rows, scans = Rows(gpu.place, gpu(np.eye(9, width))), []
+    rows = Rows(gpu.place, gpu(np.eye(9, width)))
     space = Space(resolve_metric("euclidean", 2, None, width), rows)
-    screens = [DeviceScreen(space, rows, None, shape, on_trial=True) for shape in SHAPES]
-    monkeypatch.setattr(engine_of(gpu.place), "launch", scans.append)
-    for screen in screens:
-        screen.scanned(screen.encoder.empty(128), 1, Keys.of(None, screen.members, 0, 0, 0))
-    for (shape, scan), capability in itertools.product(
-        zip(SHAPES, scans, strict=True), BLOCK_SHARED_BYTES
-    ):
-        kernel = compiled(scan, capability)
-        assert kernel.metadata.shared <= BLOCK_SHARED_BYTES[capability], (shape, capability)
-        assert not shape.in_bytes or re.search(r"mma.*(s8|i8)", kernel.asm["ptx"]), (
-            shape,
-            capability,
-        )
+    shape = shape_for(kind_of(2, in_bytes), width, capability)
+    keys = gpu(np.zeros(1, np.int32))
+    with mock.patch.object(engine_of(gpu.place), "launch") as launch:
+        screen = DeviceScreen(space, rows, None, in_bytes, shape, on_trial=True)
+        screen.scanned(screen.encoder.empty(shape.queries, 1), 1, Keys(keys, keys, int(filtered)))
+    return launch.call_args.args[0]
+
+
+@pytest.mark.parametrize("capability", BLOCK_SHARED_BYTES)
+@pytest.mark.parametrize("width", [128, 768])
+@pytest.mark.parametrize("in_bytes", [False, True])
+def test_every_shape_fits_its_gpu_and_uses_tensor_cores(gpu, in_bytes, width, capability):
+    kernel = compiled(scan_for(gpu, capability, in_bytes, width), capability)
+    assert kernel.metadata.shared <= BLOCK_SHARED_BYTES[capability]
+    assert re.search(r"mma.*(s8|i8)" if in_bytes else r"mma.*f16", kernel.asm["ptx"])
+    assert ("wgmma" in kernel.asm["ptx"]) == (capability == 90)
+    assert "STACK:0 " in dump(kernel, "-res-usage")
+
+
+def test_the_int8_scan_takes_few_instructions_for_each_pair(gpu):
+    launch = scan_for(gpu, 90, True, 128)
+    kernel = compiled(launch, 90)
+    code = re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(.*?);", dump(kernel, "-sass"))
+    jumps = ((address, re.search(r"BRA.*0x(\w+)", text)) for address, text in code)
+    loop_bytes = max(int(address, 16) - int(jump[1], 16) for address, jump in jumps if jump)
+    pairs = launch.constants["HIGH"] * launch.constants["PARTS"] * launch.constants["WIDE"]
+    assert 0.5 < loop_bytes / 16 * 32 * launch.warps / pairs <= 2.5
 
 
 @pytest.mark.parametrize("drivers", [(12, 13), (13, 12)])

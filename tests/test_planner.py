@@ -21,6 +21,7 @@ RNG = np.random.default_rng(0)
 WIDE, NARROW = (RNG.standard_normal((50_000, width), np.float32) for width in (64, 3))
 LOW_RANK = WIDE[:, :6] @ RNG.standard_normal((6, 200), np.float32)
 WARM = Machine(True, "avx2", 2, None, lambda needs, saving: True)
+GPU = Machine(False, "cuda", 1, None, WARM.would_obtain)
 COLD = WARM._replace(would_obtain=lambda needs, saving: not needs or saving > 5)
 
 
@@ -50,8 +51,9 @@ def planned(rows, queries=4000, machine=WARM, metric="euclidean", history=None, 
         ("direct distances", WIDE, {"queries": 1}),
         ("byte screen", WIDE, {"queries": 1, "history": History(served=500)}),
         ("direct distances", WIDE, {"k": None, "radius": np.inf}),
-        ("GPU screen", WIDE, {"machine": Machine(False, "cuda", 1, None, WARM.would_obtain)}),
-        ("portable screen", WIDE, {"machine": Machine(False, "cuda", 1, "old", WARM.would_obtain)}),
+        ("GPU screen", WIDE, {"machine": GPU}),
+        ("direct distances", WIDE, {"machine": GPU, "queries": 1}),
+        ("portable screen", WIDE, {"machine": GPU._replace(untuned="old")}),
     ],
 )
 def test_the_choice(route, rows, options):

@@ -231,10 +231,10 @@ def test_sums_in_pieces(monkeypatch, kind):
 
 
 @pytest.mark.parametrize("tuned", [False, True])
-def test_projection(on, tuned):
+def test_projection(tuned):
     engine_of(HOST).obtain((PRODUCTS,))
     space_of = functools.partial(projected, tuned=tuned)
-    holds(portable.PortableScreen, on.place, 2, examples=15, space_of=space_of)
+    holds(portable.PortableScreen, HOST, 2, examples=15, space_of=space_of)
 
 
 @pytest.mark.parametrize(
@@ -286,10 +286,10 @@ def test_the_planner_finds_structure(rng, rank, route):
     ("norm", "in_bytes"), [(2, False), (2, True), (1, False), (math.inf, False)]
 )
 def test_gpu_screens(gpu, norm, in_bytes):
-    from knn_array.screens.tensor.screen import DeviceScreen, Shape
+    from knn_array.screens.tensor.screen import DeviceScreen
 
     def build(*material):
-        screen = DeviceScreen(*material, Shape(in_bytes=in_bytes))
+        screen = DeviceScreen(*material, in_bytes)
         screen.most_groups = 64  # so that runs have several tiles
         return screen
 
@@ -365,15 +365,15 @@ def test_a_guide_skips_nothing_for_a_horizon_too_far_for_the_codes(monkeypatch, 
         assert searched(build, HOST, "manhattan", rows[:510], rows[510:], 3, 900, radius)[1] >= 3
 
 
-@pytest.mark.parametrize(
-    ("fine", "space_of", "apart"),
-    [(False, space_for, 1e3), (True, projected, 1e7)],
-    ids=["portable", "projection"],
-)
-def test_rounding_in_clusters_far_from_the_centre(on, rng, fine, space_of, apart):
+def settled_in_far_clusters(place, rng, apart, fine, space_of):
     rows = rng.standard_normal((640, 8)) + apart * rng.standard_normal((8, 8))[np.arange(640) % 8]
     build = functools.partial(portable.PortableScreen, fine=fine)
-    assert (
-        searched(build, on.place, "euclidean", rows[:600], rows[600:], 3, 700, True, space_of)[0]
-        == 1
-    )
+    return searched(build, place, "euclidean", rows[:600], rows[600:], 3, 700, True, space_of)[0]
+
+
+def test_portable_rounding_in_clusters_far_from_the_centre(on, rng):
+    assert settled_in_far_clusters(on.place, rng, 1e3, False, space_for) == 1
+
+
+def test_projection_in_clusters_far_from_the_centre(rng):
+    assert settled_in_far_clusters(HOST, rng, 1e7, True, projected) == 1

@@ -80,6 +80,12 @@ class Cuda(Place):
         with self.active():
             cupy.cuda.get_current_stream().synchronize()
 
+    def empty(self, shape: int | tuple[int, ...], dtype: Any = None) -> Array:
+        """A call makes many small arrays, and the compatibility layer would double their cost."""
+        if cupy.cuda.runtime.getDevice() != self.device.id:
+            return super().empty(shape, dtype)
+        return cupy.ndarray(shape, np.float64 if dtype is None else dtype)
+
     def free_bytes(self) -> int:
         with self.active():
             return int(self.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes())

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from .places import Array, place_of
 from .threads import CALL
 
+# Copying this many flags to the host is quicker than counting them on a GPU, and compiles nothing.
+MOST_DOWNLOADED_FLAGS = 1 << 18
+
 
 class MistakenError(Exception):
     """Something that was assumed is false."""
@@ -14,11 +17,12 @@ class MistakenError(Exception):
 
 def holds(flags: Array) -> bool:
     """Whether all are true, now."""
-    return (
-        flags
-        if isinstance(flags, bool)
-        else bool(place_of(flags).xp.count_nonzero(flags) == flags.size)
-    )
+    if isinstance(flags, bool):
+        return flags
+    place = place_of(flags)
+    if place.is_cuda and flags.size <= MOST_DOWNLOADED_FLAGS:
+        return bool(place.download(flags).all())
+    return bool(place.xp.count_nonzero(flags) == flags.size)
 
 
 def assumed(flags: Array) -> bool:

@@ -1,7 +1,7 @@
 """A kernel earns trust by reproducing the standard answer on a small hard problem."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -10,7 +10,10 @@ from ..core.folds import Fold
 from ..core.measure import Backend
 from ..core.rows import Rows
 from ..core.selection import ABSENT
-from ..devices.places import HOST, Place
+from ..devices.places import HOST, Array, Place
+
+# A kernel measures all rows for many queries or for one, or chosen pairs.
+LAYOUTS = "many queries", "one query", "pairs"
 
 
 class KernelError(RuntimeError):
@@ -55,22 +58,39 @@ class Trust:
 
 
 def measures_right(
-    backend: Backend, place: Place, fold: Fold, dtype: np.dtype[np.generic] | str, scaled: bool
+    backend: Backend,
+    place: Place,
+    fold: Fold,
+    dtype: np.dtype[np.generic] | str,
+    scaled: bool,
+    width: int = 7,
+    layouts: Sequence[str] = LAYOUTS,
 ) -> bool:
-    """Ragged edges, a subnormal, and sums whose last bits depend on order and on fusion."""
-    rng, width = np.random.default_rng(0), 7
-    values, points = rng.uniform(0, 120, (259, width)), rng.uniform(0, 120, (33, width))
-    values[0], points[0], ids = 1e-40, 0, rng.integers(-2, len(values), (len(points), 17))
-    scaling = place.put(rng.uniform(1, 3, (len(values), 2))) if scaled else None
-    references = Rows(place, place.put(values.astype(dtype)), scaling)
-    queries, ids = Rows(place, place.put(points)), place.put(np.where(ids < 0, ABSENT, ids))
+    """Test ragged edges, a subnormal, and sums whose last bits depend on order and on fusion."""
+    rng = np.random.default_rng(0)
+    values = rng.uniform(0, 120, (259, width))
+    points = rng.uniform(0, 120, (33, width))
+    values[0] = 1e-40
+    points[0] = 0
+    ids = rng.integers(-2, len(values), (len(points), 17))
+    ids[ids < 0] = ABSENT
+    scaling = rng.uniform(1, 3, (len(values), 2))
     weights = rng.random(width) if fold.weighted else None
-    ours, theirs = (
-        (
-            it.dense(queries, references),
-            it.dense(queries[1:2], references),
-            it.pairs(queries, references, ids),
+
+    def measured(backend: Backend, place: Place, layout: str) -> Array:
+        arithmetic = backend(place, fold, weights)
+        stored = place.put(values.astype(dtype))
+        references = Rows(place, stored, place.put(scaling) if scaled else None)
+        queries = Rows(place, place.put(points[1:2] if layout == "one query" else points))
+        if layout == "pairs":
+            return HOST.put(arithmetic.pairs(queries, references, place.put(ids)))
+        return HOST.put(arithmetic.dense(queries, references))
+
+    # The host's answer compiles nothing, but its `pow` may round otherwise than the device's.
+    standard_place = HOST if fold.compilable else place
+    return all(
+        np.array_equal(
+            measured(backend, place, layout), measured(PortableArithmetic, standard_place, layout)
         )
-        for it in (backend(place, fold, weights), PortableArithmetic(place, fold, weights))
+        for layout in layouts
     )
-    return all(np.array_equal(HOST.put(a), HOST.put(b)) for a, b in zip(ours, theirs, strict=True))

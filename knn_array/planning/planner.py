@@ -30,7 +30,7 @@ REPEATING = 1.5e-4
 WIDEST_SCREEN, MOST_SCREENED_ROWS = 1 << 16, 1 << 30
 # Off a CPU, pairs times features below which one tile beats a screen's launches.
 SMALL_ON_DEVICE = 1 << 16
-# So many queries wait for memory there, with a screen or without.
+# So few queries mostly wait for memory there, so a screen must first repay its build.
 FEW_ON_DEVICE = 2
 # Assumed where the job is too small to look: the rows within a radius, and the dimension.
 ASSUMED_WITHIN, ASSUMED_DIMENSION = 32, 64
@@ -102,8 +102,11 @@ def situation_of(task: Task, profile: Profile, machine: Machine, history: Histor
         *task[1:4], task.k or ASSUMED_WITHIN, effort_of(metric), family_of(metric, machine), as_set
     )
     tunable = not (machine.untuned or task.algorithm == "portable" or metric.fold is None)
-    small = size < SMALL_ON_DEVICE or (tunable and task.queries <= FEW_ON_DEVICE)
-    small = small and not machine.is_cpu and task.algorithm not in ("portable", "tuned")
+    small = (
+        size < SMALL_ON_DEVICE
+        and not machine.is_cpu
+        and task.algorithm not in ("portable", "tuned")
+    )
     too_large = task.width >= WIDEST_SCREEN or task.references >= MOST_SCREENED_ROWS
     unscreened = small or too_large or metric.form != "dense" or math.isinf(task.radius)
     norm = None if unscreened or metric.norm is None else screen_norm(metric.norm)
@@ -119,16 +122,20 @@ def _screens(situation: Situation, rival: Offer | None = None) -> list[Offer]:
 
 
 def _direct(situation: Situation) -> list[Offer]:
+    job = situation.job
+    if not situation.machine.is_cpu:  # A device's kernels are compiled when they are launched.
+        return [Offer("direct distances", costs.direct(job, situation.tunable))]
     ways = dict.fromkeys([(), situation.exact])
-    return [
-        Offer("direct distances", costs.direct(situation.job, bool(needs)), needs) for needs in ways
-    ]
+    return [Offer("direct distances", costs.direct(job, bool(needs)), needs) for needs in ways]
 
 
 def by_shape(situation: Situation) -> list[Offer]:
-    """Off a CPU, the costs are too rough to prefer direct distances to a screen."""
+    """Off a CPU, direct distances compete with a screen only for a few queries."""
     screens = _screens(situation)
-    return screens if screens and not situation.machine.is_cpu else _direct(situation) + screens
+    is_few = situation.tunable and situation.job.queries <= FEW_ON_DEVICE
+    if screens and not situation.machine.is_cpu and not is_few:
+        return screens
+    return _direct(situation) + screens
 
 
 def _informed(situation: Situation, task: Task, best: Offer, long: bool) -> Situation:

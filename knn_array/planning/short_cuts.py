@@ -58,7 +58,6 @@ MEETING = {"default": Meeting(), "avx512": Meeting(240e3, 3300, 0.038, 12)}
 PROJECTING = {
     "default": Projecting(),
     "avx512": Projecting(940e3, 19, 0.63, 0.012, 110e3, 12e3, 690, 9.7),
-    "cuda": Projecting(2e6, 40, 0.05, 1e-3, 200e3, 0, 0, 0),
 }
 SKIPPING = {"default": Skipping(), "avx512": Skipping(120e3, 30, 42e3, 1700, 0.0044, 0.0024, 0.22)}
 # A query is projected for its codes, and then twice more for its reach.
@@ -97,7 +96,7 @@ def _is_worth(situation: Situation, rival: Offer, kept: int, margin: float) -> b
 def projected(situation: Situation, offers: list[Offer], rival: Offer) -> list[Offer]:
     """These offers, and their scans on principal components, where finding those could pay."""
     job, profile = situation.job, situation.profile
-    if situation.norm != 2 or job.width < NARROWEST_PROJECTED:
+    if not situation.machine.is_cpu or situation.norm != 2 or job.width < NARROWEST_PROJECTED:
         return offers
     if not _is_worth(situation, rival, job.width // 8, WORTH_COMPONENTS):
         return offers

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from ..devices.places import Array, Place
+from ..devices.places import Array
 
 FLOAT32 = 2.0**-24
 FLOAT64 = 2.0**-53
@@ -12,8 +12,6 @@ FLOAT64 = 2.0**-53
 TF32 = 2.0**-10
 # Tensor cores truncate as they sum: published models of them stay within this for each term.
 TENSOR_CORE = 2.0**-22
-# float16 values below this are stored as 0.
-HALF_FLUSH = 2.0**-14
 # Longer rows are summed in pieces, or the worst case of their rounding would let every row pass.
 LONGEST_SUM = 2048
 # Covers whatever underflows, or is flushed to zero, in a float32 sum of products.
@@ -33,16 +31,10 @@ class Bound(Protocol):
     def threshold(self, horizon: Array) -> Array:
         """Proven: no row within the horizon scores more than this."""
 
-    def floors(self, scores: Array, horizon: Array) -> Array:
-        """Proven: a row within the horizon that has this score is at least this far away."""
 
-
-def aimed(
-    xp: Any, bound: Bound, kth: Array, reach: Array, hidden: Array | None = None
-) -> tuple[Array, Array]:
+def aimed(xp: Any, bound: Bound, kth: Array, reach: Array) -> tuple[Array, Array]:
     """The horizons, guessed from the k-th scores where there is no reach, and their thresholds."""
     guess = bound.horizon(kth)
-    guess = guess if hidden is None else xp.sqrt(guess * guess + hidden)
     horizon = xp.where(reach == math.inf, xp.where(kth == math.inf, kth, guess), reach)
     return horizon, xp.minimum(bound.threshold(horizon), LARGEST_SCORE)
 
@@ -87,6 +79,7 @@ class ProductBound:
         return horizon * horizon - self.squares + self._slack(horizon)
 
     def floors(self, scores: Array, horizon: Array) -> Array:
+        """Proven: a row within the horizon that has this score is at least this far away."""
         squares = scores + (self.squares - self._slack(horizon))[:, None]
         return self.xp.sqrt(self.xp.where(squares > 0.0, squares, 0.0))
 
@@ -105,54 +98,56 @@ class SumBound:
     def threshold(self, horizon: Array) -> Array:
         return (horizon + self.absolute) * self.relative
 
-    def floors(self, scores: Array, horizon: Array) -> Array:
-        return scores / self.relative - self.absolute[:, None]
+
+class Rounding(NamedTuple):
+    """The terms of the bound for rows that are rounded to float16 or int8.
+
+    Each reference's score is lowered by `penalty` times its squared residual. That and a squared
+    distance larger by the share `slack` cover the residual, whatever it is. The cover is tightest
+    where the residual is `slack` times the distance.
+    """
+
+    width: int
+    slack: float
+    error: float  # This is the relative error of a score's own arithmetic.
+    caution: float  # A guess allows for this share of the worst that rounding can do.
+
+    @property
+    def penalty(self) -> float:
+        return 2 + 1 / self.slack
+
+
+def rounding_to_halves(width: int) -> Rounding:
+    return Rounding(width, 2.0**-9, product_error(width, TENSOR_CORE), 1.0)
+
+
+def rounding_to_bytes(width: int) -> Rounding:
+    """Integer products are exact. The features' roundings mostly cancel, as independent ones do."""
+    return Rounding(width, 2.0**-7, product_error(8, FLOAT32), min(1.0, 3 / math.sqrt(width)))
 
 
 class RoundedBound:
     """For products of float16 or int8 points: `gain` times the space's coordinates, rounded.
 
-    A reference's rounded point is within loss * (its length) + flush of its true one, and each
-    query's loss is measured. The rest is the triangle inequality.
+    `squares` are the rounded queries' squared lengths, and `losses` their squared residuals.
     """
 
     def __init__(
-        self,
-        xp: Any,
-        squares: Array,
-        losses: Array,
-        loss: float,
-        width: int,
-        gain: float,
-        caution: float = 1.0,
+        self, xp: Any, squares: Array, losses: Array, rounding: Rounding, gain: float
     ) -> None:
-        self.rounded = ProductBound(
-            xp, squares, product_error(width, FLOAT64), product_error(width, TENSOR_CORE)
-        )
-        self.gain, self.caution, self.loss = gain, caution, 1.01 * loss + 2.0**-40
-        own = self.rounded.xp.sqrt(losses) + math.sqrt(width) * HALF_FLUSH
-        self.fixed = 1.01 * own + self.loss * self.rounded.lengths
+        own_error = product_error(rounding.width, FLOAT64)
+        self.rounded = ProductBound(xp, squares, own_error, 1.125 * rounding.error)
+        self.rounding = rounding
+        self.gain = gain
+        # The second term covers the float64 rounding of the coordinates themselves.
+        self.residuals = 1.001 * xp.sqrt(losses) + 2.0**-40 * self.rounded.lengths
 
-    @staticmethod
-    def relative_loss(place: Place, squares: Array, losses: Array, width: int) -> float:
-        def ratios(xp: Any, squares: Array, losses: Array) -> Array:
-            beyond = xp.maximum(xp.sqrt(losses) - math.sqrt(width) * HALF_FLUSH, 0.0)
-            return beyond / xp.maximum(xp.sqrt(squares), HALF_FLUSH)
-
-        return float(place.xp.max(place.elementwise(ratios, squares, losses)))
-
-    def _widened(self, distance: Array) -> Array:
-        return distance * (1 + self.loss) + self.fixed
+    def _widened(self, distance: Array, share: float) -> Array:
+        growth = math.sqrt(1 + share * self.rounding.slack) + 2.0**-40
+        return (distance + share * self.residuals) * growth
 
     def horizon(self, scores: Array) -> Array:
-        near = self.rounded.horizon(scores)
-        return (near + self.caution * (self._widened(near) - near)) / self.gain
+        return self._widened(self.rounded.horizon(scores), self.rounding.caution) / self.gain
 
     def threshold(self, horizon: Array) -> Array:
-        return self.rounded.threshold(self._widened(horizon * self.gain))
-
-    def floors(self, scores: Array, horizon: Array) -> Array:
-        scaled = self.rounded.xp.minimum(horizon * self.gain, BEYOND)
-        widened = self._widened(scaled)
-        margin = widened - scaled
-        return (self.rounded.floors(scores, widened) - margin[:, None]) / self.gain
+        return self.rounded.threshold(self._widened(horizon * self.gain, 1.0))

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.rows import Rows
 from ..devices.blas import matmul, one_thread
-from ..devices.places import HOST, Array
+from ..devices.places import Array
 from ..devices.threads import parallel_map, spans
 from .spaces import Space
 
@@ -29,7 +29,7 @@ class Choice(NamedTuple):
 
 
 def _on_host(space: Space, rows: Rows, as_queries: bool) -> Array:
-    return HOST.put(space.coordinates(rows, as_queries, dtype=rows.place.xp.float32))
+    return space.coordinates(rows, as_queries, dtype=np.float32)
 
 
 def _lengths(points: Array) -> Array:

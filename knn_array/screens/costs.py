@@ -79,7 +79,7 @@ class Copies(NamedTuple):
 COMPILED = {
     "default": Measuring(20e3, 0.09, 2.0, 0.3, 150, 40, 3, 0.3, 0.17, 22),
     "avx512": Measuring(26e3, 0.041, 0.91, 0.15, 18, 35, 0.35, 0.088, 0.079, 15),
-    "cuda": Measuring(1e6, 1e-3, 0.1, 0, 0, 0, 0, 0.01, 0.01, 0),  # from data sheets
+    "cuda": Measuring(300e3, 5e-4, 0.03, 1.5e-3, 0, 0, 0, 2e-3, 2e-3, 0.2),  # from data sheets
     "sparse": Measuring(20e3, 3.0, 8, 0, 150, 40, 3, 3.5, 3.5, 40),  # for each entry of a row
 }
 PORTABLE = {

@@ -10,7 +10,7 @@ from ..devices.places import Array
 from ..devices.threads import spans
 from ..engines.host.kernels.layout import PADDING
 from ..engines.host.products import PRODUCTS, Products
-from .bounds import FLOAT32, FLOAT64, product_error, summed
+from .bounds import FLOAT32, product_error, summed
 from .spaces import SAMPLE, Space
 
 # This share of a row's squared length joins the rest, whose square root is then well conditioned.
@@ -22,7 +22,7 @@ SUMMED_AT_ONCE = 128
 
 class Sketch(Space):
     """Rows of `base` times a basis. Distances grow by `growth` at most, and rounding moves a row
-    by at most `error` times its length."""
+    by at most `error` times its length. The rows are on the host."""
 
     lifts = loose = True
     growth = 1.0
@@ -31,21 +31,19 @@ class Sketch(Space):
         self, base: Space, basis: Array, references: Rows, members: Array | None, tuned: bool = True
     ) -> None:
         self.base, self.metric, self.place, self.norm = base, base.metric, base.place, base.norm
-        xp, (width, kept), on_host = self.place.xp, basis.shape, self.place.is_host
-        # Off the host, a float32 product may be rounded to TF32.
-        self.dtype, rounding = (xp.float32, FLOAT32) if on_host else (xp.float64, FLOAT64)
-        self.pieces = spans(width, SUMMED_AT_ONCE * max(1, 128 // kept) if on_host else width)
-        basis = basis.astype(np.float32).astype(np.float64)
-        self.basis = xp.astype(self.place.put(np.ascontiguousarray(basis)), self.dtype)
+        width, kept = basis.shape
+        self.pieces = spans(width, SUMMED_AT_ONCE * max(1, 128 // kept))
+        self.basis = np.ascontiguousarray(basis, np.float32)
+        basis = self.basis.astype(np.float64)
         self.fused = None  # its longer pieces round no more than those do
-        if tuned and on_host and width >= PADDING and not base.lifts:
+        if tuned and width >= PADDING and not base.lifts:
             self.fused = Products(base.frame, basis.T, 7 * SUMMED_AT_ONCE)
-        of_product = product_error(self.pieces[0].stop + len(self.pieces), rounding)
-        self.error = self._error(basis, of_product, rounding) + 4 * rounding
+        of_product = product_error(self.pieces[0].stop + len(self.pieces), FLOAT32)
+        self.error = self._error(basis, of_product) + 4 * FLOAT32
         self._settle(self.lift(references.sample(SAMPLE, members), as_queries=False))
         self.magnification = self.scale
 
-    def _error(self, basis: Array, of_product: float, rounding: float) -> float:
+    def _error(self, basis: Array, of_product: float) -> float:
         raise NotImplementedError
 
     def _lengths(self, queries: Rows) -> Array:
@@ -60,7 +58,7 @@ class Sketch(Space):
             squares = np.zeros(out.shape[1], np.float32)
             self.fused.add(rows, out, squares)
             return np.ascontiguousarray(out[:, :count].T), squares[:count]
-        points = self.base.coordinates(rows, as_queries, dtype=self.dtype)
+        points = self.base.coordinates(rows, as_queries, dtype=np.float32)
         pieces = (place.product(points[:, piece], self.basis[piece, :]) for piece in self.pieces)
         return summed(pieces), place.squares(points)
 
@@ -79,19 +77,19 @@ class ProjectedSpace(Sketch):
 
     growth = math.sqrt(1 + BALLAST)
 
-    def _error(self, basis: Array, of_product: float, rounding: float) -> float:
+    def _error(self, basis: Array, of_product: float) -> float:
         width, kept = basis.shape
         if np.linalg.norm(matmul(basis.T, basis) - np.eye(kept)) > BALLAST / 16:
             raise np.linalg.LinAlgError("The basis is not orthonormal.")
         of_components = of_product * math.sqrt(kept)
-        of_square = 2.1 * of_components + product_error(width + kept, rounding)
+        of_square = 2.1 * of_components + product_error(width + kept, FLOAT32)
         return of_components + of_square / math.sqrt(0.9 * BALLAST)
 
     def _lengths(self, queries: Rows) -> Array:
         if self.fused is not None and PRODUCTS.entry is not None:
             squares = self._products(queries, True)[1]
         else:
-            squares = self.place.squares(self.base.coordinates(queries, True, dtype=self.dtype))
+            squares = self.place.squares(self.base.coordinates(queries, True, dtype=np.float32))
         return self.place.xp.sqrt(self.place.widen(squares))
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
@@ -109,13 +107,13 @@ class ProjectedSpace(Sketch):
 class PooledSpace(Sketch):
     """For the 1-norm. Each feature is added to, or taken from, one of a few sums."""
 
-    def _error(self, basis: Array, of_product: float, rounding: float) -> float:
+    def _error(self, basis: Array, of_product: float) -> float:
         if np.abs(basis).sum(axis=1).max() > 1:
             raise np.linalg.LinAlgError("The basis counts a feature more than once.")
         return of_product
 
     def _lengths(self, queries: Rows) -> Array:
-        points = self.base.coordinates(queries, True, dtype=self.dtype)
+        points = self.base.coordinates(queries, True, dtype=np.float32)
         return self.place.widen(self.place.xp.sum(self.place.xp.abs(points), axis=1))
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:

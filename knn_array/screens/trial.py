@@ -27,7 +27,8 @@ def finds_all(
     build: Callable[..., Screen], place: Place, norm: float, width: int, count: int
 ) -> bool:
     space, references, queries = hard_problem(place, norm, width, count)
-    distances = Measure(space.metric, place).dense(queries, references)
+    on_host = (Rows(HOST, HOST.put(rows.values)) for rows in (queries, references))
+    distances = Measure(space.metric, HOST).dense(*on_host)
     return holds_the_nearest(build(space, references, None), queries, distances)
 
 
@@ -35,9 +36,9 @@ def holds_the_nearest(screen: Screen, queries: Rows, distances: Array) -> bool:
     """Nothing within a horizon is missed, most horizons reach k rows, and most rows are out."""
     place, (count, total) = queries.place, distances.shape
     found = screen.candidates(queries, Request(K, None, total, 1 << 26))
-    repeated = queries[place.arange(0, count * total) // total]
-    reach = screen.space.reach(place.xp.reshape(distances, (-1,)), repeated)
-    needed = HOST.put(place.xp.reshape(reach, distances.shape) <= found.horizon[:, None])
+    repeated = queries[place.put(np.arange(count * total) // total)]
+    reach = HOST.put(screen.space.reach(place.put(distances.reshape(-1)), repeated))
+    needed = reach.reshape(distances.shape) <= HOST.put(found.horizon)[:, None]
     ids = HOST.put(found.ids)
     complete = all(
         set(np.flatnonzero(row)) <= set(own) for row, own in zip(needed, ids, strict=True)

@@ -15,6 +15,7 @@ LONGEST_BATCH_SECONDS = 0.4
 FEWEST_QUERIES = 24
 # References this small stay in the cache, so it pays to keep a batch's queries there too.
 CACHED_ELEMENTS, FEWEST_CACHED_QUERIES = 1 << 21, 128
+# A batch on a device may always have this many queries, however long they take.
 DEVICE_BATCH = 1 << 14
 QUERY_VALUE_BYTES = 32
 
@@ -57,7 +58,7 @@ def batching(
             size = min(size, max(FEWEST_QUERIES, CACHED_TILE // entries))
         size = min(size, int(max(BATCH_SECONDS / seconds, efficient)))
     else:
-        size = min(size, DEVICE_BATCH)
+        size = min(size, max(DEVICE_BATCH, int(BATCH_SECONDS / seconds)))
     batches = -(-count // max(1, size))
     batches += -batches % threads
     return -(-count // batches), threads

@@ -2,19 +2,25 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from ...core.folds import Fold
 from ...core.rows import Rows
 from ...devices.places import Array, Place
-from ..trust import measures_right
+from ..trust import LAYOUTS, measures_right
 from . import programs
 from .engine import CudaEngine
-from .launches import Launch
+from .launches import Aligned, Launch
 from .tracing import function_of
 
-# Queries and references of one program: for chosen pairs, one query, and many queries.
-PAIR_TILE, ROW_TILE, DENSE_TILE = (8, 16), (1, 128), (32, 32)
+# One program takes so many queries and references, in each layout of the distances.
+TILES = frozendict({"many queries": (32, 32), "one query": (1, 128), "pairs": (8, 16)})
+FEWEST_OF_MANY_QUERIES = 8
+# Left to itself, the assembler spills to keep a thread that loads vectors within 32 registers.
+VECTOR_REGISTERS = 80
+# The self-test's rows have this many vectors, which is more than the kernel's loop is unrolled by.
+TRIAL_VECTORS = 7
 
 
 @functools.cache
@@ -41,35 +47,37 @@ class DeviceArithmetic:
         self.weights = None if weights is None else self.place.put(weights)
 
     def dense(self, queries: Rows, references: Rows, out: Array | None = None) -> Array:
-        return self._verified(
-            queries, references, None, ROW_TILE if len(queries) < 8 else DENSE_TILE
-        )
+        layout = "one query" if len(queries) < FEWEST_OF_MANY_QUERIES else "many queries"
+        return self._measured(queries, references, None, layout)
 
     def pairs(self, queries: Rows, references: Rows, ids: Array) -> Array:
-        return self._verified(queries, references, ids, PAIR_TILE)
+        return self._measured(queries, references, ids, "pairs")
 
-    def _verified(
-        self, queries: Rows, references: Rows, ids: Array | None, tile: tuple[int, int]
-    ) -> Array:
-        dtype, scaled = references.values.dtype, references.scaling is not None
+    def _measured(self, queries: Rows, references: Rows, ids: Array | None, layout: str) -> Array:
+        values = references.values
+        scaled = references.scaling is not None
+        vector = 1 if layout == "many queries" else _vector_of(values)
         if not self.on_trial:
-            trial = functools.partial(passes_trial, self.engine, self.fold, dtype, scaled)
-            self.engine.trust.verify("the exact distance", (self.fold.name, dtype, scaled), trial)
-        count, columns = len(queries), len(references) if ids is None else ids.shape[1]
-        out, (high, wide) = self.place.empty((count, columns)), tile
+            variant = self.fold, values.dtype, scaled, vector, (layout,)
+            trial = functools.partial(passes_trial, self.engine, *variant)
+            self.engine.trust.verify("the exact distance", variant, trial)
+        count = len(queries)
+        columns = len(references) if ids is None else ids.shape[1]
+        out = self.place.empty((count, columns))
+        high, wide = TILES[layout]
         scaling, weights, chosen = (
             out if a is None else a for a in (references.scaling, self.weights, ids)
         )
         arguments = (
             queries.read(),
-            references.values,
+            values if vector == 1 else Aligned(values),
             scaling,
             weights,
             chosen,
             out,
             count,
             columns,
-            references.width,
+            references.width // vector,
         )
         constants = {
             "SCALED": scaled,
@@ -77,14 +85,31 @@ class DeviceArithmetic:
             "CHOSEN": ids is not None,
             "HIGH": high,
             "WIDE": wide,
+            "VECTOR": vector,
         }
         tiles = -(-count // high) * -(-columns // wide)
-        self.engine.launch(Launch(programs.exact, tiles, arguments, _traced(self.fold) | constants))
+        constants |= _traced(self.fold)
+        registers = None if vector == 1 else VECTOR_REGISTERS
+        self.engine.launch(Launch(programs.exact, tiles, arguments, constants, registers=registers))
         return out
 
 
-def passes_trial(engine: CudaEngine, fold: Fold, dtype: Any, scaled: bool) -> bool:
+def _vector_of(values: Array) -> int:
+    """Return how many features a thread may load at once. Each thread reads a row of its own."""
+    vector = 2 if values.itemsize == 8 else 4
+    return vector if values.shape[1] % vector == 0 and values.data.ptr % 16 == 0 else 1
+
+
+def passes_trial(
+    engine: CudaEngine,
+    fold: Fold,
+    dtype: Any,
+    scaled: bool,
+    vector: int = 1,
+    layouts: Sequence[str] = LAYOUTS,
+) -> bool:
     def untried(_: Place, fold: Fold, weights: Array | None) -> DeviceArithmetic:
         return DeviceArithmetic(engine, fold, weights, on_trial=True)
 
-    return measures_right(untried, engine.place, fold, dtype, scaled)
+    width = TRIAL_VECTORS * vector
+    return measures_right(untried, engine.place, fold, dtype, scaled, width, layouts)

@@ -31,7 +31,7 @@ class CudaEngine(Engine):
     def __init__(self, place: Place) -> None:
         super().__init__(place)
         self.agrees: dict[Fold, bool] = {}
-        capability = int(place.device.compute_capability)
+        self.capability = capability = int(place.device.compute_capability)
         if capability < OLDEST_CAPABILITY:
             self.untuned = f"the GPU's compute capability is {capability / 10}, below 8.0"
         elif problem := _triton_problem():

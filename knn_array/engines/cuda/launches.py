@@ -27,27 +27,25 @@ class Aligned(NamedTuple):
 class Launch(NamedTuple):
     program: Any
     programs: int
-    arguments: tuple[Array | Aligned | int, ...]
+    arguments: tuple[Any, ...]  # Each is an array, an Aligned array or an int.
     constants: Mapping[str, Any] = frozendict()
     warps: int = 4
     stages: int = 3
     fused: bool = False  # whether a multiplication and an addition may round once
+    registers: int | None = None  # A thread may use this many. With None, the assembler chooses.
 
     @property
     def variant(self) -> tuple[Any, ...]:
         """Launches with equal variants share one compiled kernel."""
-        kinds = tuple(
-            (type(x) is Aligned, getattr(_bare(x), "dtype", None)) for x in self.arguments
-        )
-        return self.program.__name__, kinds, tuple(self.constants.items()), *self[4:]
+        kinds = [
+            None if isinstance(x, int) else (x.array.dtype,) if type(x) is Aligned else x.dtype
+            for x in self.arguments
+        ]
+        return self.program.__name__, *kinds, *self.constants.items(), *self[4:]
 
     @property
     def values(self) -> list[Any]:
-        return [_bare(argument) for argument in self.arguments]
-
-
-def _bare(argument: Any) -> Any:
-    return argument.array if type(argument) is Aligned else argument
+        return [x.array if type(x) is Aligned else x for x in self.arguments]
 
 
 def bits_of(number: float) -> int:
@@ -70,12 +68,10 @@ class Binary(NamedTuple):
 def compiled(launch: Launch, capability: int, driver: int) -> Binary:
     """`driver` is the newest major version of CUDA that the driver can load."""
     signature, attributes = {}, {}
-    for position, argument in enumerate(launch.arguments):
+    for position, value in enumerate(launch.values):
         name = launch.program.arg_names[position]
-        signature[name] = (
-            "i64" if isinstance(argument, int) else f"*{element_of(_bare(argument).dtype)}"
-        )
-        if isinstance(argument, Aligned):
+        signature[name] = "i64" if isinstance(value, int) else f"*{element_of(value.dtype)}"
+        if isinstance(launch.arguments[position], Aligned):
             attributes[(position,)] = [["tt.divisibility", 16]]
     signature |= dict.fromkeys(launch.constants, "constexpr")
     with _LOCK, _assembler_for(driver):
@@ -85,6 +81,7 @@ def compiled(launch: Launch, capability: int, driver: int) -> Binary:
             options={
                 "num_warps": launch.warps,
                 "num_stages": launch.stages,
+                "maxnreg": launch.registers,
                 "enable_fp_fusion": launch.fused,
             },
         )

@@ -11,7 +11,7 @@ import numpy as np
 from ...core import distances, selection, validation, votes
 from ...core.selection import ABSENT, MOST_SELECTED, Neighbors
 from ...devices.hoping import holds
-from ...devices.places import HOST, Array, Place
+from ...devices.places import HOST, Array, Place, is_array
 from ...devices.primitives import Overrides, standard
 from ...devices.threads import CALL
 from .. import engine_of
@@ -48,11 +48,11 @@ def kernel_for(primitive: Callable[..., Any], trial: Callable[..., tuple[Any, ..
                 engine.launch(it)
 
             def agrees(*problem: Any) -> bool:
-                problem = tuple(place.put(x) if isinstance(x, np.ndarray) else x for x in problem)
-                ours, theirs = (
-                    faster(place, engine.launch, *problem),
-                    standard(primitive)(place, *problem),
-                )
+                on_device = (place.put(x) if is_array(x) else x for x in problem)
+                on_host = (HOST.put(x) if is_array(x) else x for x in problem)
+                ours = faster(place, engine.launch, *on_device)
+                with np.errstate(all="ignore"):
+                    theirs = standard(primitive)(HOST, *on_host)
                 return _same(ours, theirs, primitive is validation.is_within)
 
             result = None

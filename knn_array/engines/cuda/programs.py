@@ -69,19 +69,42 @@ def within(
 
 
 @triton.jit
+def _features(first: tl.tensor, wanted: tl.tensor, VECTOR: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Return the VECTOR values from each pointer on, which one instruction loads."""
+    if VECTOR == 1:
+        return (tl.load(first, wanted, 0),)
+    else:
+        block = tl.load(first[:, :, None] + tl.arange(0, VECTOR), wanted[:, :, None], 0)
+        if VECTOR == 2:
+            return tl.split(block)
+        else:
+            even, odd = tl.split(tl.reshape(block, (block.shape[0], block.shape[1], 2, 2)))
+            a, c = tl.split(even)
+            b, d = tl.split(odd)
+            return a, b, c, d
+
+
+@triton.jit
 def exact(
     queries: tl.tensor, references: tl.tensor, scaling: tl.tensor, weights: tl.tensor,
-    ids: tl.tensor, out: tl.tensor, count: tl.int64, columns: tl.int64, width: tl.int64,
+    ids: tl.tensor, out: tl.tensor, count: tl.int64, columns: tl.int64, vectors: tl.int64,
     ADD: tl.constexpr, FINISH: tl.constexpr, SCALED: tl.constexpr, WEIGHTED: tl.constexpr,
-    CHOSEN: tl.constexpr, HIGH: tl.constexpr, WIDE: tl.constexpr,
+    CHOSEN: tl.constexpr, HIGH: tl.constexpr, WIDE: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
     """The contract's distance, feature by feature, for the rows `ids` if CHOSEN, or for all.
 
-    ADD and FINISH are traced from a fold, which has up to three totals.
+    ADD and FINISH are traced from a fold, which has up to three totals. A row has `vectors` times
+    VECTOR features.
     """
+    width = vectors * VECTOR
     across = (columns + WIDE - 1) // WIDE
-    query = program() // across * HIGH + tl.arange(0, HIGH)[:, None]
-    column = program() % across * WIDE + tl.arange(0, WIDE)[None, :]
+    if VECTOR == 1:
+        down, along = tl.arange(0, HIGH)[:, None], tl.arange(0, WIDE)[None, :]
+    else:  # In one line of pairs, each vector is loaded by the thread that adds it.
+        pairs = tl.arange(0, HIGH * WIDE)[None, :]
+        down, along = pairs // WIDE, pairs % WIDE
+    query = program() // across * HIGH + down
+    column = program() % across * WIDE + along
     inside = (query < count) & (column < columns)
     if CHOSEN:
         row = tl.load(ids + query * columns + column, inside, ABSENT)
@@ -92,15 +115,20 @@ def exact(
     if SCALED:
         shift = tl.load(scaling + 2 * row, wanted, 0.0)
         divisor = tl.load(scaling + 2 * row + 1, wanted, 1.0)
-    first = tl.zeros((HIGH, WIDE), tl.float64)
+    first = tl.zeros(inside.shape, tl.float64)
     second, third = first, first
-    for feature in range(width * tl.max(wanted.to(tl.int64))):  # most of a row of ids is padding
-        a = tl.load(queries + query * width + feature, query < count, 0.0)
-        b = tl.load(references + row * width + feature, wanted, 0).to(tl.float64)
-        if SCALED:
-            b = (b - shift) / divisor
-        weight = tl.load(weights + feature) if WEIGHTED else a
-        first, second, third = ADD(a, b, weight, first, second, third)
+    UNROLLED: tl.constexpr = 1 if SCALED else VECTOR  # Divisions take many registers.
+    # Most of a row of ids is padding, and a program that has nothing else skips the loop.
+    for vector in tl.range(vectors * tl.max(wanted.to(tl.int64)), loop_unroll_factor=UNROLLED):
+        loaded = _features(references + row * width + vector * VECTOR, wanted, VECTOR)
+        for offset in tl.static_range(VECTOR):
+            feature = vector * VECTOR + offset
+            a = tl.load(queries + tl.minimum(query, count - 1) * width + feature)
+            b = loaded[offset].to(tl.float64)
+            if SCALED:
+                b = (b - shift) / divisor
+            weight = tl.load(weights + feature) if WEIGHTED else a
+            first, second, third = ADD(a, b, weight, first, second, third)
     distances = tl.where(wanted, FINISH(width.to(tl.float64), first, second, third), float("inf"))
     tl.store(out + query * columns + column, distances, inside)
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 import cupy
-import numpy as np
 
 from .launches import Launch, compiled, cubin_path
 
@@ -28,15 +27,15 @@ class CupyRuntime:
         return function, kernel.metadata, spare
 
     def launch(self, launch: Launch) -> None:
-        if (variant := launch.variant) not in self.loaded:
-            self.loaded[variant] = self._load(launch)
-        function, metadata, spare = self.loaded[variant]
-        arguments = [
-            np.int64(x) if isinstance(x, int) else cupy.ascontiguousarray(x) for x in launch.values
-        ]
+        variant = launch.variant
+        if (loaded := self.loaded.get(variant)) is None:
+            loaded = self.loaded[variant] = self._load(launch)
+        function, metadata, spare = loaded
+        # CuPy passes a Python int in 64 bits.
+        arguments = [x if isinstance(x, int) else cupy.ascontiguousarray(x) for x in launch.values]
         function(
             (launch.programs,),
             (32 * metadata.num_warps,),
-            (*arguments, *[np.uint64(0)] * spare),
+            (*arguments, *[0] * spare),
             shared_mem=metadata.shared,
         )

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from ...engines.cuda.programs import program
-from ..tensor.programs import allowed, append, close
+from ..tensor.collecting import append, pad
+from ..tensor.scanning import allowed
 
 FAN = tl.constexpr(32)  # rows in a leaf, and boxes in a node
 
@@ -118,7 +119,6 @@ def walk(
     for turn in range(0, n_tops, FAN):
         first = (start + turn) % ((n_tops + FAN - 1) // FAN * FAN)
         top_gaps = _measures(tops, tops + WIDTH * n_tops, n_tops, first, point, stride, NORM, WIDTH)
-        # Not `while` loops: Triton before 3.6 cannot compile them nested like this.
         for _top in range(_count_below(top_gaps, limit)):
             top_gap, top, top_gaps = _take_nearest(top_gaps)
             below = (first + top) * FAN
@@ -164,7 +164,7 @@ def walk(
                         if SLOTS:
                             best, limit = _keep_least(best, limit, measures)
                         else:
-                            held, _slots = append(
+                            held = append(
                                 measures < limit,
                                 members + rows + tl.arange(0, FAN),
                                 found,
@@ -175,5 +175,6 @@ def walk(
     if SLOTS:
         tl.store(limits + query, -tl.min(best).to(tl.float64))
     else:
-        close(found, horizons + query, held, room)
+        pad(found, held, room, FAN)
+        tl.store(horizons + query, float("-inf"), held > room)
     tl.store(visited + query, seen)

@@ -32,9 +32,8 @@ class BoxScreen:
             trial = functools.partial(finds_all, build, self.place, space.norm, space.width, 1100)
             self.engine.trust.verify("the box screen", (space.norm, space.width), trial)
         members = self.place.arange(0, len(references)) if members is None else members
-        table = self.encoder.empty(-(-len(members) // ROWS) * ROWS)
-        for _ in self.encoder.references(references, members, table):
-            pass
+        table = self.encoder.empty(-(-len(members) // ROWS) * ROWS, ROWS)
+        self.encoder.references(references, members, table)
         points = table.values.array[:, : len(members)]
         order = self._spatial_order(points)
         self.points, self.members = xp.take(points, order, axis=1), xp.take(members, order)

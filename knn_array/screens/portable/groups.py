@@ -12,7 +12,7 @@ from ...core.rows import Rows
 from ...core.selection import least, rectangle, renumbered, split_and_merge
 from ...devices.places import Array, Place
 from ...devices.threads import checkpoint, parallel_map, spans
-from ..bounds import Bound
+from ..bounds import ProductBound
 from ..protocol import Candidates, Request, united
 from ..spaces import Space
 
@@ -104,7 +104,9 @@ class GroupScreen(ABC):
         self.count = len(references) if members is None else members.shape[0]
 
     @abstractmethod
-    def scan(self, queries: Rows, request: Request, turn: int) -> tuple[Bound, Iterator[Chunk]]:
+    def scan(
+        self, queries: Rows, request: Request, turn: int
+    ) -> tuple[ProductBound, Iterator[Chunk]]:
         """Score lifted queries against one slice, chunk by chunk. Padding scores infinity."""
 
     def candidates(self, queries: Rows, request: Request) -> Candidates:

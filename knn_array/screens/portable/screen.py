@@ -13,7 +13,6 @@ from ..bounds import (
     FLOAT64,
     LONGEST_SUM,
     TF32,
-    Bound,
     ProductBound,
     product_error,
     summed,
@@ -80,7 +79,9 @@ class PortableScreen(GroupScreen):
             table[filled:, :] = 0.0
         return table
 
-    def scan(self, queries: Rows, request: Request, turn: int) -> tuple[Bound, Iterator[Chunk]]:
+    def scan(
+        self, queries: Rows, request: Request, turn: int
+    ) -> tuple[ProductBound, Iterator[Chunk]]:
         xp = self.place.xp
         points = self.space.framed(queries, dtype=self.dtype)
         squares = xp.astype(self._squares(points), xp.float64)

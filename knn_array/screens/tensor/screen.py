@@ -1,175 +1,187 @@
 """The GPU screen: tensor cores for the 2-norm, and float32 sums for the other two.
 
-After the scan, one kernel finds each query's k-th best group, and another reopens the cells that
-pass. Candidates have a fixed room, so nothing waits for the device.
+After the scan, one kernel sets each query's threshold from its best groups, and another reopens
+the cells that pass. Candidates have a fixed room, so nothing waits for the device.
 """
 
 import functools
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...core.rows import Rows, scattered
-from ...core.selection import ABSENT
 from ...devices.places import Array
 from ...devices.threads import spans
+from ...engines import engine_of
 from ...engines.cuda.launches import Aligned, Launch
-from ..bounds import Bound, RoundedBound, SumBound, aimed
+from ...engines.cuda.tracing import function_of
+from ..bounds import aimed
 from ..protocol import Candidates, Request
 from ..spaces import Space
 from ..trial import finds_all
-from . import programs
-from .tables import BYTES, GAIN, GAPS, HALVES, LARGEST_GAP, STEP, WIDEST_WHOLE, Encoder, Keys, Table
+from . import collecting, scanning
+from .shapes import Shape, shape_for
+from .tables import BYTES, Encoder, Keys, Table, bound_of, kind_of
 
-LANES: int = programs.LANES.value
-# With this many groups for each neighbour, few hold two candidates. More would cost more to store.
-GROUPS_PER_NEIGHBOUR, GROUPS = 64, (1024, 4096)
+# A query has the first number of groups if that gives each candidate GROUPS_PER_CANDIDATE, so that
+# few groups hold two candidates. Otherwise it has the second. More would cost more to store.
+GROUPS = 1024, 4096
+GROUPS_PER_CANDIDATE = 64
 GROUP_BYTES = 12
-# The rounding of bytes mostly cancels, so a guess allows for this share of it. More rows pass.
-BYTE_CAUTION, BYTE_ROOM = 0.5, 2
+# The self-test has this many tiles, in two runs.
+TRIAL_TILES = 7
 
 
-class Shape(NamedTuple):
-    """How a scan is tiled. No answer depends on it."""
+@functools.cache
+def _traced_aim(kind: int, width: int) -> Any:
+    def aim(xp: Any, squares: Any, losses: Any, kth: Any, reach: Any) -> tuple[Any, Any]:
+        return aimed(xp, bound_of(xp, kind, width, squares, losses), kth, reach)
 
-    high: int = 128  # queries
-    wide: int = 64  # references
-    warps: int = 4
-    stages: int = 2
-    in_bytes: bool = False
-
-
-def groups_for(k: int) -> int:
-    return GROUPS[k * GROUPS_PER_NEIGHBOUR > GROUPS[0]]
+    return function_of(aim, "squares", "losses", "kth", "reach")
 
 
 class DeviceScreen:
+    """A table of the references in float16, in int8 if `in_bytes`, or in float32 for gaps."""
+
     def __init__(
-        self, space: Space, references: Rows, members: Array | None, shape: Shape | None = None,
+        self,
+        space: Space,
+        references: Rows,
+        members: Array | None,
+        in_bytes: bool = False,
+        shape: Shape | None = None,
         on_trial: bool = False,
-    ) -> None:  # fmt: skip
-        self.space, self.place, self.shape = space, space.place, shape or Shape()
-        products = BYTES if self.shape.in_bytes else HALVES
-        self.encoder = Encoder(space, {2: products, 1: GAPS, math.inf: LARGEST_GAP}[space.norm])
-        self.engine, self.kind, self.width = (
-            self.encoder.engine,
-            self.encoder.kind,
-            self.encoder.width,
-        )
+    ) -> None:
+        self.space = space
+        self.place = place = space.place
+        engine: Any = engine_of(place)
+        self.engine = engine
+        self.kind = kind_of(space.norm, in_bytes)
+        self.shape = shape = shape or shape_for(self.kind, space.width, engine.capability)
+        self.encoder = Encoder(space, self.kind, shape.step)
         if not on_trial:
-            build = functools.partial(DeviceScreen, shape=self.shape, on_trial=True)
-            trial = functools.partial(finds_all, build, self.place, space.norm, space.width, 384)
-            self.engine.trust.verify("the GPU screen", (self.kind, self.width, self.shape), trial)
-        self.most_groups = 4 * LANES if on_trial else GROUPS[-1]
+            build = functools.partial(DeviceScreen, in_bytes=in_bytes, shape=shape, on_trial=True)
+            rows = (TRIAL_TILES - 1) * shape.wide
+            trial = functools.partial(finds_all, build, place, space.norm, space.width, rows)
+            variant = self.kind, self.encoder.width, shape
+            self.engine.trust.verify("the GPU screen", variant, trial)
+        self.most_groups = 2 * shape.cells if on_trial else GROUPS[-1]
         count = len(references) if members is None else len(members)
-        order = scattered(self.place, count, count)  # sorted data would crowd into few groups
-        self.members = order if members is None else self.place.gather(members, order)
-        self.tiles = -(-count // self.shape.wide)
-        self.table = self.encoder.empty(self.tiles * self.shape.wide)
-        self.loss = max(
-            RoundedBound.relative_loss(self.place, sums[0], sums[1], self.width)
-            if self.kind < GAPS
-            else 0.0
-            for sums in self.encoder.references(references, self.members, self.table)
-        )
+        order = scattered(place, count, count)  # Sorted data would crowd into few groups.
+        self.members = order if members is None else place.gather(members, order)
+        self.tiles = -(-count // shape.wide)
+        self.table = self.encoder.empty(self.tiles * shape.wide, shape.cell)
+        squares = self.encoder.references(references, self.members, self.table)
+        if self.kind == BYTES:
+            self.members = place.gather(self.members, self._cells_by_length(squares))
+            self.encoder.references(references, self.members, self.table)
         self.nbytes = sum(part.array.nbytes for part in self.table) + self.members.nbytes
 
-    def _bound(self, xp: Any, first: Array, second: Array) -> Bound:
-        if self.kind >= GAPS:
-            return SumBound(second, self.width)
-        caution = BYTE_CAUTION if self.kind == BYTES else 1.0
-        return RoundedBound(xp, first, second, self.loss, self.width, GAIN, caution)
+    def _cells_by_length(self, squares: Array) -> Array:
+        """Return an order of the rows in which those of a cell have like lengths.
+
+        Such rows lose little by sharing their least base. The cells are scattered, because near
+        neighbours have like lengths too, and must not crowd into few groups.
+        """
+        order = self.place.xp.argsort(squares)
+        full = len(order) // self.shape.cell
+        cells = order[: full * self.shape.cell].reshape(full, self.shape.cell)
+        cells[...] = self.place.gather(cells, scattered(self.place, full, max(1, full)))
+        return order
 
     def candidates(self, queries: Rows, request: Request) -> Candidates:
-        lifted, xp = self.space.lift(queries, as_queries=True), self.place.xp
-        groups = min(self.most_groups, groups_for(request.k or request.room // 8))
-        size = max(self.shape.high, request.memory // (GROUP_BYTES * groups))
+        lifted = self.space.lift(queries, as_queries=True)
+        expected = request.k if request.k and self.kind != BYTES else request.room // 8
+        groups = min(self.most_groups, GROUPS[expected * GROUPS_PER_CANDIDATE > GROUPS[0]])
+        size = max(self.shape.queries, request.memory // (GROUP_BYTES * groups))
+        if len(lifted) <= size:
+            return self._candidates_at_once(lifted, request, groups)
         parts = [
-            self._some(lifted[rows], request.of(self.place, rows), groups)
+            self._candidates_at_once(lifted[rows], request.of(self.place, rows), groups)
             for rows in spans(len(lifted), size)
         ]
-        if len(parts) == 1:
-            return parts[0]
-        return Candidates(
-            *(None if it[0] is None else xp.concat(it) for it in zip(*parts, strict=True))
-        )
+        concat = self.place.xp.concat
+        return Candidates(concat([it.ids for it in parts]), concat([it.horizon for it in parts]))
 
-    def scanned(self, table: Table, run_tiles: int, keys: Keys) -> Array:
-        shape, count = self.shape, table.terms.array.shape[1]
-        runs, step = -(-self.tiles // run_tiles), self.width if self.width <= WIDEST_WHOLE else STEP
-        bests = self.place.empty((3, count, runs * LANES), self.place.xp.float32)
+    def _candidates_at_once(self, lifted: Rows, request: Request, most_groups: int) -> Candidates:
+        place, shape = self.place, self.shape
+        count = len(lifted)
+        queries, sums = self.encoder.queries(lifted, shape.queries)
+        keys = Keys.of(request.filter, self.members, self.table.size, count, queries.size)
+        run_tiles = -(-self.tiles * shape.cells // most_groups)
+        bests = self.scanned(queries, run_tiles, keys)
+        groups = bests.shape[2]
+
+        horizons = place.empty(count)
+        thresholds = place.empty(count)
+        ids = place.empty((count, request.room), place.xp.int64)
+        # The latest queries' candidates and reopened cells are kept for probes and benchmarks.
+        self.counts = counts = place.empty((count, 2), place.xp.int64)
+        outputs = horizons, thresholds, ids, counts
+        arguments: tuple[Any, ...] = (
+            bests,
+            self.table.cells.array[2],
+            sums,
+            sums if request.reach is None else request.reach,
+            *outputs,
+            count,
+            queries.size,
+            groups,
+            request.k,
+            int(request.reach is not None),
+            request.room,
+        )
+        constants = {
+            "AIMED": _traced_aim(self.kind, self.encoder.width),
+            "CELLS": shape.cells,
+            "SLOTS": max(most_groups, GROUPS[0]),
+        }
+        self.engine.launch(Launch(collecting.aim, count, arguments, constants))
+
         arguments = (
-            *table,
-            *self.table,
-            Aligned(bests),
-            *keys[:2],
-            count // shape.high,
+            *self._operands(queries, bests, keys),
+            self.members,
+            *outputs,
+            queries.size,
             self.tiles,
             run_tiles,
+            request.room,
         )
-        constants = {
-            "KIND": self.kind,
-            "WIDTH": self.width,
-            "HIGH": shape.high,
-            "WIDE": shape.wide,
-            "STEP": step,
-            "FILTER": keys.kind,
-        }
+        programs = count * -(-groups // collecting.REOPENED_GROUPS.value)
+        constants = self._constants(keys)
         self.engine.launch(
-            Launch(
-                programs.scan,
-                runs * count // shape.high,
-                arguments,
-                constants,
-                shape.warps,
-                shape.stages,
-                True,
-            )
+            Launch(collecting.reopen, programs, arguments, constants, warps=1, fused=True)
         )
+        return Candidates(ids, horizons)
+
+    def scanned(self, queries: Table, run_tiles: int, keys: Keys) -> Array:
+        """Launch the scan, and return its (3, queries, groups) scores and tiles."""
+        shape = self.shape
+        runs = -(-self.tiles // run_tiles)
+        query_tiles = queries.size // shape.queries
+        bests = self.place.empty((3, queries.size, runs * shape.cells), self.place.xp.float32)
+        launch = Launch(
+            scanning.scan,
+            runs * query_tiles,
+            (*self._operands(queries, bests, keys), query_tiles, self.tiles, run_tiles),
+            self._constants(keys)
+            | {"HIGH": shape.high, "PARTS": shape.parts, "ACROSS": shape.across},
+            shape.warps,
+            shape.stages,
+            fused=True,
+        )
+        self.engine.launch(launch)
         return bests
 
-    def _some(self, lifted: Rows, request: Request, groups: int) -> Candidates:
-        place, xp, count = self.place, self.place.xp, len(lifted)
-        table, sums = self.encoder.queries(lifted, self.shape.high)
-        run_tiles = -(-self.tiles * LANES // groups)
-        keys = Keys.of(
-            request.filter,
-            self.members,
-            self.tiles * self.shape.wide,
-            count,
-            table.terms.array.shape[1],
-        )
-        bests, kth = self.scanned(table, run_tiles, keys), place.empty(count)
-        arguments: tuple[Any, ...] = bests, kth, bests.shape[2], request.k
-        self.engine.launch(
-            Launch(programs.kth_best, count, arguments, {"SLOTS": max(groups, GROUPS[0])})
-        )
+    def _operands(self, queries: Table, bests: Array, keys: Keys) -> tuple[Any, ...]:
+        """Return the first arguments of both `scan` and `reopen`."""
+        return queries.values, queries.cells, *self.table, Aligned(bests), keys.rows, keys.intervals
 
-        def aim(xp: Any, first: Array, second: Array, *rest: Array) -> tuple[Array, Array]:
-            return aimed(xp, self._bound(xp, first, second), *rest)
-
-        reach = place.full(count, math.inf) if request.reach is None else request.reach
-        hidden = [self.space.hidden(lifted)] if self.space.loose else []
-        horizon, threshold = place.elementwise(aim, sums[0], sums[1], kth, reach, *hidden)
-        room = request.room * (BYTE_ROOM if self.kind == BYTES else 1)
-        ids, scores = place.empty((count, room), xp.int64), place.empty((count, room), xp.float32)
-        self.opened = place.empty(count, xp.int64)  # cells, for each of the last queries
-        arguments = (
-            *table, *self.table, bests, self.members, threshold, horizon, ids, scores, self.opened,
-            *keys[:2],
-            bests.shape[1], self.tiles, run_tiles, room,
-        )  # fmt: skip
-        constants = {
+    def _constants(self, keys: Keys) -> dict[str, Any]:
+        """Return the constants that `scan` and `reopen` share."""
+        return {
             "KIND": self.kind,
-            "WIDTH": self.width,
+            "WIDTH": self.encoder.width,
+            "STEP": self.shape.step,
+            "CELL": self.shape.cell,
             "WIDE": self.shape.wide,
             "FILTER": keys.kind,
         }
-        self.engine.launch(
-            Launch(programs.reopen, count, arguments, constants, warps=1, fused=True)
-        )
-        if not self.space.loose:
-            return Candidates(ids, horizon)
-        floors = self._bound(xp, sums[0], sums[1]).floors(
-            place.widen(scores), xp.maximum(horizon, 0.0)
-        )
-        return Candidates(ids, horizon, xp.where(ids == ABSENT, xp.inf, floors))

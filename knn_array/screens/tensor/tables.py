@@ -1,6 +1,6 @@
 """Rows in a space's coordinates, rounded and laid out for the GPU's kernels in one pass."""
 
-from collections.abc import Iterator
+import math
 from typing import Any, NamedTuple
 
 from ...core.filters import Filter
@@ -9,87 +9,125 @@ from ...devices.places import Array, place_of
 from ...devices.threads import spans
 from ...engines import engine_of
 from ...engines.cuda.launches import Aligned, Launch, bits_of
+from ..bounds import RoundedBound, Rounding, SumBound, rounding_to_bytes, rounding_to_halves
 from ..spaces import BOX, Space
-from . import programs
+from . import encoding
 
 HALVES, BYTES, GAPS, LARGEST_GAP = (
-    kind.value for kind in (programs.HALVES, programs.BYTES, programs.GAPS, programs.LARGEST_GAP)
+    kind.value for kind in (encoding.HALVES, encoding.BYTES, encoding.GAPS, encoding.LARGEST_GAP)
 )
-ROWS: int = programs.ROWS.value
-# Typical coordinates are near 1. This lifts small ones clear of float16's underflow.
-GAIN, HALF_BOX = 16.0, 2.0**15
-WIDEST_WHOLE, STEP = 128, 64  # wider rows are multiplied a step at a time
+ROWS: int = encoding.ROWS.value
+# Typical coordinates are near 1. This factor lifts small ones clear of float16's underflow.
+GAIN = 16.0
+# Coordinates for products are clipped to this, which float16 holds.
+HALF_BOX = 2.0**15
 
 
 class Table(NamedTuple):
-    values: Aligned
-    terms: Aligned  # each row's base and scale
+    """Encoded rows, and then padding. A row's score is its base plus a multiple of its total."""
+
+    values: Aligned  # These are (rows, features) for products, and (features, rows) for gaps.
+    bases: Aligned  # A base is the squared length less the penalty, or infinity for padding.
+    cells: Aligned  # These are (3, cells): each cell's scale, least base and margin.
+
+    @property
+    def size(self) -> int:
+        """The number of rows, padding included."""
+        return len(self.bases.array)
+
+
+def kind_of(norm: float, in_bytes: bool) -> int:
+    return {2: BYTES if in_bytes else HALVES, 1: GAPS, math.inf: LARGEST_GAP}[norm]
+
+
+def _rounding(kind: int, width: int) -> Rounding:
+    return rounding_to_bytes(width) if kind == BYTES else rounding_to_halves(width)
+
+
+def bound_of(
+    xp: Any, kind: int, width: int, squares: Array, losses: Array
+) -> RoundedBound | SumBound:
+    """Return the bound for queries with these sums, from an Encoder of that kind and width."""
+    if kind >= GAPS:
+        return SumBound(losses, width)
+    return RoundedBound(xp, squares, losses, _rounding(kind, width), GAIN)
 
 
 class Encoder:
-    def __init__(self, space: Space, kind: int) -> None:
-        self.space, self.kind, self.place, width = space, kind, space.place, space.width
-        self.engine: Any = engine_of(space.place)
-        xp, rounds = space.place.xp, kind < GAPS
-        whole = max(32, 1 << (width - 1).bit_length())
-        self.width = (
-            width if not rounds else whole if width <= WIDEST_WHOLE else -(-width // STEP) * STEP
-        )
-        self.frame = xp.stack([space.centre, space.factors * (GAIN if rounds else 1.0)])
-        self.box = HALF_BOX if rounds else BOX
+    """Writes tables of one kind. Rows for products are padded to a multiple of `step` features."""
 
-    def empty(self, total: int) -> Table:
-        xp = self.place.xp
+    def __init__(self, space: Space, kind: int, step: int = 1) -> None:
+        self.space = space
+        self.kind = kind
+        self.place = space.place
+        self.engine: Any = engine_of(space.place)
+        rounds = kind < GAPS
+        self.width = -(-space.width // step) * step if rounds else space.width
+        self.frame = self.place.xp.stack([space.centre, space.factors * (GAIN if rounds else 1.0)])
+        self.step = 32 if rounds else 16
+        rounding = _rounding(kind, self.width)
+        box, penalty = (HALF_BOX, rounding.penalty) if rounds else (BOX, 0.0)
+        self.numbers = [bits_of(number) for number in (box, penalty, rounding.caution)]
+        self.no_ids = self.place.empty(1, self.place.xp.int64)
+
+    def empty(self, total: int, cell: int) -> Table:
+        """Allocate a table of `total` rows, in cells of `cell` rows."""
+        place, xp = self.place, self.place.xp
         dtype = {HALVES: xp.float16, BYTES: xp.int8}.get(self.kind, xp.float32)
         shape = (total, self.width) if self.kind < GAPS else (self.width, total)
         return Table(
-            Aligned(self.place.empty(shape, dtype)),
-            Aligned(self.place.empty((2, total), xp.float32)),
+            Aligned(place.empty(shape, dtype)),
+            Aligned(place.empty(total, xp.float32)),
+            Aligned(place.empty((3, total // cell), xp.float32)),
         )
 
     def write(self, lifted: Rows, ids: Array | None, table: Table, slots: slice) -> Array:
-        """The rows `ids`, or all, and then padding, fill those slots. Returns the rows' sums."""
+        """Fill the slots with the rows `ids`, or all, and then padding. Return the rows' sums."""
         count = len(lifted) if ids is None else len(ids)
-        sums, scaled = self.place.empty((2, count)), lifted.scaling is not None
+        sums = self.place.empty((3, count))
         arguments = (
             lifted.values,
-            lifted.scaling if scaled else sums,
-            sums if ids is None else ids,
+            sums if lifted.scaling is None else lifted.scaling,
+            self.no_ids if ids is None else ids,
             self.frame,
             *table,
             sums,
             slots.start,
             count,
             lifted.width,
-            table.terms.array.shape[1],
-            bits_of(self.box),
+            -(-self.width // self.step),
+            table.size,
+            table.size // table.cells.array.shape[1],
+            int(ids is not None),
+            *self.numbers,
         )
-        constants = {
-            "KIND": self.kind,
-            "WIDTH": self.width,
-            "SCALED": scaled,
-            "CHOSEN": ids is not None,
-        }
-        self.engine.launch(
-            Launch(programs.encode, (slots.stop - slots.start) // ROWS, arguments, constants)
-        )
+        constants = {"KIND": self.kind, "STEP": self.step, "SCALED": lifted.scaling is not None}
+        programs = (slots.stop - slots.start) // ROWS
+        self.engine.launch(Launch(encoding.encode, programs, arguments, constants, warps=8))
         return sums
 
     def queries(self, lifted: Rows, unit: int) -> tuple[Table, Array]:
-        total = -(-len(lifted) // unit) * unit
-        return (table := self.empty(total)), self.write(lifted, None, table, slice(0, total))
+        """Return a table padded to a multiple of `unit` rows, each a cell, and the rows' sums."""
+        table = self.empty(-(-len(lifted) // unit) * unit, cell=1)
+        return table, self.write(lifted, None, table, slice(0, table.size))
 
-    def references(self, rows: Rows, order: Array, table: Table) -> Iterator[Array]:
-        """Fill the table, and yield each block's sums. Only a lift makes a copy, of one block."""
-        total, elements = table.terms.array.shape[1], self.place.block_elements()
+    def references(self, rows: Rows, order: Array, table: Table) -> Array:
+        """Fill the table with the rows `order`, and return their squared lengths in the space.
+
+        Only a lift makes a copy of the rows, a block at a time.
+        """
+        elements = self.place.block_elements()
         size = elements // rows.width if self.space.lifts else elements
         blocks = spans(len(order), max(1, size // ROWS) * ROWS)
+        squares = self.place.empty(len(order))
         for block in blocks:
-            slots = slice(block.start, total if block is blocks[-1] else block.stop)
+            slots = slice(block.start, table.size if block is blocks[-1] else block.stop)
             if self.space.lifts:
-                yield self.write(self.space.lift(rows[order[block]], False), None, table, slots)
+                sums = self.write(self.space.lift(rows[order[block]], False), None, table, slots)
             else:
-                yield self.write(rows, order[block], table, slots)
+                sums = self.write(rows, order[block], table, slots)
+            squares[block] = sums[2]
+        return squares
 
 
 class Keys(NamedTuple):
