@@ -54,10 +54,12 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leave out the CuPy tests where they cannot run, and put those that wait for kernels last."""
+    """Leave out the tests whose back end is absent, and put those that wait for kernels last."""
 
-    def needs_cupy(item):
-        return "cupy" in getattr(getattr(item, "callspec", None), "id", "").split("-")
+    def is_left_out(item):
+        """A fixture with none of its back ends among those asked for has the id NOTSET."""
+        ids = getattr(getattr(item, "callspec", None), "id", "").split("-")
+        return "NOTSET" in ids if ASKED else bool(NO_GPU) and "cupy" in ids
 
     def turn(item):
         if item.get_closest_marker("first"):
@@ -65,9 +67,8 @@ def pytest_collection_modifyitems(config, items):
         is_early = item.path.stem.removeprefix("test_") in EARLY_FILES
         return 1 if is_early and not re.search("tuned|warm", item.name) else 2
 
-    if NO_GPU and not ASKED:
-        config.hook.pytest_deselected(items=[item for item in items if needs_cupy(item)])
-        items[:] = [item for item in items if not needs_cupy(item)]
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
     items.sort(key=turn)
 
 

@@ -63,7 +63,9 @@ def test_working_memory_holds(method, algorithm, seed):
     )
 
 
-@pytest.mark.parametrize("scoring", [None, "neg_log_loss"])
+@pytest.mark.parametrize(
+    "scoring", [None, pytest.param("neg_log_loss", marks=pytest.mark.thorough)]
+)
 def test_cross_validation_with_a_large_k(rng, scoring):
     X, y = rng.random((3000, 3)), rng.integers(0, 3, 3000)
     ks = [*range(1, 42), 499]

@@ -17,26 +17,26 @@ HAS_TILES = family() != "standard"
 
 
 @pytest.mark.parametrize(
-    ("name", "first_seed"),
+    ("name", "metric_count"),
     [
-        *((name, 0) for name in BACKENDS),
+        *((name, 3 if name == "numpy" else 2) for name in BACKENDS),
         *(
-            pytest.param(name, 6, marks=pytest.mark.thorough)
+            pytest.param(name, 2 * len(EXACT_METRICS), marks=pytest.mark.thorough)
             for name in BACKENDS
             if name == "numpy"
         ),
     ],
 )
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_route_on_hard_data(name, first_seed, kind):
+def test_every_route_on_hard_data(name, metric_count, kind):
     device, tally, first = Backend(name).device, collections.Counter(), KINDS.index(kind)
-    metrics = EXACT_METRICS if name == "numpy" else (EXACT_METRICS * 4)[first : first + 2]
-    for seed, metric in enumerate(metrics, 100 * first + first_seed):
+    metrics = (EXACT_METRICS * len(KINDS))[first : first + metric_count]
+    for seed, metric in enumerate(metrics, 100 * first):
         width = None if name != "cupy" else (3, 40)[seed % 2]  # each width is another compile
         Case(seed, 1500 if name == "numpy" else 400, kind, metric, width).run(device, tally, 1)
         if name == "numpy":
             Case(seed, 600, kind, metric, sparse=True).run(device, tally, 1)
-    assert len(tally) >= len(metrics)
+    assert len(tally) >= len(set(metrics))
     assert name != "numpy" or {"sparse screen", "sparse screen, no kernels"} < {
         route for route, _ in tally
     }
