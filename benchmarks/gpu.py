@@ -1,4 +1,4 @@
-"""python -m benchmarks.gpu: on a GPU machine, test and then race, offline, within eight minutes.
+"""python -m benchmarks.gpu: on a GPU machine, test and then race, offline, within ten minutes.
 
 With --rehearse the same stages run on a simulated GPU, on small jobs. That gives no time.
 """
@@ -13,21 +13,30 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 SIMULATOR = ROOT.parent / "shared" / "simgpu"
-PEERS = ("pytorch", "flashlib", "cuml", "faiss")
+# Each contender of the race may take this many seconds.
+CONTENDERS = {
+    "knn_array": 50,
+    "pytorch": 50,
+    "pytorch-float16": 40,
+    "flashlib": 35,
+    "cuml": 35,
+    "faiss": 35,
+}
 REHEARSAL_SLOWDOWN = 10
 
 
 def stages(rehearse):
-    """(name, seconds allowed, arguments to Python, environment). The limits add up to 470."""
+    """Yield each stage's name, limit in seconds, arguments to Python, and environment."""
     tests = ["-m", "pytest", "-q", "--tb=short", "-k", "cupy"]
-    shared = [*tests, "-m", "not alone", "-n", str(min(12, os.cpu_count()))]
+    shared = [*tests, "-m", "not alone and not thorough", "-n", str(min(12, os.cpu_count()))]
     asked = {"KNN_ARRAY_BACKENDS": "cupy"}  # so that a missing GPU fails, and does not skip
     yield "conformance", 190, shared, asked
     yield "a small device", 30, [*tests, "-m", "alone"], asked
     yield "under TF32", 40, [*shared, "tests/test_hard_cases.py"], asked | {"CUPY_TF32": "1"}
-    for name, limit in (("knn_array", 55), ("portable", 35), *((peer, 30) for peer in PEERS)):
-        race = ["-m", "benchmarks.gpu_race", name, *["--rehearse"] * rehearse]
-        yield f"race: {name}", limit, race, {}
+    flags = ["--rehearse"] if rehearse else []
+    yield "kernels", 80, ["-m", "benchmarks.gpu_kernels", *flags], {}
+    for name, limit in CONTENDERS.items():
+        yield f"race: {name}", limit, ["-m", "benchmarks.gpu_race", name, *flags], {}
 
 
 def run(limit, arguments, environment, rehearse):
