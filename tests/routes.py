@@ -23,7 +23,7 @@ from knn_array.screens.integer import guide
 from knn_array.screens.profile import blur_of
 from knn_array.screens.tensor.offer import byte_offer
 
-SHORT_CUTS = ("set", "repeats", "copies", "slices")
+SHORT_CUTS = ("repeats", "copies", "slices")
 
 
 def every_offer(task, profile, machine, history):
@@ -60,11 +60,9 @@ def forced(choose, short_cuts_taken=()):
         situation, offers = every_offer(task, profile, machine, history)
         offer = choose(offers)
         made = planner.detailed(situation, task, offer, offers, long=False)
-        sets = situation.job.as_set and offer.brackets and profile.screened == task.references
         copies = history.distinct is None and task.k is not None
         plans.append(
             made._replace(
-                as_set="set" in short_cuts_taken and sets,
                 repeats="repeats" in short_cuts_taken
                 and task.alike
                 and task.metric.form == "dense",
@@ -158,9 +156,6 @@ class Case:
 
         with forced(choose, taken) as plans:
             model = self.fitted(device)
-            if route.endswith("each pair once"):
-                self.check_own(model)
-                return label(plans[0].offer)
             oracle.assert_same(model.kneighbors(self.queries), self.nearest)
             voters = np.nonzero(model.predict_proba(self.queries))[1].reshape(-1, self.k)
             np.testing.assert_array_equal(voters, np.sort(self.nearest[1]))
@@ -180,19 +175,6 @@ class Case:
                 ),
             )
         return label(plans[0].offer)
-
-    def check_own(self, model):
-        """The references as queries: left out, not left out, and under a filter."""
-        rows, k, metric = self.references, self.k, self.metric
-        some, everyone = self.rng.permutation(len(rows))[:40], np.arange(len(rows))
-        groups = self.rng.integers(0, 5, len(rows))
-        for found, passes in (
-            (model.kneighbors(), some[:, None] != everyone),
-            (model.kneighbors(rows.copy()), np.ones((len(some), len(rows)), bool)),
-            (model.kneighbors(where=ka.different(groups, groups)), groups[some, None] != groups),
-        ):
-            expected = oracle.passing(rows, rows[some], k, passes, metric)
-            oracle.assert_same([array[some] for array in found], expected)
 
     def run(self, device, tally, mixes):
         """Each route, with so many random mixes of the short cuts."""

@@ -99,8 +99,7 @@ def test_explain_changes_nothing_and_speaks_of_this_call(warm):
 def test_explain_covers_each_method(warm):
     model = ka.KNeighborsClassifier(300).fit(LOW_RANK[:3000, :7], np.arange(3000) % 3)
     queries = LOW_RANK[:9000, :7]
-    assert "only counts" in model.explain(queries)
-    assert "only counts" not in model.explain(queries, "kneighbors")
+    assert model.explain(queries) == model.explain(queries, "kneighbors")
     with pytest.raises(ValueError, match="choose from"):
         model.explain(queries, "radius_neighbors")
 

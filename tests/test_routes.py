@@ -52,7 +52,6 @@ def test_mixes_of_short_cuts_on_every_route(mixes):
     scans = [f"{kind} screen{on}" for kind in ("byte", "word") for on in ("", " on components")]
     portable = [f"portable screen{on}" for on in ("", " on components")]
     routes = {*scans, *(f"{scan}, skipping far blocks" for scan in scans), "k-d tree screen"}
-    routes |= {"stream screen", "byte screen, each pair once", "word screen, each pair once"}
     routes |= {
         f"{r}{bare}" for r in (*portable, "direct distances") for bare in ("", ", no kernels")
     }

@@ -21,7 +21,6 @@ from knn_array.core.selection import ABSENT
 from knn_array.devices.places import HOST
 from knn_array.engines import engine_of
 from knn_array.engines.host.buffers import RECTANGLE
-from knn_array.engines.host.kernels.layout import PADDING
 from knn_array.engines.host.kernels.ranking import rank_value
 from knn_array.engines.host.kernels.vectors import Vectors
 from knn_array.engines.host.products import PRODUCTS
@@ -32,9 +31,7 @@ from knn_array.screens.integer.screen import IntegerScreen, integer_kernels
 from knn_array.screens.portable import screen as portable
 from knn_array.screens.projection import ProjectedSpace, sketch_of
 from knn_array.screens.protocol import Request
-from knn_array.screens.spaces import UNCLIPPED, space_for
-from knn_array.screens.stream import screen as stream
-from knn_array.screens.stream.screen import StreamScreen
+from knn_array.screens.spaces import space_for
 from knn_array.screens.tree.screen import BUILDERS, TreeScreen, search_kernel
 from knn_array.search.cascade import Cascade
 
@@ -70,7 +67,7 @@ def searched(build, place, metric, references, queries, k, room, radius=False, s
     reach = HOST.put(reach).reshape(distances.shape)
     order, kth = np.argsort(distances, kind="stable"), reach[:, min(k, len(references)) - 1]
     request = Request(0 if radius else k, place.put(kth) if radius else None, room, 1 << 24)
-    ids, horizon, floors, _ = (
+    ids, horizon, floors = (
         None if a is None else HOST.put(a)
         for a in build(space, rows, None).candidates(asked, request)
     )
@@ -151,30 +148,6 @@ def test_tree(norm):
     holds(lambda *arguments: tree(*arguments, leaf=4), HOST, norm, widest=12)
 
 
-@pytest.mark.parametrize("name", [*own_and_others("dot", "words"), "tree"])
-@settings(max_examples=150)
-@given(problem=problems(300, 150), far=st.booleans(), data=st.data())
-def test_floors_and_ceilings_bracket_each_candidate(name, problem, far, data):
-    references, queries, k = problem
-    metrics = ["euclidean", "manhattan", "chebyshev"] if name == "tree" else ["euclidean"]
-    metric = data.draw(st.sampled_from(metrics))
-    if far and float(np.abs(queries).max()) < 1e100:  # both are clipped to the same corner
-        references, queries = np.vstack([references, queries * 1e15]), queries * 2e15
-    measure = Measure(resolve_metric(metric, 2, None, references.shape[1]), HOST)
-    rows, asked = measure.prepare(references), measure.prepare(queries)
-    space = space_for(measure.metric, rows, None)
-    screen = (tree if name == "tree" else integers(name))(space, rows, None)
-    ids, _, floors, ceilings = screen.candidates(
-        asked, Request(k, None, 900, 1 << 24, bracket=True)
-    )
-    present = ids != ABSENT
-    assert np.all(present.sum(axis=1) >= k)
-    true = np.take_along_axis(oracle.distances(queries, references, metric), ids * present, 1)
-    true = np.where(present, true * space.scale, np.inf)
-    assert np.all(floors <= true)
-    assert np.all((true <= ceilings) | (ceilings >= UNCLIPPED))
-
-
 @given(st.integers(0, 2**32), st.sampled_from([2, 30, 10**6]))
 @settings(max_examples=300)
 def test_ranking_a_run(seed, levels):
@@ -197,19 +170,9 @@ def test_portable(on, fine):
     )
 
 
-def test_stream():
-    def build(space, rows, members):
-        narrow = space.lifts or space.width < PADDING
-        return (portable.PortableScreen if narrow else StreamScreen)(space, rows, members)
-
-    engine_of(HOST).obtain((PRODUCTS,))
-    holds(build, HOST, 2)
-
-
-@pytest.mark.parametrize("kind", [portable.PortableScreen, StreamScreen])
 @pytest.mark.parametrize("width", [16, 300, 4200])
-def test_clusters_near_the_resolution_of_float32(rng, kind, width):
-    engine_of(HOST).obtain((PRODUCTS,))
+def test_clusters_near_the_resolution_of_float32(rng, width):
+    kind = portable.PortableScreen
     for spread in (1e-2, 1e-3, 1e-4):
         rows = rng.normal(size=(5, width))[np.arange(240) % 5] + spread * rng.normal(
             size=(240, width)
@@ -220,11 +183,9 @@ def test_clusters_near_the_resolution_of_float32(rng, kind, width):
             )
 
 
-@pytest.mark.parametrize("kind", [portable.PortableScreen, StreamScreen])
-def test_sums_in_pieces(monkeypatch, kind):
-    engine_of(HOST).obtain((PRODUCTS,))
-    for module in (portable, stream):
-        monkeypatch.setattr(module, "LONGEST_SUM", 40)
+def test_sums_in_pieces(monkeypatch):
+    kind = portable.PortableScreen
+    monkeypatch.setattr(portable, "LONGEST_SUM", 40)
     for seed, name in enumerate(KINDS):
         rows = rows_of_kind(name, np.random.default_rng(seed), 310, 131)
         searched(kind, HOST, "euclidean", rows[:300], rows[295:], 4, 700)

@@ -85,12 +85,6 @@ class Metric:
         rewrites = self.transform is not None or self.lift == "sphere" or self.packed
         return self.fold is None or rewrites or self.normalise == "mean_and_length"
 
-    @property
-    def is_read_in_place(self) -> bool:
-        """Whether its space needs no pass over the rows before a search."""
-        prepared = self.normalise or self.lift or self.transform is not None
-        return self.norm is not None and self.form == "dense" and not prepared
-
     def on_bits(self, bits: int) -> Metric:
         return replace(self, form="bits", bits=bits, norm=None, lift=None)
 

@@ -1,7 +1,6 @@
 """Rows in their own dtype, with the per-row numbers that a metric applies when reading them."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,13 +22,6 @@ class Rows:
     scaling: Array | None = None
     blank: Array | None = None
     is_clear: bool = False  # whether no value is so near 0 that a term could underflow
-    # Their check, while it is put off. Meanwhile, a reader must `check` what it reads.
-    unchecked: Callable[[Array], None] | None = None
-
-    def check(self, part: Rows) -> Rows:
-        if (check := self.unchecked) is not None:
-            check(part.values)
-        return part
 
     def __len__(self) -> int:
         return int(self.values.shape[0])
@@ -99,7 +91,7 @@ class Rows:
         """At most `count` rows, spread so that no period in the data can hide from them."""
         total = len(self) if members is None else members.shape[0]
         which = slice(0, total) if total <= count else scattered(self.place, count, total)
-        return self.check(self.among(members, which))
+        return self.among(members, which)
 
 
 def scattered(place: Place, count: int, total: int) -> Array:

@@ -26,13 +26,6 @@ class Neighbors(NamedTuple):
     indices: Array
 
 
-class Voters(NamedTuple):
-    """Each query's k nearest rows in no order, for a vote that only counts them."""
-
-    indices: Array
-    distances: None = None
-
-
 @primitive
 def ordered(place: Place, values: Array, ids: Array, k: int) -> Neighbors:
     """The first k of each row by (value, id), where ids come in any order.

@@ -39,11 +39,6 @@ def check_weighting(weights: Any, temperature: Any, metric: str = "") -> None:
         )
 
 
-def ignores_order(weights: Any, tie_break: str) -> bool:
-    """Whether a vote only counts labels, so that it needs no order and no distances."""
-    return (weights is None or weights == "uniform") and tie_break == "smallest"
-
-
 def without_infinitely_far(place: Place, distances: Array, counted: Array | None) -> Array:
     """Return `counted`, or ones, with 0 for each neighbour at an infinite distance.
 

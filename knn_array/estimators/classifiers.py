@@ -71,12 +71,6 @@ class Classifier(ClassifierMixin, Supervised):
         (want, voting), targets = self._voting(call), call.targets
         outliers, classes = call.model.attributes.get("outlier_label_"), targets.classes or []
         voting = voting._replace(tie_break=self.tie_break, outlier_labels=outliers)
-        if (
-            want.k
-            and votes.ignores_order(self.weights, self.tie_break)
-            and not targets.are_weighted
-        ):
-            want = want._replace(as_set=True)
         if method == "predict":
             return Prediction(want, voting.labels, sum(8 + known.itemsize for known in classes))
         return Prediction(want, voting.probabilities, 8 * sum(map(len, classes)), not targets.flat)

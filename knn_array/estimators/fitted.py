@@ -93,9 +93,7 @@ class Call(NamedTuple):
         if self.where is None:
             return want.restricted(roster.present)
         mask, filter = resolved(self.where, self.size, roster.by_position, roster.present)
-        return (
-            want._replace(filter=filter, as_set=False).restricted(roster.present).restricted(mask)
-        )
+        return want._replace(filter=filter).restricted(roster.present).restricted(mask)
 
     def boundary(self) -> Boundary:
         return self.settings.boundary(self.model.searcher.place, self.origin.place)
@@ -104,7 +102,6 @@ class Call(NamedTuple):
         """Search, reduce each batch of neighbours, and return arrays of the queries' kind."""
         (model, queries, origin, settings, _), want = self, self.narrowed(want)
         if (local := self.local) is None:
-            want = want._replace(as_set=False)  # shards are merged by distance
             return answer_lazily(
                 model.searcher, model.targets, queries, origin, want, settings, reduce
             )

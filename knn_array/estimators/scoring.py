@@ -70,7 +70,7 @@ class Predictions:
                 a for s, n in zip(steps, nearest, strict=True) for a in s.reduce(targets, n)
             )
 
-        want = first.want._replace(k=max(step.want.k for step in steps), as_set=False)
+        want = first.want._replace(k=max(step.want.k for step in steps))
         row_bytes = vote_bytes(want, first.result_bytes) + len(steps) * first.result_bytes
         halved = call._replace(settings=replace(call.settings, working_memory=half / MIB))
         results = to_host(*halved.answer(want, reduce, row_bytes))

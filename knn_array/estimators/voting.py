@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core import votes
 from ..core.labels import Classes
-from ..core.selection import ABSENT, Neighbors, Voters
+from ..core.selection import ABSENT, Neighbors
 from ..devices.places import Array, Place, place_of
 from .targets import Placed, Targets
 
@@ -44,11 +44,9 @@ class Voting(NamedTuple):
         return ids, xp.astype(present, xp.float64) * (1.0 if weights is None else weights)
 
     def _weigh(
-        self, place: Place, found: Neighbors | Voters, counted: Array | None
+        self, place: Place, found: Neighbors, counted: Array | None
     ) -> tuple[Array | None, Array | None]:
         xp = place.xp
-        if isinstance(found, Voters):
-            return None, None
         if self.may_be_infinite:
             counted = votes.without_infinitely_far(place, found.distances, counted)
         present = found.indices != ABSENT if self.ragged else None
@@ -64,7 +62,7 @@ class Voting(NamedTuple):
             return votes.require_weight(place, weights), unheard
         return weights if counted is None else votes.require_weight(place, weights), None
 
-    def _ballots(self, placed: Placed, found: Neighbors | Voters) -> Iterator[_Ballot]:
+    def _ballots(self, placed: Placed, found: Neighbors) -> Iterator[_Ballot]:
         """One output at a time, so that memory does not grow with their number."""
         place, (ids, counted) = placed.place, self._counted(placed, found.indices)
         weighed = None if placed.class_weights else self._weigh(place, found, counted)
@@ -80,7 +78,7 @@ class Voting(NamedTuple):
                 votes.require_all(place, ~weighed[1], self.if_unheard)
             yield _Ballot(codes, *weighed)
 
-    def labels(self, targets: Targets, found: Neighbors | Voters) -> tuple[Array]:
+    def labels(self, targets: Targets, found: Neighbors) -> tuple[Array]:
         place, outputs = place_of(found.indices), []
         placed = targets.on(place)
         for output, (codes, weights, unheard) in enumerate(self._ballots(placed, found)):
@@ -95,7 +93,7 @@ class Voting(NamedTuple):
             outputs.append(classes.decode(winners))
         return (outputs[0] if targets.flat else place_of(outputs[0]).xp.stack(outputs, axis=1),)
 
-    def probabilities(self, targets: Targets, found: Neighbors | Voters) -> tuple[Array, ...]:
+    def probabilities(self, targets: Targets, found: Neighbors) -> tuple[Array, ...]:
         place, outputs = place_of(found.indices), []
         placed = targets.on(place)
         for output, (codes, weights, unheard) in enumerate(self._ballots(placed, found)):

@@ -11,7 +11,7 @@ from ..core.inputs import (
 )
 from ..core.labels import as_labels, encode
 from ..core.metrics import asks_for_packed
-from ..core.selection import ABSENT, Neighbors, Voters, with_public_padding
+from ..core.selection import ABSENT, Neighbors, with_public_padding
 from ..core.validation import Count, check_k, check_lengths, check_option
 from ..devices.places import Array, work_place
 from ..manual import documented
@@ -19,9 +19,6 @@ from ..search.ragged import by_query, count_within
 from ..search.references import References
 from ..search.request import Settings, Want, as_radius
 from .arguments import Queries, as_queries, metric_for
-
-# For more queries than this, checking the references is a small share of searching them.
-FEW_QUERIES = 64
 
 
 @contextlib.contextmanager
@@ -61,10 +58,7 @@ def _searching(
         want = want._replace(among=among, filter=filter)
     bound, place = metric_for(metric, p, params, values), work_place(device, home.place)
     with settings.boundary(place, asked.origin.place):
-        glanced = where is None and not own and 0 < asking <= FEW_QUERIES
-        fitted = References.fit(
-            values, bound, place, settings, "references", copy=False, glanced=glanced
-        )
+        fitted = References.fit(values, bound, place, settings, "references", copy=False)
         yield fitted, asked, want
 
 
@@ -183,9 +177,8 @@ def knn_classify(
             raise ValueError(f"labels has shape {labels.shape}; pass one label for each reference.")
         check_lengths(fitted.count, labels.shape[0], "labels")
         classes, codes = encode(labels, place)
-        want = want._replace(as_set=where is None and votes.ignores_order(weights, tie_break))
 
-        def classify(found: Neighbors | Voters) -> tuple[Array]:
+        def classify(found: Neighbors) -> tuple[Array]:
             ids, present = found.indices, None
             if where is not None:
                 present = ids != ABSENT

@@ -26,10 +26,6 @@ def explained(plan: Plan, is_cpu: bool) -> str:
         sentences.append("Many references are equal, so it first sets their surplus copies aside.")
     if plan.repeats:
         sentences.append("Equal queries are searched once.")
-    if plan.as_set:
-        sentences.append(
-            "The vote only counts, so just the rows near the k-th distance are measured."
-        )
     if plan.wish is not None:
         sentences.append(
             f"It would take the {others[0][0]} with kernels that this process loads, or compiles, "

@@ -11,8 +11,8 @@ from ..screens.catalog import SCREENS
 from ..screens.costs import Job
 from ..screens.offers import Offer, Situation
 from ..screens.profile import REPEAT_ROWS, Blur, Profile, blur_of
-from ..screens.spaces import is_faithful, screen_norm
-from .short_cuts import guided, paired, projected
+from ..screens.spaces import screen_norm
+from .short_cuts import guided, projected
 
 # Waking another thread is worth it for a call that takes this many seconds.
 WORTH_THREADS = 250e-6
@@ -50,12 +50,10 @@ class Task(NamedTuple):
     queries: int
     k: int | None
     radius: float = 0.0  # a typical one, where k is None
-    as_set: bool = False
     algorithm: str = "auto"
     alike: bool = True  # whether equal queries have equal answers
     exact: Needs = ()  # the engine's kernels for this metric
     filtered: bool = False
-    own: int = 0  # where the queries look like the references, the bytes that a pairing may take
 
     @property
     def copies(self) -> int | None:
@@ -76,7 +74,6 @@ class Plan(NamedTuple):
     room: int  # candidates allowed for each query at the first attempt
     entries: int  # candidates that take up memory for each query
     slices: int  # of the references, one for each thread
-    as_set: bool  # whether to measure only the candidates whose membership is in doubt
     repeats: bool  # whether to look for copies among the queries
     finds_copies: bool  # among the references, and then to plan again
     wish: tuple[Needs, float] | None  # kernels not at hand, and the seconds that they would save
@@ -97,10 +94,7 @@ def family_of(metric: Metric, machine: Machine) -> str:
 
 def situation_of(task: Task, profile: Profile, machine: Machine, history: History) -> Situation:
     metric, size = task.metric, task.queries * task.references * task.width
-    as_set = task.as_set and is_faithful(metric)
-    job = Job(
-        *task[1:4], task.k or ASSUMED_WITHIN, effort_of(metric), family_of(metric, machine), as_set
-    )
+    job = Job(*task[1:4], task.k or ASSUMED_WITHIN, effort_of(metric), family_of(metric, machine))
     tunable = not (machine.untuned or task.algorithm == "portable" or metric.fold is None)
     small = (
         size < SMALL_ON_DEVICE
@@ -112,7 +106,7 @@ def situation_of(task: Task, profile: Profile, machine: Machine, history: Histor
     norm = None if unscreened or metric.norm is None else screen_norm(metric.norm)
     return Situation(
         job, metric, task.algorithm, machine, profile, norm, tunable, task.exact if tunable else (),
-        Blur(min(task.width, ASSUMED_DIMENSION)), task.own, *history[:3],
+        Blur(min(task.width, ASSUMED_DIMENSION)), *history[:3],
     )  # fmt: skip
 
 
@@ -154,9 +148,9 @@ def _informed(situation: Situation, task: Task, best: Offer, long: bool) -> Situ
 
 def with_short_cuts(situation: Situation, offers: list[Offer]) -> list[Offer]:
     offers = offers + _screens(situation, situation.choose(offers))
-    rivals = offers + guided(situation, offers) + paired(situation, offers)
+    rivals = offers + guided(situation, offers)
     offers = projected(situation, offers, situation.choose(rivals))
-    return offers + guided(situation, offers) + paired(situation, offers)
+    return offers + guided(situation, offers)
 
 
 def _is_swamped(situation: Situation, task: Task) -> bool:
@@ -181,8 +175,6 @@ def plan(task: Task, profile: Profile, machine: Machine, history: History) -> Pl
         else:
             offers = by_shape(situation)
             if situation.norm is not None and long and profile.screened >= FEWEST_PROBED_ROWS:
-                if task.own and profile.equal_references > REPEATING:
-                    situation = situation._replace(own=0)  # equal queries are searched once instead
                 offers = with_short_cuts(situation, offers)
         best = situation.choose(offers)
         if long and best.build and history.distinct is None and _is_swamped(situation, task):
@@ -207,7 +199,6 @@ def detailed(
         long
         and machine.is_cpu
         and task.alike
-        and best.pairing is None
         and task.metric.form == "dense"
         and job.queries >= 4 * REPEAT_ROWS
     )
@@ -219,9 +210,6 @@ def detailed(
         room=room,
         entries=entries,
         slices=threads if job.queries < QUERIES_PER_THREAD * threads else 1,
-        as_set=best.brackets
-        and costs.settles_set(job, best.surplus)
-        and profile.screened == task.references,
         repeats=many and profile.equal_queries > REPEATING,
         finds_copies=False,
         wish=(offers[0].needs, saving) if saving > 0 and task.algorithm != "tuned" else None,

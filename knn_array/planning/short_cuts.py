@@ -1,4 +1,4 @@
-"""Projection, block skipping and pairing, which wrap the offer of any scan that allows them."""
+"""Projection and block skipping, which wrap the offer of any scan that allows them."""
 
 import math
 from typing import NamedTuple
@@ -45,16 +45,6 @@ class Skipping(NamedTuple):
     sketch_row: float = 0.12  # at most
 
 
-class Meeting(NamedTuple):
-    """Where each pair of rows meets once."""
-
-    call: float = 500e3
-    query: float = 5000  # its buffer is seldom in the cache
-    row: float = 0.08  # the second test of a total
-    neighbour: float = 25
-
-
-MEETING = {"default": Meeting(), "avx512": Meeting(240e3, 3300, 0.038, 12)}
 PROJECTING = {
     "default": Projecting(),
     "avx512": Projecting(940e3, 19, 0.63, 0.012, 110e3, 12e3, 690, 9.7),
@@ -203,21 +193,5 @@ def _skipping(job: Job, scan: Offer, guide: Space, share: float) -> Offer:
         name=f"{scan.name}, skipping far blocks", build=build, key=(scan.key, "guided"),
         cost=_skipping_cost(job, scan, share, guide.loose),
         needs=(*scan.needs, *BUILDERS, *[PRODUCTS] * guide.loose),
-        rescan=None, skippable=None, pairable=None,
+        rescan=None, skippable=None,
     )  # fmt: skip
-
-
-def paired(situation: Situation, offers: list[Offer]) -> list[Offer]:
-    """The scans among these offers, over half the pairs, where the queries are the references."""
-    job, rates, halved = situation.job, situation.job.rates(MEETING), []
-    for scan in offers if situation.metric.lift is None else ():
-        if scan.pairable and scan.skippable and scan.pairable.nbytes <= situation.own:
-            query = (
-                rates.query + rates.row * job.references + rates.neighbour * job.k * scan.surplus
-            )
-            cost = scan.cost.plus(Cost.of(0, rates.call, query - scan.skippable[1] / 2 / NS))
-            halved.append(scan._replace(
-                name=f"{scan.name}, each pair once", cost=cost, pairing=scan.pairable,
-                needs=(*scan.needs, *scan.pairable.needs), brackets=False,
-            ))  # fmt: skip
-    return halved

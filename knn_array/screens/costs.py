@@ -24,7 +24,6 @@ class Job(NamedTuple):
     k: int  # or the number expected within a radius
     effort: float  # of one term of the metric, where Euclidean is 1
     family: str  # of the machine, or the form of rows that are not dense
-    as_set: bool = False  # whether the neighbours may come without order or distances
 
     def rates[R](self, table: Mapping[str, R]) -> R:
         return table.get(self.family, table["default"])
@@ -61,14 +60,6 @@ class Measuring(NamedTuple):
     chosen_pair: float
 
 
-class Sets(NamedTuple):
-    """Settling which rows are the k nearest, without ordering them."""
-
-    call: float = 150e3
-    query: float = 600
-    candidate: float = 8
-
-
 class Copies(NamedTuple):
     """Finding copies. Much of it runs on one thread, so it counts double."""
 
@@ -89,13 +80,10 @@ PORTABLE = {
     "avx512": Measuring(29e3, 0.58, 1.1, 3.1, 91, 61, 2.1, 1.9, 1.3, 24),
     "cuda": Measuring(1e6, 1e-3, 0.1, 0, 0, 0, 0, 0.1, 0.1, 0),
 }
-SETS = {"default": Sets(), "avx512": Sets(71e3, 280, 3.8)}
 COPIES = {"default": Copies(), "avx512": Copies(38, 1.9)}
 FIRST_ROWS = 4096
-# Candidates that a screen passes beyond its share, and that settling a set leaves in doubt.
-EXTRA_CANDIDATES, EXTRA_DOUBTFUL = 4, 8
-# Settling a set is a route of its own, so it must cost no more than this share of the other.
-SET_SHARE = 0.7
+# A screen passes this many candidates beyond its share.
+EXTRA_CANDIDATES = 4
 
 
 def direct(job: Job, tuned: bool) -> Cost:
@@ -115,22 +103,8 @@ def refine(job: Job, tuned: bool, candidates: float) -> float:
     return min(candidates, job.references) * (job.width * job.effort * term + rates.chosen_pair)
 
 
-def _settling_set(job: Job, surplus: float) -> float:
-    """Rounding brings in about as many candidates as it leaves in doubt among the k."""
-    rates, doubtful = job.rates(SETS), job.k * min(surplus, 3 * (surplus - 1))
-    sorting = rates.call / job.queries + rates.query + rates.candidate * job.k * surplus
-    return sorting + refine(job, True, doubtful + min(EXTRA_DOUBTFUL, 6 * doubtful))
-
-
-def settles_set(job: Job, surplus: float) -> bool:
-    ordering = refine(job, True, job.k * surplus + EXTRA_CANDIDATES)
-    return job.as_set and _settling_set(job, surplus) < SET_SHARE * ordering
-
-
-def finish(job: Job, surplus: float, brackets: bool) -> float:
+def finish(job: Job, surplus: float) -> float:
     """From one query's candidates to its answer, with a kernel."""
-    if brackets and settles_set(job, surplus):
-        return _settling_set(job, surplus)
     return refine(job, True, job.k * surplus + EXTRA_CANDIDATES)
 
 

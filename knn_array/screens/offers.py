@@ -10,7 +10,7 @@ from ..devices.places import Array
 from ..engines.engine import Machine, Needs
 from .costs import Cost, Job
 from .profile import Blur, Profile
-from .protocol import Recall, Request, Screen
+from .protocol import Screen
 from .spaces import Space
 
 # Fewer queries than this share each read of the references too little.
@@ -34,16 +34,6 @@ class Fallback(NamedTuple):
     build: Callable[..., Screen]  # from a Material, and those `queries`
 
 
-class Pairing(NamedTuple):
-    """How a scan serves both rows of a pair at once, where the queries are the references."""
-
-    needs: Needs
-    room: int  # candidates for each row
-    nbytes: int  # for all the rows, while the call lasts
-    # From the screen, the rows, the request, and a function to tell each share that is done.
-    run: Callable[[Screen, Rows, Request, Callable[[float], None]], Recall]
-
-
 class Offer(NamedTuple):
     """A route and its price. With no `build`, every pair is measured."""
 
@@ -55,12 +45,10 @@ class Offer(NamedTuple):
     nbytes: int = 0  # that the screen keeps
     surplus: float = 1.0  # candidates for each neighbour
     has_kernels: bool = False  # of its own, beyond the exact distance
-    brackets: bool = False  # whether it can give ceilings
     loose: bool = False  # whether its space hides part of each distance
     held: int | None = None  # candidates for each query, where it returns fewer than its room
     batch: int = EFFICIENT_BATCH
     fallbacks: tuple[Fallback, ...] = ()
-    checks: bool = False  # whether its scan checks references that are unchecked
     recentres: bool = False  # whether it is cheap enough to build again about a crowd of queries
     # A scan of every row can be offered again, over so many coordinates, or over its own with
     # None, and with that surplus.
@@ -69,8 +57,6 @@ class Offer(NamedTuple):
     coarse: bool = False  # whether it rounds to bytes, which uneven rows make costly
     # A scan that can skip blocks gives the bytes of a row, and a query's seconds in the pass.
     skippable: tuple[int, float] | None = None
-    pairable: Pairing | None = None  # what such a scan could do
-    pairing: Pairing | None = None  # what it is to do
 
 
 class Situation(NamedTuple):
@@ -83,7 +69,6 @@ class Situation(NamedTuple):
     tunable: bool  # whether kernels may be used
     exact: Needs  # the kernels of the exact distance
     blur: Blur
-    own: int  # where the queries are the references, the bytes that a pairing may take
     allowance: float  # bytes that a screen may keep
     served: int  # queries so far
     built: frozenset[Hashable]  # keys of the screens that exist

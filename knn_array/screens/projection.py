@@ -52,12 +52,9 @@ class Sketch(Space):
 
     def _products(self, rows: Rows, as_queries: bool) -> tuple[Array, Array]:
         """The rows' coordinates in the base times the basis, and their squared lengths."""
-        place, count = self.place, len(rows)
+        place = self.place
         if self.fused is not None and PRODUCTS.entry is not None:
-            out = self.fused.zeros(count)
-            squares = np.zeros(out.shape[1], np.float32)
-            self.fused.add(rows, out, squares)
-            return np.ascontiguousarray(out[:, :count].T), squares[:count]
+            return self.fused.of(rows)
         points = self.base.coordinates(rows, as_queries, dtype=np.float32)
         pieces = (place.product(points[:, piece], self.basis[piece, :]) for piece in self.pieces)
         return summed(pieces), place.squares(points)

@@ -1,7 +1,7 @@
 """What a screen promises."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..core.filters import Filter
@@ -17,7 +17,6 @@ class Request(NamedTuple):
     room: int  # the most candidates worth returning for one query
     memory: int  # bytes for temporaries
     slices: int = 1  # threads that may divide the references between them
-    bracket: bool = False  # asks for floors and ceilings, where a screen can prove both
     filter: Filter | None = None  # other rows are as if they were not there
 
     def of(self, place: Place, rows: slice) -> Request:
@@ -29,7 +28,6 @@ class Candidates(NamedTuple):
     ids: Array  # (queries, any width), padded with ABSENT
     horizon: Array  # `ids` holds every row whose distance has a reach of this or less
     floors: Array | None = None  # a lower bound on each candidate's distance in the space
-    ceilings: Array | None = None  # an upper bound, if it is below spaces.UNCLIPPED
 
 
 def united(parts: Sequence[Candidates]) -> Candidates:
@@ -50,18 +48,3 @@ class Screen(Protocol):
     def nbytes(self) -> int: ...
 
     def candidates(self, queries: Rows, request: Request) -> Candidates: ...
-
-
-class Recalled(NamedTuple):
-    """Stands in for a screen at a first attempt whose candidates are known."""
-
-    space: Any
-    found: Candidates
-    nbytes: int = 0
-
-    def candidates(self, queries: Rows, request: Request) -> Candidates:
-        return self.found
-
-
-# For the references with these numbers, whose candidates were all found ahead.
-type Recall = Callable[[Array], Recalled]

@@ -14,9 +14,6 @@ from ..engines.host.kernels.layout import Frame
 # Coordinates are clipped to this box, so that float32 holds their squares. Clipping never
 # lengthens a distance, so lower bounds stay true.
 BOX = 2.0**32
-# A ceiling allows for rounding in proportion to the coordinates, so one below this shows that
-# neither row was clipped.
-UNCLIPPED = 2.0**9
 # Rows that place the centre and the scale. Neither has to be accurate.
 SAMPLE = 108
 # Lengths are raised to this before they divide, because shorter ones may have underflowed.
@@ -31,13 +28,6 @@ def sample_rows(rows: Rows) -> int:
 def screen_norm(p: float) -> float:
     """The norm, of the three that screens know, that bounds the p-norm best."""
     return p if p in (1.0, math.inf) else 1.0 if p < 1 else 2.0
-
-
-def is_faithful(metric: Metric) -> bool:
-    """Whether the metric rises with the distance in its space, so that ceilings there rank rows."""
-    return (
-        metric.lift is None and metric.norm is not None and metric.norm == screen_norm(metric.norm)
-    )
 
 
 def _middle(xp: Any, points: Array) -> Array:
@@ -151,11 +141,6 @@ class Space:
 
     def _scaled(self, xp: Any, distances: Array) -> Array:
         return self._radius(xp, distances) * (self.stretch * self.scale)
-
-    def clear_of(self, floors: Array, queries: Rows) -> Array:
-        """For a faithful metric: a row with a lower ceiling is nearer than any at these floors."""
-        underflow = self.reach(self.place.full(len(queries), 0.0), queries)
-        return self.place.xp.minimum(floors, UNCLIPPED) * (1 - 1e-6) - 4 * underflow
 
     def _radius(self, xp: Any, distances: Array) -> Array:
         return radius_of(xp, self.metric, distances, self.features)

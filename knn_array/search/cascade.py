@@ -13,7 +13,6 @@ from ..core.rows import Rows
 from ..core.selection import (
     ABSENT,
     Neighbors,
-    Voters,
     kept,
     least,
     nobody,
@@ -27,10 +26,9 @@ from ..devices.hoping import assumed, confirmed, holds
 from ..devices.places import Array
 from ..devices.threads import spans
 from ..planning.planner import Plan
-from ..screens.protocol import Recall, Request, Screen
+from ..screens.protocol import Request, Screen
 from .direct import search_directly, search_listed
 from .index import Index
-from .membership import nearest_set
 from .request import ENTRY_BYTES, VOTED_ENTRY_BYTES, Want
 
 # A retry is first tried on this many queries, and skipped if most of them fail.
@@ -62,9 +60,7 @@ class Cascade:
 
     def __init__(
         self, index: Index, plan: Plan, want: Want, memory: int, listing: Listing | None = None,
-        recall: Recall | None = None,
     ) -> None:  # fmt: skip
-        self.recall = recall
         # A copy of a row cannot stand in for it under a filter.
         self.listing, self.copies = listing, None if want.filter else want.k
         self.index, self.plan, self.want, self.memory = index, plan, want, memory
@@ -74,7 +70,7 @@ class Cascade:
             index.rows(),
         )
 
-    def search(self, values: Array) -> Neighbors | Voters:
+    def search(self, values: Array) -> Neighbors:
         if not self.plan.repeats:
             return self._search(values, self.want)
         gather, compact = self.place.gather, self.place.compact
@@ -85,7 +81,7 @@ class Cascade:
             *(gather(compact(array), owners) for array in found if array is not None)
         )
 
-    def _search(self, values: Array, want: Want) -> Neighbors | Voters:
+    def _search(self, values: Array, want: Want) -> Neighbors:
         queries = self.measure.prepare(values, assumed)
         if not self.place.is_host and self.references.is_clear:
             self.measure.cleared(queries, math.inf, assumed)
@@ -112,16 +108,14 @@ class Cascade:
         want.check_width(len(queries), better.indices.shape[1], self.memory)
         return replaced(self.place, found, few, better)
 
-    def _prepared(self, queries: Rows, want: Want) -> Neighbors | Voters:
+    def _prepared(self, queries: Rows, want: Want) -> Neighbors:
         xp = self.place.xp
         blanks = queries.blank is not None or self.references.blank is not None
         reaches_blanks = blanks and want.k is None and not holds(want.radius < 1)
         if self.plan.offer.build is None or reaches_blanks:
             return self._directly(queries, want)
         if queries.blank is None or not xp.any(queries.blank):
-            return (
-                self._voters(queries, want) if self.plan.as_set else self._screened(queries, want)
-            )
+            return self._screened(queries, want)
         # A blank query is at distance 1 from every row, so the first that pass are its answer.
         blank, others = xp.nonzero(queries.blank)[0], xp.nonzero(~queries.blank)[0]
         first = self.references if want.filter else self.references[0 : want.k or 1]
@@ -147,33 +141,9 @@ class Cascade:
         assert self.plan.offer.build is not None
         return self.index.screen(self.plan.offer.key, self.plan.offer.build, self.copies)
 
-    def _request(
-        self, reach: Array | None, room: int, filter: Filter | None, bracket: bool = False
-    ) -> Request:
+    def _request(self, reach: Array | None, room: int, filter: Filter | None) -> Request:
         slices = self.plan.slices
-        return Request(
-            self.want.k or 0, reach, room, self.memory // slices, slices, bracket, filter
-        )
-
-    def _voters(self, queries: Rows, want: Want) -> Voters:
-        screen, k = self._primary(), self.want.k
-        assert k is not None
-        candidates = screen.candidates(
-            queries, self._request(None, self.plan.room, None, bracket=True)
-        )
-        voters, unsure, bound = nearest_set(
-            self.measure, screen.space, queries, self.references, candidates, k
-        )
-        if count := len(unsure):
-            sure = self.place.full(count, False, self.place.xp.bool)
-            voters[unsure] = self._retried(
-                queries[unsure],
-                nobody(self.place, count, k),
-                sure,
-                bound,
-                want.of(self.place, unsure),
-            ).indices
-        return Voters(voters)
+        return Request(self.want.k or 0, reach, room, self.memory // slices, slices, filter)
 
     def _screened(self, queries: Rows, want: Want) -> Neighbors:
         xp, bound = self.place.xp, None
@@ -183,7 +153,7 @@ class Cascade:
                 if want.has_one_radius
                 else want.radius[:, 0]
             )
-        screen = self._primary() if self.recall is None else self.recall(want.numbers)
+        screen = self._primary()
         found, sure = self._attempt_at_once(screen, queries, bound, self.plan.room, want)
         if confirmed(sure):
             return found
@@ -293,9 +263,7 @@ class Cascade:
     ) -> tuple[Neighbors, Array]:
         place, xp, k, space = self.place, self.place.xp, self.want.k, screen.space
         reach = None if bound is None else space.reach(bound, queries)
-        ids, horizon, floors, _ = screen.candidates(
-            queries, self._request(reach, room, want.filter)
-        )
+        ids, horizon, floors = screen.candidates(queries, self._request(reach, room, want.filter))
         if k is None:
             assert bound is not None
             distances = self.measure.pairs(queries, self.references, ids)

@@ -24,7 +24,6 @@ from ..screens.offers import Material
 from ..screens.profile import Profile
 from ..screens.protocol import Screen
 from .forms import stored_width
-from .intake import Check, taken
 
 # All of an index's screens together may keep this much for each value, and for each row.
 VALUE_BYTES, ROW_BYTES = 6, 64
@@ -32,20 +31,15 @@ MOST_PLANS = 64
 
 
 class Index:
-    """Everything is built on first use. `allowance` caps the bytes of any one screen.
-
-    `unchecked` is the values' check, if it has been left to the search.
-    """
+    """Everything is built on first use. `allowance` caps the bytes of any one screen."""
 
     def __init__(
         self,
         values: Array,
         metric: Metric,
         allowance: float = math.inf,
-        unchecked: Check | None = None,
     ) -> None:
         self.values, self.metric, self.allowance = values, metric, allowance
-        self.unchecked = unchecked
         self.place, (self.count, self.width) = place_of(values), values.shape
         self.engine, self.lock = engine_of(self.place), Lock()
         self.exact = self.engine.exact_needs(metric.folds, metric.form)
@@ -89,9 +83,7 @@ class Index:
                 self.measure(tuned),
                 CHEAP_VALUES if isinstance(self.values, np.ndarray) else math.inf,
             )
-            rows = measure.cleared(measure.prepare(self.values), most)
-            rows.unchecked = self.unchecked
-            return rows
+            return measure.cleared(measure.prepare(self.values), most)
 
         return self.made.get("rows") or self._once("rows", prepare)
 
@@ -195,9 +187,6 @@ class Index:
                 self.engine.obtain(situation.exact if needs else ())
             self.rows(situation.tunable)
         plan = planner.plan(task, profile, machine, history)
-        if (check := self.rows().unchecked) and (plan.finds_copies or not plan.offer.checks):
-            taken(self.place, self.values, check, copy=False)
-            self.rows().unchecked = None
         if plan.finds_copies:
             self.find_copies(plan.tuned)
             return self._planned(task, profile)

@@ -45,9 +45,7 @@ class Part:
         metric: Metric,
         place: Place,
         chosen: Array | None = None,
-        unchecked: Check | None = None,
     ):
-        self.unchecked = unchecked
         self.values, self.metric, self.place, self.chosen = values, metric, place, chosen
         self.count = values.shape[0] if chosen is None else len(chosen)
         self.file = MappedFile(values) if is_read_only_map(values) else None
@@ -88,7 +86,6 @@ class Part:
                 self.place.compact(values) if self.place.is_cuda else values,
                 self.metric,
                 allowance,
-                self.unchecked,
             )
 
         if self.chosen is None:

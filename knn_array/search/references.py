@@ -10,7 +10,7 @@ from ..core.filters import Filter, masked
 from ..core.growing import appended
 from ..core.metrics import Metric
 from ..core.rows import scattered
-from ..core.selection import Neighbors, Voters, merged, nobody, renumbered, split_and_merge, stacked
+from ..core.selection import Neighbors, merged, nobody, renumbered, split_and_merge, stacked
 from ..devices.boundary import Boundary
 from ..devices.hoping import Test, holds
 from ..devices.places import HOST, Array, Place, is_sparse, nearest_place
@@ -61,16 +61,11 @@ class References(Searcher):
         name: str,
         *,
         copy: bool,
-        glanced: bool = False,
     ) -> References:
-        """`glanced` references serve one unfiltered search, which is left to check them."""
         if settings.algorithm == "tuned":
             engine_of(place).require_tuned(metric)
         held, place = form_for(values, metric, place)
         check = functools.partial(metric.check, name=name)
-        plain = isinstance(values, np.ndarray) and values.itemsize <= 8  # a cast cannot overflow
-        if glanced and plain and place.is_host and held.is_read_in_place:
-            return cls([Part(values, held, place, unchecked=check)], metric)
         part = part_of(values, held, place, check, copy)
         if part is None:  # not zeros and ones after all
             held, place = form_for(values, metric, place, may_pack=False)
@@ -177,21 +172,17 @@ class References(Searcher):
         queries: Any,
         want: Want,
         settings: Settings,
-        whole: bool,
         filter: Filter | None,
     ) -> Route:
-        task = task_of(index, queries, want, settings, whole, filter)
-        route = Route(index, task, functools.partial(self._draw, queries), filter)
-        if route.plan.offer.pairing is not None:
-            route.pair(queries, filter, settings)
-        return route
+        task = task_of(index, queries, want, settings, filter)
+        return Route(index, task, functools.partial(self._draw, queries), filter)
 
     def explain(self, queries: Any, want: Want, settings: Settings) -> str:
         self.check_files()
         lines, pieces = [], self._pieces(want, queries.shape[0], keep=False)
         for piece in pieces:
             if piece.kept is not None:
-                task = task_of(piece.kept, queries, want, settings, len(pieces) == 1, piece.filter)
+                task = task_of(piece.kept, queries, want, settings, piece.filter)
                 preview = functools.partial(
                     piece.kept.preview, task, functools.partial(self._draw, queries)
                 )
@@ -222,7 +213,7 @@ class References(Searcher):
             found: dict[int, Neighbors] = {}
             self.unpacked.run(
                 block,
-                want._replace(as_set=False),
+                want,
                 settings,
                 lambda rows, it: found.update({rows.start: it}),
             )
@@ -235,10 +226,10 @@ class References(Searcher):
         self.engine.refresh()
         count, memory, first = queries.shape[0], CALL.memory, self.parts[0]
         if len(self.parts) == 1 and want.among is None and first.index and first.count:
-            route = self._route(first.index, queries, want, settings, True, want.filter)
+            route = self._route(first.index, queries, want, settings, want.filter)
             size, threads = batching([first.index], [route.plan], want, count, memory, row_bytes)
             search = functools.partial(route.search, memory=memory // threads)
-            return Schedule(size, threads > 1, search, route.recall is not None)
+            return Schedule(size, threads > 1, search)
         pieces = self._pieces(want, count)
         if not pieces or any(piece.kept is None for piece in pieces):
             row_bytes += 8 * self.width * (self.metric.form != "sparse") + 2 * ENTRY_BYTES * (
@@ -251,19 +242,16 @@ class References(Searcher):
                 functools.partial(self._over, pieces, anew),
             )
         routes = {
-            p.kept: self._route(p.kept, queries, want, settings, len(pieces) == 1, p.filter)
-            for p in pieces
-            if p.kept
+            p.kept: self._route(p.kept, queries, want, settings, p.filter) for p in pieces if p.kept
         }
         size, threads = batching(
             list(routes), [r.plan for r in routes.values()], want, count, memory, row_bytes
         )
 
-        def planned(piece: _Piece, block: Array, want: Want) -> Neighbors | Voters:
+        def planned(piece: _Piece, block: Array, want: Want) -> Neighbors:
             return routes[piece.load()].search(block, want, memory // threads)
 
-        numbered = any(route.recall for route in routes.values())
-        return Schedule(size, threads > 1, functools.partial(self._over, pieces, planned), numbered)
+        return Schedule(size, threads > 1, functools.partial(self._over, pieces, planned))
 
     def _over(
         self,
@@ -295,9 +283,7 @@ class References(Searcher):
     ) -> Neighbors:
         """For an index that lasts no longer than this block of queries."""
         index, count = piece.load(), block.shape[0]
-        route = self._route(
-            index, restored(block, self.metric), want, settings, False, piece.filter
-        )
+        route = self._route(index, restored(block, self.metric), want, settings, piece.filter)
         size, threads = batching([index], [route.plan], want, count, memory, 0)
 
         def search(rows: slice) -> Any:

@@ -26,10 +26,8 @@ class Want(NamedTuple):
 
     k: int | None
     radius: Any = 0.0  # a number, or a column with one for each query
-    as_set: bool = False  # whether Voters will do
     among: Array | None = None  # a NumPy mask of the rows that may be found
     filter: Filter | None = None
-    numbers: Array | None = None  # of the queries among the references, if a route needs them
 
     @property
     def has_one_radius(self) -> bool:
@@ -42,10 +40,6 @@ class Want(NamedTuple):
 
     def of(self, place: Place, which: slice | Array) -> Want:
         """For some of the queries."""
-        if self.numbers is not None:
-            return (
-                self._replace(numbers=None).of(place, which)._replace(numbers=self.numbers[which])
-            )
         if self.is_shared:
             return self
         radius = self.radius
@@ -69,10 +63,10 @@ class Want(NamedTuple):
 
     def with_self(self) -> Want:
         """For fitted rows as queries, each of which is then left out."""
-        return self if self.k is None else self._replace(k=self.k + 1, as_set=False)
+        return self if self.k is None else self._replace(k=self.k + 1)
 
     def at_most(self, count: int) -> Want:
-        return self if self.k is None or self.k <= count else self._replace(k=count, as_set=False)
+        return self if self.k is None or self.k <= count else self._replace(k=count)
 
     def check_width(self, count: int, width: int, memory: int) -> None:
         """Only a radius can find more neighbours than the batch was sized for."""

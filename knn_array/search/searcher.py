@@ -32,7 +32,6 @@ class Schedule(NamedTuple):
     size: int  # queries in a batch
     threaded: bool  # whether batches run side by side
     search: Callable[[Array, Want], Any]
-    numbered: bool = False  # whether a batch's Want must say which queries it has
 
 
 class Searcher(ABC):
@@ -142,8 +141,6 @@ class Searcher(ABC):
             progress.advance(rows.stop - rows.start)
 
         schedule = self.schedule(queries, asked, settings, row_bytes)
-        if schedule.numbered:
-            asked = asked._replace(numbers=np.arange(count))
         if count <= schedule.size:
             attempt(slice(0, count))
             return

@@ -38,16 +38,16 @@ def source_of(rows: Rows) -> Source:
     return Source(values.view(np.uint8), values.itemsize, scaling)
 
 
-def empty_results(count: int, room: int, sides: int) -> Results:
-    """With 0 `sides` for ids alone, 1 for floors too, and 2 for floors and ceilings."""
-    ids, bounds = np.empty(count * room, np.int32), np.empty((sides, count * room), np.float32)
-    return Results(np.empty((count, 2), np.int64), ids, bounds)
+def empty_results(count: int, room: int, with_floors: bool = False) -> Results:
+    """Allocate the results of `count` queries, each with at most `room` candidates."""
+    floors = np.empty(count * room if with_floors else 0, np.float32)
+    return Results(np.empty((count, 2), np.int64), np.empty(count * room, np.int32), floors)
 
 
 def as_rectangles(results: Results) -> tuple[Array, Array]:
     """The ids, and each side of the bounds, with a row for each query."""
     ids = np.empty((len(results.spans), max(1, results.spans[:, 1].max())), np.int64)
-    out = np.empty((len(results.bounds), *ids.shape), np.float32)
+    out = np.empty((len(ids), ids.shape[1] if results.floors.size else 0), np.float32)
     RECTANGLE(results, ids, out)
     return ids, out
 

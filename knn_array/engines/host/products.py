@@ -1,7 +1,5 @@
 """Centre, scale, clip, multiply and square rows in one pass, for screens, never for an answer."""
 
-import itertools
-import math
 from copy import replace
 
 import numpy as np
@@ -25,15 +23,11 @@ def trial(_: str) -> bool:
         Products(Frame(np.full(77, 3.0), np.full(77, 2.0), -8, 8), vectors, 40),
         np.minimum(2 * values - 6, 8),
     )
-    squares, right = np.vecdot(points, points), []
-    for dtype, limit in itertools.product(("float32", "float64", "uint8"), (7.0, 8.0)):
-        out, own = products.zeros(11), products.zeros(11)[0]
-        suspect = products.add(Rows(HOST, values.astype(dtype)), out, own, 1.0, limit)
-        right += [
-            suspect == (limit < 8),
-            *map(np.array_equal, (out[:, :11], own[:11]), (vectors @ points.T + squares, squares)),
-        ]
-    return all(right)
+    for dtype in ("float32", "float64", "uint8"):
+        found, squares = products.of(Rows(HOST, values.astype(dtype)))
+        if np.any(found != points @ vectors.T) or np.any(squares != np.vecdot(points, points)):
+            return False
+    return True
 
 
 class Products:
@@ -52,23 +46,16 @@ class Products:
                 (piece, Frame(frame.centre[piece], frame.factors[piece], *frame[2:]), padded)
             )
 
-    def zeros(self, rows: int) -> Array:
-        """With a row for each vector, and the columns that the kernel needs to spare."""
-        return np.zeros((self.count, rows + -rows % ROWS), np.float32)
-
-    def add(
-        self, rows: Rows, out: Array, squares: Array, share: float = 0.0, limit: float = math.inf
-    ) -> bool:
-        """Add the squared lengths to `squares`, and the products and that `share` of them to `out`.
-
-        Returns whether any value was NaN, or above the limit.
-        """
-        suspect = 0
+    def of(self, rows: Rows) -> tuple[Array, Array]:
+        """Return the products, of shape (rows, vectors), and the rows' squared lengths."""
+        count = len(rows)
+        out = np.zeros((self.count, count + -count % ROWS), np.float32)
+        squares = np.zeros(out.shape[1], np.float32)
         for piece, frame, vectors in self.pieces:
             source, points = (
                 source_of(replace(rows, values=rows.values[:, piece])),
                 aligned((ROWS, vectors.shape[1]), np.float32),
             )
             points[:, -PADDING:] = 0
-            suspect |= PRODUCTS(source, frame, limit, vectors, share, points, out, squares)
-        return bool(suspect)
+            PRODUCTS(source, frame, vectors, points, out, squares)
+        return np.ascontiguousarray(out[:, :count].T), squares[:count]

@@ -10,10 +10,9 @@ from ...engines.engine import Needs
 from ...engines.host import cpu
 from ...engines.host.buffers import RECTANGLE
 from .. import costs
-from ..costs import NS, Cost, Job
-from ..offers import Material, Offer, Pairing, Situation
+from ..costs import NS, Cost
+from ..offers import Material, Offer, Situation
 from ..portable.offer import FLOAT32, FLOAT64
-from . import pairs
 from .guide import Guide
 from .kernels.layout import TILES
 from .screen import IntegerScreen, integer_kernels
@@ -42,8 +41,6 @@ FIRST_REVIEW_ROWS = 1024
 # grows with the root of the width.
 BYTE_ROUNDING, WORD_ROUNDING = 0.041, 2e-5
 ROW_BYTES = 32  # beyond its codes
-# Every row's buffer lasts through a pairing, so each has less room than in a batch.
-PAIRED_ROOM, PAIRED_PER_SURPLUS = 32, 2.5
 
 
 class Coding(NamedTuple):
@@ -71,15 +68,9 @@ def _surplus(situation: Situation, codes: Coding) -> float:
     return max(passing, blur.byte_twins if codes.size == 1 else blur.word_twins) / share
 
 
-def _pairing(job: Job, codes: Coding, surplus: float) -> Pairing:
-    room = int(min(PAIRED_PER_SURPLUS * job.k * surplus, job.references)) + PAIRED_ROOM
-    row = job.width * codes.size + pairs.ROW_BYTES + pairs.CANDIDATE_BYTES * room
-    return Pairing((pairs.pair_kernel(codes.operation),), room, job.references * row, pairs.paired)
-
-
 def _offer(situation: Situation, codes: Coding, narrowed: int | None, surplus: float) -> Offer:
     job, rates = situation.job, situation.job.rates(RATES)
-    width, brackets = narrowed or job.width, codes.norm == 2 and narrowed is None
+    width = narrowed or job.width
     row_bytes = width * codes.size
     scan = job.references * (
         row_bytes * (rates.product + rates.read / min(job.queries, costs.FEW) ** 2) + rates.score
@@ -91,7 +82,7 @@ def _offer(situation: Situation, codes: Coding, narrowed: int | None, surplus: f
     cost = Cost.of(
         rates.build + job.references * row,
         rates.call,
-        scan + keeping + costs.finish(job, surplus, brackets),
+        scan + keeping + costs.finish(job, surplus),
     )
     return Offer(
         f"{codes.name} screen",
@@ -102,13 +93,11 @@ def _offer(situation: Situation, codes: Coding, narrowed: int | None, surplus: f
         job.references * (row_bytes + ROW_BYTES),
         surplus,
         has_kernels=True,
-        brackets=brackets,
         fallbacks=(FLOAT32, FLOAT64) if codes.norm == 2 else (),
         rescan=functools.partial(_offer, situation, codes),
         blurred=True,
         coarse=codes.size == 1,
         skippable=(row_bytes, scan * NS),
-        pairable=None if narrowed else _pairing(job, codes, surplus),
     )
 
 
@@ -124,6 +113,4 @@ def offers(situation: Situation, rival: Offer | None) -> Iterator[Offer]:
 
 def kernels() -> Needs:
     operations = [it.operation for it in _kinds(cpu.family())]
-    return RECTANGLE, *(
-        k for it in operations for k in (*integer_kernels(it), pairs.pair_kernel(it))
-    )
+    return RECTANGLE, *(kernel for it in operations for kernel in integer_kernels(it))

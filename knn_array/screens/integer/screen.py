@@ -40,8 +40,6 @@ from .visits import VISIT_ROWS, scattered_panels, visits_to_all, visits_to_leave
 
 # Codes this small are quick to read again, so few queries at a time keep their buffers cached too.
 CACHED_BYTES, CACHED_QUERIES = 1 << 20, 384
-# With this share of the residuals, a guess at a distance is a proven ceiling.
-PROVEN_CAUTION = 1.01
 # Rows from which the range of the uint8 codes is chosen.
 RANGE_SAMPLE = 512
 
@@ -75,7 +73,7 @@ class IntegerScreen:
         variant: str,
         guide: Guide | None = None,
     ) -> None:
-        self.guide, self.variant = guide, variant
+        self.guide = guide
         self.space, self.tile = space, TILES[tile_name(variant)]
         self.encode, self.scan = integer_kernels(variant)
         self.steps = -(-space.width // self.tile.features)
@@ -159,16 +157,14 @@ class IntegerScreen:
             horizons[:count] = np.minimum(request.reach * (1 + 1e-9) / self.unit, EVERYTHING)
             ranks[np.isfinite(request.reach)] = 0
         hidden = self.space.hidden(lifted)
-        bracket = request.bracket and self.space.norm == 2 and not self.space.loose
-        caution = PROVEN_CAUTION if bracket else self.caution
 
-        sides, room = 2 if bracket else int(self.space.loose), request.room + SPARE
+        room = request.room + SPARE
         cached = self.guide is None and self.codes.size <= CACHED_BYTES
         held = min(count, CACHED_QUERIES) if cached else count
 
         def scan(visits: Array, guide: Signposts = UNGUIDED) -> Candidates:
             shrunk, filled = horizons.copy(), 0
-            results = empty_results(count, room, sides)
+            results = empty_results(count, room, self.space.loose)
             buffers = Buffers(
                 np.empty((2, held, room), np.float32),
                 np.empty((held, room), np.int32),
@@ -182,11 +178,11 @@ class IntegerScreen:
                 own = keys_of(request.filter and request.filter.of(HOST, rest), count)
                 filled = self.scan(
                     Codes(self.codes, self.stats), self.ids, Codes(codes[rest], stats[:, rest]),
-                    Aims(ranks[part], shrunk[rest], hidden[rest], caution, own), visits, guide,
+                    Aims(ranks[part], shrunk[rest], hidden[rest], self.caution, own), visits, guide,
                     buffers, Results(results.spans[rest], *results[1:]), filled,
                 )  # fmt: skip
-            ids, bounds = as_rectangles(results)
-            return Candidates(ids, shrunk[:count], *(bounds if bracket else bounds * self.unit))
+            ids, floors = as_rectangles(results)
+            return Candidates(ids, shrunk[:count], floors * self.unit if floors.size else None)
 
         if self.guide is None:
             slicing = (request.slices, count) if request.slices > 1 else (1, 1)
@@ -195,7 +191,6 @@ class IntegerScreen:
         else:
             unit = self.unit / self.space.magnification
             found = scan(self.visits, self.guide.signposts(queries, k, unit))
-        return found._replace(horizon=self.in_space(found.horizon))
-
-    def in_space(self, horizons: Array) -> Array:
-        return np.where(horizons == EVERYTHING, np.inf, horizons * (self.unit * (1 - 1e-12)))
+        horizon = found.horizon * (self.unit * (1 - 1e-12))
+        horizon[found.horizon == EVERYTHING] = np.inf
+        return found._replace(horizon=horizon)

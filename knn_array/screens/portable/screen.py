@@ -1,7 +1,7 @@
 """The portable screen: one matrix product, in any Array API library."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from ...core.filters import Filter
 from ...core.rows import Rows
@@ -88,21 +88,16 @@ class PortableScreen(GroupScreen):
         bound = ProductBound(xp, squares, self.own_error, self.error, self.longest)
         return bound, self._chunks(points, request, turn)
 
-    def _scorer(self, points: Array) -> Callable[[slice], Array]:
-        """From a run of the rows to their scores."""
-        place, (count, width) = self.place, points.shape
+    def _chunks(self, points: Array, request: Request, part: int) -> Iterator[Chunk]:
+        place, (count, width), parts = self.place, points.shape, request.slices
         left = place.full((count, width + 1), 1.0, self.dtype)
         left[:, :-1] = points
         pieces = [*self.pieces[:-1], slice(self.pieces[-1].start, width + 1)]
 
-        def scores(rows: slice) -> Array:
+        def score(rows: slice) -> Array:
             table = self._table(rows) if self.table is None else self.table[rows, :]
             return summed(place.product(left[:, piece], table[:, piece].T) for piece in pieces)
 
-        return scores
-
-    def _chunks(self, points: Array, request: Request, part: int) -> Iterator[Chunk]:
-        count, parts, score = points.shape[0], request.slices, self._scorer(points)
         units = self.padded // self.unit
         first, last = units * part // parts, units * (part + 1) // parts
         held = max(count, self.converted)

@@ -127,7 +127,7 @@ class SparseScreen:
             np.empty((min(count, TILE), room), np.float32),
             np.empty((min(count, TILE), room), np.int32),
         )
-        results = empty_results(count, room, 0)
+        results = empty_results(count, room)
         self.kernel(self.table, self.ids, queries, aims, scratch, results)
         return as_rectangles(results)[0]
 

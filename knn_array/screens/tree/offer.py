@@ -63,13 +63,12 @@ def _offer(situation: Situation, visits: float) -> Offer:
     search = search_kernel(situation.norm, situation.metric.coordinates(job.width))
     return Offer(
         "k-d tree screen",
-        Cost.of(build, rates.call, walk + ranking + costs.finish(job, 1.0, True)),
+        Cost.of(build, rates.call, walk + ranking + costs.finish(job, 1.0)),
         (*situation.exact, RECTANGLE, *BUILDERS, search),
         _build,
         "tree",
         job.references * (VALUE_BYTES * job.width + ROW_BYTES),
         has_kernels=True,
-        brackets=True,
         held=tree_room(job.k),
         batch=BATCH,
         recentres=True,

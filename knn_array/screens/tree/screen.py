@@ -19,9 +19,6 @@ from .kernels.layout import BLOCK, BLOCKS_AT_ONCE, FAN, Queries, Scratch, Tree
 SAMPLED_PER_LEAF = 6
 # Below this many rows, a step of the build is not worth sharing between threads.
 SHARED_ROWS = 1 << 14
-# Counting ranks takes quadratic time. Up to this k it saves more in the final sort or, where
-# only the set of neighbours is wanted, in cutting the run to length.
-SORTED_ROWS = frozendict({False: 320, True: 24})
 
 
 WIDEST_UNROLLED = 4
@@ -150,19 +147,19 @@ class TreeScreen:
         first_try = request.reach is None
         horizons = np.full(count, np.inf) if first_try else np.array(request.reach)
         room = max(tree_room(k), 0 if first_try else request.room)
-        results = empty_results(count, room, 2 * (request.bracket and not self.space.loose))
+        results = empty_results(count, room)
         depth, run = len(self.levels), room + 2 * k + (BLOCKS_AT_ONCE + 3) * BLOCK
         integers, keys = np.empty((4, run), np.int32), keys_of(request.filter, count, self.members)
         search_kernel(self.space.norm, self.space.width)(
             Tree(self.blocks, self.rows, self.starts, self.boxes, self.levels),
-            Queries(points, order, homes, horizons, k, room, SORTED_ROWS[request.bracket], keys),
+            Queries(points, order, homes, horizons, k, room, keys),
             Scratch(
                 np.empty(run, np.float32), integers[0], integers[1], integers[2:],
                 np.empty((depth, FAN), np.float32), np.empty(depth, np.int64),
             ),
             results,
         )  # fmt: skip
-        ids, brackets = as_rectangles(results)
+        ids = as_rectangles(results)[0]
         if self.members is not None:
             ids = renumbered(HOST, ids, self.members)
-        return Candidates(ids, horizons, *brackets)
+        return Candidates(ids, horizons)

@@ -31,7 +31,7 @@ class Results(NamedTuple):
 
     spans: Any  # each query's (start, count)
     ids: Any
-    bounds: Any  # no rows, or floors, or floors and ceilings
+    floors: Any  # These are empty where they are not wanted.
 
 
 class Sparse(NamedTuple):

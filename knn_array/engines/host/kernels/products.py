@@ -23,7 +23,6 @@ from .sources import (
 from .vectors import (
     F32,
     F64,
-    I1,
     Memory,
     Value,
     Variable,
@@ -36,13 +35,10 @@ def _lanes() -> int:
     return PADDING if family() == "avx512" else PADDING // 2
 
 
-@traced(types.int64)
-def _convert(
-    v: Vectors, source: list[Any], frame: list[Any], limit: Value, first: Value, points: Memory
-) -> Value:
-    """Write the coordinates of ROWS rows. Returns 0 if every value is a number within the limit."""
+@traced()
+def _convert(v: Vectors, source: list[Any], frame: list[Any], first: Value, points: Memory) -> None:
+    """Write the coordinates of ROWS rows."""
     lanes, last, width = _lanes(), source[0].shape[0] - 1, frame[0].shape[0]
-    sound = Variable(v.constant(1, I1, lanes))
     rows = [v.minimum(first + i, last) for i in range(2 * ROWS)]
     for dtype, scaled in each_layout(v, source):
         starts = [row_of(source, row, dtype) for row in rows]
@@ -53,9 +49,7 @@ def _convert(
                 for line in range(0, lanes, CACHE_LINE // SIZES[dtype]):
                     v.prefetch(starts[ROWS + i].at(j + line))
                 values = starts[i].load(j, lanes).to(F64)
-                sound.set(sound.get() & (v.abs(values) <= limit))
                 points.store(i * points.shape[1] + j, framed(v, frame, j, scale(values), lanes))
-    return sound.get().mask() ^ (2**lanes - 1)
 
 
 def _products(v: Vectors, pairs: list[tuple[Memory, Memory]], width: Value) -> list[Value]:
@@ -77,7 +71,7 @@ def _products(v: Vectors, pairs: list[tuple[Memory, Memory]], width: Value) -> l
 
 @traced()
 def _add_products(
-    v: Vectors, points: Memory, vectors: Memory, share: Value, first: Value,
+    v: Vectors, points: Memory, vectors: Memory, first: Value,
     out: Memory, squares: Memory,
 ) -> None:  # fmt: skip
     count, width = vectors.shape
@@ -89,23 +83,21 @@ def _add_products(
         for i, products in enumerate(_products(v, list(itertools.product(tile, rows)), width)):
             with v.when(vector + i < count):
                 cell = (vector + i) * (out.stride // 4) + first
-                out.store(cell, out.load(cell, ROWS) + v.fma(own, share, products))
+                out.store(cell, out.load(cell, ROWS) + products)
 
 
 @kernel(
-    SOURCE, FRAME, types.float64, reads(types.float32, 2), types.float64, writes(types.float32, 2),
+    SOURCE, FRAME, reads(types.float32, 2), writes(types.float32, 2),
     writes(types.float32, 2, "A"), writes(types.float32, 1),
 )  # fmt: skip
 def products_kernel(_: str) -> Any:
     def products(
-        source: Source, frame: Frame, limit: float, vectors: Array, share: float, points: Array,
+        source: Source, frame: Frame, vectors: Array, points: Array,
         out: Array, squares: Array,
-    ) -> int:  # fmt: skip
+    ) -> None:  # fmt: skip
         """Add to `out` and `squares`, which have columns to spare. `points` starts as zeros."""
-        suspect = 0
         for first in range(0, len(source.values), ROWS):
-            suspect |= _convert(source, frame, limit, first, points)
-            _add_products(points, vectors, share, first, out, squares)
-        return suspect
+            _convert(source, frame, first, points)
+            _add_products(points, vectors, first, out, squares)
 
     return products

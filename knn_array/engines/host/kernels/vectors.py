@@ -294,26 +294,10 @@ def _traced_argument(context: Any, v: Vectors, kind: Any, llvm: Any) -> Any:
     return Memory(v, array.data, context.get_data_type(kind.dtype), shape, stride)
 
 
-def _apart(emit: Callable[..., Any]) -> Callable[..., Any]:
-    def call(context: Any, builder: Any, signature: Any, llvm: Any) -> Any:
-        module, kind = builder.module, ir.FunctionType(ir.VoidType(), [it.type for it in llvm])
-        function = ir.Function(module, kind, module.get_unique_name("apart"))
-        function.linkage = "internal"
-        function.attributes.add("noinline")
-        inner = ir.IRBuilder(function.append_basic_block())
-        nothing = emit(context, inner, signature, function.args)
-        inner.ret_void()
-        builder.call(function, llvm)
-        return nothing
-
-    return call
-
-
-def traced(result: Any = types.void, apart: bool = False) -> Callable[[Callable[..., Any]], Any]:
+def traced(result: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
     """Make `function(v, *arguments)` callable from Numba, without its `v`.
 
     Arrays arrive as Memory, numbers as Value, plain tuples as lists, and the rest as it is.
-    A function that needs every register is kept `apart` from its caller, and returns nothing.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
@@ -324,7 +308,7 @@ def traced(result: Any = types.void, apart: bool = False) -> Callable[[Callable[
             return context.get_dummy_value() if value is None else value.llvm
 
         def typer(context: Any, *kinds: Any) -> Any:
-            return result(*kinds), _apart(emit) if apart else emit
+            return result(*kinds), emit
 
         typer.__name__ = function.__name__
         typer.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]

@@ -78,7 +78,7 @@ def scan_kernel(variant: str) -> Any:
         Results are added from `filled` on, and their new end is returned.
         """
         (codes, stats), (query_codes, query_stats) = references, queries
-        (ranks, horizons, hidden, caution, keys), (spans, out, bounds) = aims, results
+        (ranks, horizons, hidden, caution, keys), (spans, out, out_floors) = aims, results
         estimates, found, terms, totals, runs, counters = buffers
         counts, reviewed, chosen = counters[0], counters[1], counters[2]
         floors, guesses = estimates[0], estimates[1]
@@ -130,8 +130,8 @@ def scan_kernel(variant: str) -> Any:
             query, end = np.uint64(i), np.uint64(filled)
             for slot in range(np.uint64(counts[i])):
                 out[end + slot] = ids[np.uint32(found[query, slot])]
-                for side in range(len(bounds)):
-                    bounds[side, end + slot] = estimates[side, query, slot]
+                if len(out_floors):
+                    out_floors[end + slot] = floors[query, slot]
             spans[i, 0], spans[i, 1] = filled, counts[i]
             filled += counts[i]
         return filled

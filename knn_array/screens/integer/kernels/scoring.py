@@ -37,7 +37,6 @@ from .layout import (
     RESIDUAL,
     SCALE,
     SQUARE,
-    STATS,
     TERMS,
     TILES,
 )
@@ -78,17 +77,16 @@ class _Visit:
         result: Value = self.stats[kind].at(group * GROUP).load(offset, self.lanes)
         return result
 
-    def totals(self, totals: Memory, row: Value, group: Value, offset: Any, lanes: int) -> Value:
-        panel, rows = self.tile.panel, self.tile.rows
-        here = totals.at(group * (GROUP * rows) + row * panel)
-        return here.load((offset & -panel) * rows + (offset & panel - 1), lanes).to(F32)
-
-    def scored(self, total: Value, scale: Value, square: Value, gain: Value) -> Value:
-        return self.v.fma(total * scale, gain, -square) if self.is_dot else -total - square
-
     def score(self, totals: Memory, row: Value, gain: Value, group: Value, offset: Any) -> Value:
-        scale, square = (self.stat(kind, group, offset) for kind in (SCALE, SQUARE))
-        return self.scored(self.totals(totals, row, group, offset, self.lanes), scale, square, gain)
+        """Return the scores of one vector of rows, for the query in that `row` of the tile."""
+        panel = self.tile.panel
+        here = totals.at(group * (GROUP * self.tile.rows) + row * panel)
+        cell = (offset & -panel) * self.tile.rows + (offset & panel - 1)
+        total = here.load(cell, self.lanes).to(F32)
+        square = self.stat(SQUARE, group, offset)
+        if not self.is_dot:
+            return -total - square
+        return self.v.fma(total * self.stat(SCALE, group, offset), gain, -square)
 
     def bar(self, terms: list[Value], residual: Value) -> Value:
         return self.v.fma(residual, -terms[REACH], -terms[BASE])
@@ -179,11 +177,6 @@ def passing_rows(
     return bits.get()
 
 
-def _put(buffers: list[Memory], query: Value, held: Value, *values: Value) -> None:
-    for buffer, value in zip(buffers, values, strict=True):
-        buffer.store(query * buffer.shape[1] + held, value)
-
-
 @traced(types.int64)
 def collect_group(
     v: Vectors, name: str, visit: list[Any], totals: Memory, row: Value, group: Value,
@@ -196,20 +189,8 @@ def collect_group(
         lane = lowest_bit.trace(v, bits.get())
         slot = group * GROUP + lane
         found = rows.estimates(own, caution, scores.load(lane), rows.stats[RESIDUAL].load(slot))
-        _put(buffers, query, count.get(), *found, (rows.start + slot).to(I32))
+        for buffer, value in zip(buffers, (*found, (rows.start + slot).to(I32)), strict=True):
+            buffer.store(query * buffer.shape[1] + count.get(), value)
         bits.set(bits.get() & (bits.get() - 1))
         count.set(count.get() + 1)
     return count.get()
-
-
-@traced()
-def collect_pair(
-    v: Vectors, name: str, visit: list[Any], totals: Memory, row: Value, group: Value, lane: Value,
-    terms: Memory, query: Value, other: Value, caution: Value, buffers: list[Memory], held: Value,
-) -> None:  # fmt: skip
-    """Write one total's floor and guess for `query`, which may be either of its two rows."""
-    rows, own, table = _Visit(v, name, visit), _terms_of(terms, query), visit[0]
-    stats = [table.load(kind * table.shape[1] + other) for kind in range(STATS)]
-    total = rows.totals(totals, row, group, lane, 0)
-    score = rows.scored(total, stats[SCALE], stats[SQUARE], own[GAIN])
-    _put(buffers, query, held, *rows.estimates(own, caution, score, stats[RESIDUAL]))

@@ -139,7 +139,3 @@ def multiply(
                         parts = _segment(v, name, here, queries, steps + segment, *span)
                         _store(v, name, parts, out, add=True)
                 v.forget_memory()
-
-
-# For a caller that would keep vectors in registers, and make AVX2's tiles spill.
-multiply_apart = traced(apart=True)(multiply.trace)

@@ -22,7 +22,6 @@ class Queries(NamedTuple):
     horizons: Any  # infinite where the search is to find one
     k: Any
     room: Any
-    most_sorted: Any  # the largest k at which candidates are ranked
     keys: Any
 
 

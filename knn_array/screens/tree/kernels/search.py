@@ -34,6 +34,8 @@ REVIEW_WORK = 3000
 # Every score starts here, so that none is subnormal, or below a limit of 0.
 LEAST = 2.0**-100
 EVERYTHING = 2.0**120
+# Ranking takes quadratic time. Up to this k, it saves more than that in the final sort.
+MOST_RANKED = 320
 u = np.uint64  # as an index, it spares Numba's test for a negative one
 
 
@@ -168,18 +170,6 @@ def _rank(
 
 
 @helper
-def _report(
-    scratch: Scratch, rounding: _Rounding, held: int, results: Results, filled: int
-) -> None:
-    for i in range(u(held)):
-        results.ids[u(filled) + i] = scratch.ids[u(scratch.ranked[i])]
-    for i in range(u(held if results.bounds.size else 0)):
-        edge = _length(rounding, scratch.scores[u(scratch.ranked[i])])
-        results.bounds[0, u(filled) + i] = edge / rounding.relative - rounding.absolute
-        results.bounds[1, u(filled) + i] = (edge + rounding.absolute) * rounding.relative
-
-
-@helper
 def _filtered(keys: Keys, query: int, scratch: Scratch, kept: int, held: int) -> int:
     """Drop those of the run's rows from `kept` on that do not pass. Returns its length."""
     for i in range(kept, held):
@@ -285,7 +275,6 @@ def _walk_for(variant: str) -> Any:
             writes(types.float64, 1),
             types.int64,
             types.int64,
-            types.int64,
             KEYS,
         )
     ),
@@ -308,7 +297,7 @@ def search_kernel(variant: str) -> Any:
 
     def search(tree: Tree, queries: Queries, scratch: Scratch, results: Results) -> None:
         """Find each query's k best and their near ties, or all within its finite horizon."""
-        points, order, homes, horizons, k, room, most_sorted, _ = queries
+        points, order, homes, horizons, k, room, _ = queries
         width, filled = fixed_width or points.shape[1], 0
         for turn in range(len(order)):
             query, later = np.int64(order[turn]), u(min(turn + 2, len(order) - 1))
@@ -321,14 +310,15 @@ def search_kernel(variant: str) -> Any:
             limit = _score_at(rounding, (horizons[u(query)] + absolute) * relative)
             limit, held = walk(tree, queries, query, home, scratch, rounding, limit, fixed)
 
-            if not fixed and held > k and (k > most_sorted or held > min(room, 64) + k):
+            if not fixed and held > k and (k > MOST_RANKED or held > min(room, 64) + k):
                 limit, held = _draw_in(queries, scratch, rounding, limit, held, 0)
-            if fixed or k > most_sorted:
+            if fixed or k > MOST_RANKED:
                 for i in range(u(held)):
                     scratch.ranked[i] = i
             else:
                 limit, held = _rank(queries, scratch, rounding, limit, held)
-            _report(scratch, rounding, held, results, filled)
+            for i in range(u(held)):
+                results.ids[u(filled) + i] = scratch.ids[u(scratch.ranked[i])]
             results.spans[u(query), 0], results.spans[u(query), 1] = filled, held
             filled += held
             if limit == 0:

@@ -1,1 +1,0 @@
-"""The stream screen, which reads the references in place and keeps nothing."""
