@@ -78,7 +78,7 @@ def peak_of_fit_and_index(metric="euclidean", count=40_000, width=128):
 def screen_after(count, width, queries):
     model = ka.NearestNeighbors(10).fit(drawn(count, width))
     model.kneighbors(drawn(queries, width))
-    (screen,) = model._fitted.searcher.parts[0].index.screens.values()
+    (screen,) = model._fitted.index.segments[0].cache.screens.values()
     return screen
 
 

@@ -8,13 +8,16 @@ from unittest import mock
 import cupy
 
 import knn_array as ka
-from knn_array.engines.cuda.runtime import CupyRuntime
-from knn_array.screens.tensor import offer
+from knn_array.engines.cuda.launches import CupyRuntime
+from knn_array.screens import gpu as gpu_options
 
 from .gpu_jobs import K, jobs, warm_seconds
 
 # With these rates for int8, the planner never takes it, or takes it wherever its bound allows.
-PRECISIONS = {"never": offer.Rates(*[1e9] * 6), "if possible": offer.Rates(*[0] * 6)}
+PRECISIONS = {
+    "never": gpu_options.TensorRates(*[1e9] * 6),
+    "if possible": gpu_options.TensorRates(*[0] * 6),
+}
 
 
 def kernel_times(call):
@@ -39,8 +42,8 @@ def kernel_times(call):
 def describe(job, model, queries, rehearse):
     """Print the route's time, its kernels' times, and the counts of its last batch."""
     seconds = warm_seconds(lambda: model.kneighbors(queries), rehearse)[0]
-    index = model._fitted.searcher.parts[0].index
-    wasted = index.wasted
+    index = model._fitted.index.segments[0].cache
+    wasted = index.retried_candidates
     times = kernel_times(lambda: model.kneighbors(queries))
     route = model.explain(queries).partition(":")[0]
     print(f"{job}, {route}" + ("" if rehearse else f": {1e3 * seconds:.3g} ms"))
@@ -52,7 +55,7 @@ def describe(job, model, queries, rehearse):
     screen = [None, *index.screens.values()][-1]
     if hasattr(screen, "counts"):
         candidates, cells = screen.counts.get().mean(axis=0)
-        retries = "some retried" if index.wasted > wasted else "none retried"
+        retries = "some retried" if index.retried_candidates > wasted else "none retried"
         print(
             f"    {candidates:.0f} candidates and {cells:.0f} cells a query, {retries}", flush=True
         )
@@ -64,11 +67,11 @@ def main():
     rehearse = parser.parse_args().rehearse
     for job in jobs(rehearse):
         references, queries = job.data()
-        may_use_bytes = job.metric != "manhattan" and job.width >= offer.NARROWEST_IN_BYTES
+        may_use_bytes = job.metric != "manhattan" and job.width >= gpu_options.NARROWEST_IN_BYTES
         for rates in list(PRECISIONS.values())[: 1 + may_use_bytes]:
             model = ka.NearestNeighbors(K, metric=job.metric, copy=False, progress=False)
             with (
-                mock.patch.object(offer, "BYTE_RATES", rates),
+                mock.patch.object(gpu_options, "BYTE_RATES", rates),
                 mock.patch("knn_array.planning.planner.WORTH_PROBING", 0),
             ):
                 describe(job, model.fit(references), queries, rehearse)

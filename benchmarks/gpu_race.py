@@ -7,8 +7,8 @@ import importlib.util
 import numpy as np
 
 import knn_array as ka
+from knn_array.devices.device import HOST
 from knn_array.devices.origins import unwrap
-from knn_array.devices.places import HOST
 
 from .gpu_jobs import K, jobs, warm_seconds
 

@@ -6,22 +6,21 @@ do not settle. It prints tables to paste beside each screen, under this CPU's fa
 """
 
 import argparse
-import importlib
-import pkgutil
-import time
+import timeit
 
 import numpy as np
 from scipy.optimize import nnls
 
-import knn_array
 from knn_array.core.metrics import resolve_metric
-from knn_array.devices.boundary import Boundary
-from knn_array.devices.places import HOST
+from knn_array.devices.context import Settings, call_context
+from knn_array.devices.device import HOST
+from knn_array.engines import engine_of
 from knn_array.planning import planner
-from knn_array.screens.profile import Profile
+from knn_array.screens import components, costs, integer, portable, tree
+from knn_array.screens.options import Problem
+from knn_array.search.cache import SegmentCache
 from knn_array.search.cascade import Cascade
-from knn_array.search.index import Index
-from knn_array.search.request import Want
+from knn_array.search.params import SearchParams
 
 from . import synthetic
 
@@ -34,19 +33,17 @@ LONGEST = 0.5  # seconds; a route expected to take longer is not timed
 
 def tables():
     """Each table of rates, by its full name."""
-    found = {}
-    for module in pkgutil.walk_packages(knn_array.__path__, "knn_array."):
-        if module.name.endswith((".offer", ".costs", ".short_cuts")):
-            for name, value in vars(importlib.import_module(module.name)).items():
-                if isinstance(value, dict) and "default" in value:
-                    found[f"{module.name}.{name}"] = value
-    return found
+    modules = costs, components, portable, integer, tree
+    return {
+        f"{module.__name__}.{name}": value
+        for module in modules
+        for name, value in vars(module).items()
+        if isinstance(value, dict) and "default" in value
+    }
 
 
-def timed(call):
-    started = time.perf_counter()
-    call()
-    return time.perf_counter() - started
+def best_time(repeats, function, *arguments):
+    return min(timeit.repeat(lambda: function(*arguments), number=1, repeat=repeats))
 
 
 def observations(rng, rates, family):
@@ -57,52 +54,61 @@ def observations(rng, rates, family):
     rows = getattr(synthetic, rng.choice(["gaussian", "low_rank"]))(
         rng, count + asked, width
     ).astype("f4")
-    index, queries = Index(rows[:count], resolve_metric("euclidean", 2, None, width)), rows[count:]
-    task = planner.Task(index.metric, count, width, asked, k, algorithm="tuned", exact=index.exact)
-    profile = Profile(index, lambda most: queries[:most], index.facts)
-    situation = planner.situation_of(
-        task, profile, index.engine.machine(), planner.History(served=10**12)
+    cache = SegmentCache(rows[:count], resolve_metric("euclidean", 2, None, width))
+    queries = rows[count:]
+    profile = cache.profile(lambda most: queries[:most], with_kernels=True)
+    # After so many earlier queries, every probe pays.
+    shape = count, width, asked, k, cache.engine.machine()
+    problem = Problem(
+        cache.metric,
+        *shape,
+        algorithm="tuned",
+        metric_kernels=cache.metric_kernels,
+        earlier_queries=10**12,
     )
-    situation = situation._replace(blur=profile.fact(planner.blur_of))
+    best = planner.choose(problem, planner.options_by_shape(problem))._replace(
+        needs_resolution=True
+    )
 
-    def offers():
-        return planner.with_short_cuts(situation, planner.by_shape(situation))
+    def options():
+        listed = planner.probe(problem, profile, best, is_long=True)[1]
+        return {(option.key, option.kernels): option for option in listed}
 
-    def costs():
+    def prices():
         return {
-            (o.key, o.needs): np.array([o.cost.build, situation.call_seconds(o)]) for o in offers()
+            key: np.array([option.cost.build, problem.call_seconds(option)])
+            for key, option in options().items()
         }
 
-    before, shares = costs(), []
+    before, shares = prices(), []
+    cache.keep_facts(profile)
     for table, field in rates:
         kept = table[family]
         table[family] = kept._replace(**{field: getattr(kept, field) * 1.001})
-        after, table[family] = costs(), kept
+        after, table[family] = prices(), kept
         shares.append({key: (after.get(key, cost) - cost) * 1000 for key, cost in before.items()})
-    for offer in {(o.key, o.needs): o for o in offers()}.values():
-        if before[offer.key, offer.needs].sum() > LONGEST:
+    params = SearchParams(k, Settings(), total_queries=asked)
+    for key, option in options().items():
+        if before[key].sum() > LONGEST:
             continue
-        index.engine.obtain(offer.needs)
-        plan = planner.detailed(situation, task, offer, [offer], long=False)._replace(slices=1)
-        amounts = np.array([share[offer.key, offer.needs] for share in shares])
-        if offer.build is not None:
-            yield (
-                min(timed(lambda it=offer: it.build(index.material(k))) for _ in range(2)),
-                amounts[:, 0],
-            )
-        cascade = Cascade(index, plan, Want(k), 1 << 28)
-        yield min(timed(lambda it=cascade: it.search(queries)) for _ in range(3)), amounts[:, 1]
+        cache.engine.load(option.kernels)
+        amounts = np.array([share[key] for share in shares])
+        if option.build is not None:
+            yield best_time(2, option.build, cache.screen_input(k)), amounts[:, 0]
+        plan = planner.plan_for(problem, option, [option])._replace(slices=1)
+        cascade = Cascade(cache, plan, params, None)
+        yield best_time(3, cascade.search, cascade.prepare(queries), params), amounts[:, 1]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=200)
-    named, family = tables(), knn_array.engines.engine_of(HOST).machine().family
+    named, family = tables(), engine_of(HOST).machine().family
     for table in named.values():
         table.setdefault(family, table["default"])
     rates = [(table, field) for table in named.values() for field in table[family]._fields]
     rng = np.random.default_rng(0)
-    with Boundary(HOST, n_jobs=1):
+    with call_context(HOST, settings=Settings(n_jobs=1)):
         seen = [
             o for _ in range(parser.parse_args().jobs) for o in observations(rng, rates, family)
         ]

@@ -79,8 +79,8 @@ def main():
         np.savez(path := f"{cache}/iris.npz", X=X, y=y)
         iris = statistics.median(timed(IRIS.format(path=path), cache) for _ in range(3))
         print(f"Imports, then classifying Iris: {iris:.2f} s")
-        everything = "from knn_array.__main__ import every_kernel, engine_of, HOST\n"
-        everything += "engine_of(HOST).obtain(every_kernel())"
+        everything = "from knn_array.__main__ import HOST, engine_of, every_kernel\n"
+        everything += "engine_of(HOST).load(every_kernel())"
         print(f"Compiling every kernel: {timed(everything, cache):.0f} s")
         race_scripts(cache, peer_python)
         print("\n| Job | First call, empty cache, s | Full cache, s | Warm, s |\n|---|---|---|---|")

@@ -12,14 +12,15 @@ import numpy as np
 from .comparison import Job, available_devices, compare, made_up_job
 from .core.inputs import as_matrix
 from .core.validation import check_k
-from .devices.places import HOST, Array
+from .devices.device import HOST, Array
 from .engines import engine_of
+from .engines.engine import KernelError
 from .engines.host import cache
 from .engines.host.kernel import require_loader
-from .engines.trust import KernelError
+from .planning.planner import every_kernel
 from .plotting import require_matplotlib, save_sweep
-from .screens.catalog import every_kernel
 
+# The built-in job has this many references, features and queries.
 BUILT_IN = (100_000, 64, 5_000)
 COLUMNS = frozendict(
     {
@@ -37,7 +38,8 @@ COLUMNS = frozendict(
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m knn_array", description=__doc__)
-    add, source = parser.add_argument, parser.add_mutually_exclusive_group()
+    add = parser.add_argument
+    source = parser.add_mutually_exclusive_group()
     sizes = ("REFERENCES", "FEATURES", "QUERIES")
     source.add_argument(
         "--shape", nargs=3, type=int, default=BUILT_IN, metavar=sizes, help="of made-up data"
@@ -62,7 +64,7 @@ def _read(path: Path | None) -> Array | None:
         return np.lib.format.open_memmap(path, mode="r")
     except OSError:
         raise
-    except Exception as error:  # a damaged header fails wherever Python's parser gives up
+    except Exception as error:  # A damaged header can raise any error of Python's parser.
         raise ValueError(
             f"{path} is not a .npy file of numbers or text; write it with numpy.save ({error})."
         ) from error
@@ -91,7 +93,8 @@ def _job(options: argparse.Namespace) -> Job:
         return made_up_job(*(check_k(size, name="--shape") for size in options.shape))
     references = np.array(as_matrix(_read(options.references), "--references")[0])
     queries = as_matrix(_read(options.queries or options.references), "--queries")[0]
-    labels, truth = _read(options.labels), _read(options.truth)
+    labels = _read(options.labels)
+    truth = _read(options.truth)
     if truth is not None and truth.size != len(queries):
         raise ValueError(
             f"--truth has {truth.size} labels; give one for each of {len(queries)} queries."
@@ -135,12 +138,13 @@ def _compile() -> int:
     require_loader()
     for kernel in kernels:
         cache.forget_refusal(kernel.name)
-    engine_of(HOST).obtain(kernels)
+    engine_of(HOST).load(kernels)
     print(f"They are ready, in {cache.writable_folder()}.")
     return 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
     parser = _parser()
     options = parser.parse_args(arguments)
     try:
@@ -149,7 +153,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _check_outputs(options)
         if options.plot:
             require_matplotlib()
-        job, (devices, no_gpu) = _job(options), available_devices()
+        job = _job(options)
+        (devices, no_gpu) = available_devices()
         rows, width = job.references.shape
         print(f"{rows:,} references, {width} features, {len(job.queries):,} queries, k={options.k}")
         if no_gpu:

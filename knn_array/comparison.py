@@ -7,26 +7,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .devices.cuda import device_count
-from .devices.places import HOST, Array, named_place
+from .devices.device import HOST, Array, device_count, named_device
 from .engines import engine_of
-from .estimators.classifiers import KNeighborsClassifier, correct
+from .estimators.classifiers import KNeighborsClassifier, are_correct
 
+# A warm time is the median of this many calls.
 REPEATS = 3
 # A call this long is timed well enough by one repeat.
 LONG_SECONDS = 10.0
 
 
 class Job(NamedTuple):
+    """A classification job."""
+
     references: Array
     labels: Array
     queries: Array
-    truth: Array | None  # the queries' own labels, where they are known
-    left_out: bool = False  # whether the queries are the references, which may not find themselves
+    truth: Array | None  # These are the queries' own labels, where they are known.
+    left_out: bool = False  # The queries are the references, and may not find themselves.
 
 
 def made_up_job(references: int, features: int, queries: int) -> Job:
-    """Ten overlapping Gaussian classes."""
+    """Return a job with ten overlapping Gaussian classes."""
     rng = np.random.default_rng(0)
     labels = rng.integers(0, 10, references + queries)
     centres = rng.standard_normal((10, features), np.float32) * np.float32(4 / features**0.5)
@@ -37,9 +39,9 @@ def made_up_job(references: int, features: int, queries: int) -> Job:
 
 
 def available_devices() -> tuple[list[str], str | None]:
-    """The devices here, and why no GPU is among them, if none is."""
+    """Return the names of the devices here, and the reason if no GPU is among them."""
     try:
-        named_place("cuda")
+        named_device("cuda")
     except RuntimeError as error:
         return ["cpu"], str(error)
     return ["cpu", *(f"cuda:{n}" for n in range(device_count()))], None
@@ -61,15 +63,16 @@ def _warm(call: Callable[[], Any]) -> float:
 def time_device(
     job: Job, device: Any, batch_sizes: Sequence[int], **options: Any
 ) -> tuple[dict[str, Any], list[Array]]:
-    """The timings in seconds, and the answers: labels, distances and indices."""
-    place, model = named_place(device), KNeighborsClassifier(device=device, **options)
+    """Return one device's timings in seconds, and its labels, distances and indices."""
+    target = named_device(device)
+    model = KNeighborsClassifier(device=device, **options)
     asked = None if job.left_out else job.queries
     first, labels = _timed(lambda: model.fit(job.references, job.labels).predict(asked))
-    engine_of(place).refresh(wait=True)
+    engine_of(target).poll(wait=True)
     with_transfers = without = _warm(lambda: model.predict(job.queries))
-    if place is not HOST:
-        there = place.put(job.queries)
-        place.wait()
+    if target is not HOST:
+        there = target.put(job.queries)
+        target.wait()
         without = _warm(lambda: model.predict(there))
 
     def batch_seconds(size: int) -> float:
@@ -83,7 +86,7 @@ def time_device(
         "queries_per_second": len(job.queries) / without,
         "accuracy": None
         if job.truth is None
-        else float(np.mean(correct(labels, job.truth, model.classes_))),
+        else float(np.mean(are_correct(labels, job.truth, model.classes_))),
         "route": model.explain(job.queries).partition(":")[0],
         "sweep": [{"batch": size, "seconds": batch_seconds(size)} for size in batch_sizes],
     }
@@ -91,10 +94,11 @@ def time_device(
 
 
 def compare(job: Job, devices: Sequence[Any], sweep: bool, **options: Any) -> list[dict[str, Any]]:
-    """Each device's timings, and whether its answers equal the first device's, bit for bit."""
+    """Return each device's timings, and whether its answers have the same bits as the first's."""
     count = len(job.queries)
     sizes = sorted({min(4**i, count) for i in range(count.bit_length())}) if sweep else []
-    results, expected = [], list[Array]()
+    results = []
+    expected = list[Array]()
     for device in devices:
         timings, answers = time_device(job, device, sizes, **options)
         identical = all(map(np.array_equal, expected, answers)) if expected else None

@@ -11,26 +11,38 @@ lazy import matplotlib.figure
 lazy import matplotlib.pyplot
 lazy import matplotlib.ticker
 
-from .core.frames import as_narwhals, column_names, is_frame
+from .core.containers import as_narwhals, column_names, is_frame
 from .core.inputs import as_matrix
 from .core.labels import as_labels, encode
 from .core.validation import check_k, check_lengths
+from .devices.device import HOST, Array
 from .devices.origins import on_host
-from .devices.places import HOST, Array
 
-# From Okabe and Ito's palette and Paul Tol's, which suit colour blindness. Markers repeat with
-# another period, so that many classes still differ.
+# These colours come from Okabe and Ito's palette and Paul Tol's, which suit colour blindness.
+# Markers repeat with another period, so that many classes still differ.
 COLOURS = (
-    "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999933", "#000000",
-    "#882255", "#332288", "#888888",
-)  # fmt: skip
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#CC79A7",
+    "#56B4E9",
+    "#D55E00",
+    "#999933",
+    "#000000",
+    "#882255",
+    "#332288",
+    "#888888",
+)
 MARKERS = "os^DvP*"
+# A plot extends beyond the data by this share of its range.
 MARGIN = 0.05
+# A plot has at most this many cells on a side.
 LARGEST_RESOLUTION = 4000
 MOST_CLASSES = len(COLOURS) * len(MARKERS)
 
 
 def require_matplotlib() -> None:
+    """Raise an ImportError that gives the remedy, if Matplotlib is missing."""
     if importlib.util.find_spec("matplotlib") is None:
         raise ImportError("Plots need Matplotlib: pip install matplotlib.")
 
@@ -44,7 +56,7 @@ def _axes(ax: Any) -> Any:
 def _legend(
     ax: Any, handles: list[Any], labels: Sequence[Any], title: Any = None, **style: Any
 ) -> None:
-    """Labels stay text: Matplotlib would hide "_a", and typeset "$a$"."""
+    """Add a legend whose labels stay text. Matplotlib would hide "_a", and typeset "$a$"."""
     shown = None if title is None else str(title)
     legend = ax.legend(
         handles, ["x"] * len(handles), title=shown, ncols=1 + len(handles) // 15, **style
@@ -79,7 +91,7 @@ def _column(X: Any, position: int) -> Array:
 
 
 def _typical(X: Any, position: int) -> Any:
-    """What a feature that is not shown is held at: its median, or its commonest value."""
+    """Return the median, or the commonest value, at which a hidden feature is held."""
     column = _column(X, position)
     if column.dtype.kind in "iuf":
         return np.nanmedian(column)
@@ -94,7 +106,7 @@ def _edges(values: Array) -> tuple[float, float]:
 
 
 def _answered(model: Any, queries: Any) -> Array:
-    """A radius classifier has no answer far from its rows."""
+    """Mark the queries that the model can answer. A radius classifier cannot answer far ones."""
     last = model.steps[-1][1] if hasattr(model, "steps") else model
     if not (hasattr(last, "row_numbers_") and getattr(last, "outlier_label", 0) is None):
         return np.ones(len(queries), bool)
@@ -134,7 +146,8 @@ def plot_decision_boundary(
     resolution = check_k(resolution, LARGEST_RESOLUTION, "resolution", "cells allowed on a side")
     names = column_names(X)
     X = as_narwhals(X) if is_frame(X) else on_host(as_matrix(X, "X")[0])
-    labels, width = as_labels(y, "y").reshape(-1), X.shape[1]
+    labels = as_labels(y, "y").reshape(-1)
+    width = X.shape[1]
     check_lengths(X.shape[0], len(labels), "y")
     shown = _shown_columns(features, names, width)
     points = [as_matrix(_column(X, j)[:, None], "X")[0][:, 0].astype(np.float64) for j in shown]
@@ -161,23 +174,34 @@ def plot_decision_boundary(
             f"{MOST_CLASSES} apart; pass a classifier with fewer classes."
         )
 
-    ax, colours = _axes(ax), [COLOURS[i % len(COLOURS)] for i in range(len(classes))]
+    ax = _axes(ax)
+    colours = [COLOURS[i % len(COLOURS)] for i in range(len(classes))]
     tints = 0.65 + 0.35 * matplotlib.colors.to_rgba_array(colours)[:, :3]
     regions = np.ma.masked_all((resolution, resolution), int)
     regions[np.concatenate(heard).reshape(regions.shape)] = codes[len(labels) :]
     ax.imshow(
-        regions, cmap=matplotlib.colors.ListedColormap(tints), vmin=-0.5, vmax=len(classes) - 0.5,
-        origin="lower", extent=(*edges[0], *edges[1]), aspect="auto", interpolation="nearest",
-    )  # fmt: skip
+        regions,
+        cmap=matplotlib.colors.ListedColormap(tints),
+        vmin=-0.5,
+        vmax=len(classes) - 0.5,
+        origin="lower",
+        extent=(*edges[0], *edges[1]),
+        aspect="auto",
+        interpolation="nearest",
+    )
     area = float(np.clip(6000 / len(labels), 1.5, 28))
     handles = [
         ax.scatter(
-            *(values[codes[: len(labels)] == code] for values in points), s=area, color=colour,
-            marker=MARKERS[code % len(MARKERS)], edgecolors="white", snap=False,
+            *(values[codes[: len(labels)] == code] for values in points),
+            s=area,
+            color=colour,
+            marker=MARKERS[code % len(MARKERS)],
+            edgecolors="white",
+            snap=False,
             linewidths=area / 60 * (area > 3),
         )
         for code, colour in enumerate(colours)
-    ]  # fmt: skip
+    ]
     beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "markerscale": (36 / area) ** 0.5}
     _legend(ax, handles, classes.values, getattr(y, "name", None) or None, **beside)
     for set_label, j in zip((ax.set_xlabel, ax.set_ylabel), shown, strict=True):
@@ -186,7 +210,7 @@ def plot_decision_boundary(
 
 
 def _described(params: dict[str, Any]) -> str:
-    """All of a candidate but its k."""
+    """Describe a candidate's parameters, apart from its k."""
     named = {name: getattr(value, "__name__", value) for name, value in params.items()}
     others = (f", {name}={named[name]}" for name in ("metric", "p", "temperature") if name in named)
     return f"{named['weights']} weights{''.join(others)}"
@@ -204,12 +228,17 @@ def plot_k_selection(cv_model: Any, *, ax: Any = None) -> Any:
     model = cv_model.steps[-1][1] if hasattr(cv_model, "steps") else cv_model
     if not hasattr(model, "standard_errors_"):
         raise ValueError("Pass a fitted KNeighborsClassifierCV or KNeighborsRegressorCV.")
-    ax, results = _axes(ax), model.cv_results_
-    ks, means = np.asarray(results["param_n_neighbors"]), results["mean_test_score"]
-    weightings, handles, labels = [_described(params) for params in results["params"]], [], []
+    ax = _axes(ax)
+    results = model.cv_results_
+    ks = np.asarray(results["param_n_neighbors"])
+    means = results["mean_test_score"]
+    weightings = [_described(params) for params in results["params"]]
+    handles = []
+    labels = []
     for i, weights in enumerate(dict.fromkeys(weightings)):
         rows = np.flatnonzero([given == weights for given in weightings])
-        rows, colour = rows[np.argsort(ks[rows])], COLOURS[i % len(COLOURS)]
+        rows = rows[np.argsort(ks[rows])]
+        colour = COLOURS[i % len(COLOURS)]
         error = model.standard_errors_[rows]
         handles += ax.plot(
             ks[rows], means[rows], color=colour, marker=MARKERS[i % len(MARKERS)], ms=3
@@ -232,7 +261,7 @@ def plot_k_selection(cv_model: Any, *, ax: Any = None) -> Any:
 
 
 def save_sweep(results: Sequence[dict[str, Any]], path: Any) -> None:
-    """Queries a second against batch size, a line for each device, from `comparison.compare`."""
+    """Plot queries a second against batch size, for each device in `comparison.compare`."""
     figure = matplotlib.figure.Figure(layout="constrained")
     ax = figure.subplots()
     for i, result in enumerate(results):

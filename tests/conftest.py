@@ -3,24 +3,29 @@
 import importlib.util
 import os
 import re
+import sys
 
 import hypothesis
 import numpy as np
 import pytest
+from routes import EVERY_NAME
 
 from knn_array.comparison import available_devices
-from knn_array.devices.places import HOST, named_place, place_of
+from knn_array.devices.device import HOST, device_of, named_device
 from knn_array.engines import engine_of
 
 ASKED = os.environ.get("KNN_ARRAY_BACKENDS", "")
 BACKENDS = ASKED.split(",") if ASKED else ["numpy", "strict", "cupy"]
 
 hypothesis.settings.register_profile(
-    "quick", max_examples=25, deadline=None, derandomize=True,
-    phases=[hypothesis.Phase.generate],  # examples come from seeds, which do not shrink
- database=None,
+    "quick",
+    max_examples=25,
+    deadline=None,
+    derandomize=True,
+    phases=[hypothesis.Phase.generate],  # Examples come from seeds, which do not shrink.
+    database=None,
     suppress_health_check=list(hypothesis.HealthCheck),
-)  # fmt: skip
+)
 hypothesis.settings.load_profile("quick")
 
 
@@ -33,16 +38,16 @@ EARLY_FILES = [
     "compiler_isolation",
     "cross_validation",
     "dask",
-    "derived",
+    "outliers_and_imputation",
     "hard_cases",
-    "manual",
+    "docstrings",
     "metadata_routing",
-    "ordinary_work",
+    "scikit_learn_usage",
     "overrides",
     "padding",
     "plotting",
     "removing",
-    "right_or_refused",
+    "lossy_input",
     "storage",
 ]
 
@@ -92,19 +97,19 @@ class Backend:
             self.device = array_api_strict.Device("device1")
         else:
             self.device = "cpu" if name == "numpy" else "cuda"
-        self.place = named_place(self.device)
+        self.place = named_device(self.device)
         if name == "cupy" and algorithm == "tuned" and not self.has_kernels:
             pytest.skip("this GPU is too old for the kernels")
 
     @property
     def has_kernels(self):
-        return int(self.place.device.compute_capability) >= 80
+        return int(self.place.handle.compute_capability) >= 80
 
     def __call__(self, values):
         return self.place.put(np.asarray(values))
 
     def host(self, array, dtype=None):
-        assert place_of(array) == self.place
+        assert device_of(array) == self.place
         result = HOST.put(array)
         assert dtype is None or result.dtype == dtype
         return result
@@ -151,16 +156,24 @@ def way(request):
 def _cold(monkeypatch):
     """No route depends on earlier tests, or on the cache: only "tuned" gets CPU kernels."""
     engine = engine_of(HOST)
+    _offer_kernels(monkeypatch, frozenset())
+    monkeypatch.setattr("knn_array.engines.engine.WORTH_WAITING", sys.float_info.max / 1000)
+    monkeypatch.setattr(engine, "look_in_cache", lambda saving: None)
+    monkeypatch.setattr(engine, "note_missing", lambda kernels, saving: None)
+    monkeypatch.setattr(engine, "withdrawn", {})
+
+
+def _offer_kernels(monkeypatch, names):
+    engine = engine_of(HOST)
     monkeypatch.setattr(
-        engine, "_would_obtain", lambda needs, saving: not needs or saving == np.inf
+        engine, "machine", lambda: type(engine).machine(engine)._replace(available=names)
     )
-    monkeypatch.setattr(engine, "wish_for", lambda needs, saving: None)
-    monkeypatch.setattr(engine.trust, "withdrawn", {})
 
 
 @pytest.fixture
 def warm(monkeypatch, _cold):
-    monkeypatch.setattr(engine_of(HOST), "_would_obtain", lambda needs, saving: True)
+    """Every kernel counts as cached, and is compiled when a plan takes it."""
+    _offer_kernels(monkeypatch, EVERY_NAME)
 
 
 @pytest.fixture(params=[name for name in BACKENDS if name != "numpy"])

@@ -7,8 +7,10 @@ import argparse
 import collections
 import contextlib
 import itertools
+import math
 import re
 import time
+from copy import replace
 from unittest import mock
 
 import numpy as np
@@ -17,74 +19,86 @@ import scipy.sparse
 from strategies import EXACT_METRICS, KINDS, rows_of_kind
 
 import knn_array as ka
-from knn_array.planning import planner, short_cuts
-from knn_array.screens.costs import Cost
-from knn_array.screens.integer import guide
-from knn_array.screens.profile import blur_of
-from knn_array.screens.tensor.offer import byte_offer
+from knn_array.planning import planner
+from knn_array.screens.options import Cost, PlanOption
+from knn_array.screens.profile import Profile
 
-SHORT_CUTS = ("repeats", "copies", "slices")
-
-
-def every_offer(task, profile, machine, history):
-    """As for a job so long that every probe pays."""
-    machine = machine._replace(would_obtain=lambda needs, saving: True)
-    task = task if machine.is_cpu else task._replace(queries=10**5)
-    situation = planner.situation_of(task, profile, machine, history)._replace(served=10**12)
-    if situation.norm is not None and not profile.has_space:
-        situation = situation._replace(norm=None)
-    elif situation.norm is not None and machine.is_cpu:
-        situation = situation._replace(blur=profile.fact(blur_of))
-    offers = planner.by_shape(situation)
-    if situation.norm is not None and profile.screened >= 64:
-        offers = planner.with_short_cuts(situation, offers)
-    if not machine.is_cpu and situation.tunable:
-        offers += planner._screens(situation._replace(tunable=False))
-        if situation.norm == 2 and any(offer.name == "GPU screen" for offer in offers):
-            offers.append(byte_offer(situation, 2.0))
-    return situation, offers + planner._direct(situation)
+SHORT_CUTS = ("equal queries", "duplicates", "slices")
+# With these limits, a small job gets every option that a large one could.
+LIMITS = {
+    "planning.planner.FEWEST_PROBED_ROWS": 64,
+    "planning.planner.FEW_ON_DEVICE": math.inf,
+    "screens.options.SMALL_ON_DEVICE": 0,
+    "screens.integer.FEWEST_PRUNED_ROWS": 0,
+    "screens.integer.pruning.BLOCK_ROWS": (16, 16),
+    "screens.gpu.NARROWEST_IN_BYTES": 0,
+    "screens.gpu.MOST_BYTE_CANDIDATES": 10_000,
+}
 
 
-def label(offer):
-    return re.sub(r" \d+ rotated", "", offer.name) + (
-        "" if offer.needs or offer.has_kernels else ", no kernels"
-    )
+class _EveryName:
+    def __contains__(self, name):
+        return True
+
+
+EVERY_NAME = _EveryName()
+
+
+class RouteNotOfferedError(AssertionError):
+    """A test asked for a route that the planner does not list for its job."""
+
+
+def label(option):
+    has_kernels = option.kernels or option.has_kernels
+    return re.sub(r" \d+ rotated", "", option.name) + ("" if has_kernels else ", no kernels")
 
 
 @contextlib.contextmanager
-def forced(choose, short_cuts_taken=()):
-    """Every plan takes choose(offers). Yields the plans made."""
+def forced(choose, short_cuts=()):
+    """Make every plan take choose(options), from the planner's own options. Yield the plans."""
     plans = []
+    endless = PlanOption(
+        "a rival that any probe could beat", Cost(0, math.inf, 0), needs_resolution=True
+    )
 
-    def plan(task, profile, machine, history):
-        situation, offers = every_offer(task, profile, machine, history)
-        offer = choose(offers)
-        made = planner.detailed(situation, task, offer, offers, long=False)
-        copies = history.distinct is None and task.k is not None
+    def plan(problem, profile, options):
+        problem = replace(problem, machine=problem.machine._replace(available=EVERY_NAME))
+        with mock.patch.object(planner, "choose", return_value=endless):
+            # With no known count of distinct rows, duplicates do not cut the list short.
+            whole = replace(problem, distinct_references=None)
+            probed, options = planner.probe(whole, profile, endless, is_long=True)
+        may_merge = problem.equal_queries_agree and problem.metric.layout == "dense"
+        may_find = problem.distinct_references is None and problem.radius is None
         plans.append(
-            made._replace(
-                repeats="repeats" in short_cuts_taken
-                and task.alike
-                and task.metric.form == "dense",
-                finds_copies="copies" in short_cuts_taken and copies,
-                slices=2 if "slices" in short_cuts_taken and machine.is_cpu else 1,
-                wish=None,
+            planner.plan_for(probed, choose(options), options)._replace(
+                merges_equal_queries="equal queries" in short_cuts and may_merge,
+                finds_duplicates="duplicates" in short_cuts and may_find,
+                slices=2 if "slices" in short_cuts and problem.machine.is_cpu else 1,
+                missing=None,
             )
         )
         return plans[-1]
 
-    with (
-        mock.patch.object(planner, "plan", plan),
-        mock.patch.object(short_cuts, "FEWEST_GUIDED_ROWS", 0),
-        mock.patch.object(short_cuts, "_skipping_cost", return_value=Cost.of(0, 0, 1)),
-        mock.patch.object(guide, "BLOCK_ROWS", (16, 16)),
-    ):
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(planner, "plan", plan))
+        # A radius is never so wide that the planner would refuse to screen it.
+        patches.enter_context(mock.patch.object(planner, "ASSUMED_WITHIN", 2))
+        patches.enter_context(mock.patch.object(Profile, "expected_within", return_value=0))
+        for name, value in LIMITS.items():
+            patches.enter_context(mock.patch(f"knn_array.{name}", value))
         yield plans
 
 
 def named(name):
-    """For `forced`: the first offer whose name starts so, or else the last of all."""
-    return lambda offers: next((o for o in offers if o.name.startswith(name)), offers[-1])
+    """For `forced`: take the first option whose name starts so, and fail if there is none."""
+
+    def choose(options):
+        for option in options:
+            if option.name.startswith(name):
+                return option
+        raise RouteNotOfferedError(f"{name} is not among {[option.name for option in options]}")
+
+    return choose
 
 
 def some_filter(rng, references, queries):
@@ -138,54 +152,79 @@ class Case:
                 scipy.sparse.csr_array, (self.references, self.queries)
             )
 
-    def fitted(self, device):
-        model = ka.KNeighborsClassifier(self.k, metric=self.metric, device=device)
-        return model.fit(self.references, np.arange(self.references.shape[0]))
+    def searches(self, device, algorithm):
+        """Return functions that each run one kind of search on a new model, and check it."""
+        options = {"metric": self.metric, "device": device, "algorithm": algorithm}
+        count = self.references.shape[0]
 
-    def labels(self, device):
-        seen = []
-        with forced(lambda offers: seen.extend(map(label, offers)) or offers[-1]):
-            self.fitted(device).explain(self.queries)
-            self.fitted(device).explain()
-        return list(dict.fromkeys(seen))
+        def model():
+            return ka.NearestNeighbors(self.k, **options).fit(self.references)
 
-    def check(self, device, route, taken):
-        def choose(offers):
-            matching = [offer for offer in offers if label(offer) == route] or offers[-1:]
-            return matching[self.rng.integers(len(matching))]
-
-        with forced(choose, taken) as plans:
-            model = self.fitted(device)
-            oracle.assert_same(model.kneighbors(self.queries), self.nearest)
-            voters = np.nonzero(model.predict_proba(self.queries))[1].reshape(-1, self.k)
+        def nearest():
+            fitted = ka.KNeighborsClassifier(self.k, **options).fit(
+                self.references, np.arange(count)
+            )
+            oracle.assert_same(fitted.kneighbors(self.queries), self.nearest)
+            voters = np.nonzero(fitted.predict_proba(self.queries))[1].reshape(-1, self.k)
             np.testing.assert_array_equal(voters, np.sort(self.nearest[1]))
-            searcher = ka.NearestNeighbors(metric=self.metric, device=device).fit(self.references)
-            found = searcher.radius_neighbors(self.queries, self.radii)
-            oracle.assert_same(model.kneighbors(self.queries, where=self.where), self.passing)
-            counts = searcher.radius_neighbors(
+
+        def filtered():
+            oracle.assert_same(model().kneighbors(self.queries, where=self.where), self.passing)
+
+        def within():
+            found = model().radius_neighbors(self.queries, self.radii)
+            is_near = self.within[0] <= self.radii[:, None]
+            for ours, theirs in zip(found, self.within, strict=True):
+                oracle.assert_same(ours, map(np.extract, is_near, theirs))
+
+        def counted():
+            counts = model().radius_neighbors(
                 self.queries, self.radii, where=self.where, count_only=True
             )
             np.testing.assert_array_equal(counts, self.counts)
-        for ours, theirs in zip(found, self.within, strict=True):
-            oracle.assert_same(
-                ours,
-                (
-                    row[near]
-                    for row, near in zip(theirs, self.within[0] <= self.radii[:, None], strict=True)
-                ),
-            )
-        return label(plans[0].offer)
+
+        return nearest, filtered, within, counted
+
+    def check(self, search, route, short_cuts):
+        def choose(options):
+            matching = [option for option in options if label(option) == route]
+            if not matching:
+                raise RouteNotOfferedError(f"{route} is not among {list(map(label, options))}")
+            return matching[self.rng.integers(len(matching))]
+
+        try:
+            with forced(choose, short_cuts):
+                search()
+        except Exception as error:
+            error.add_note(f"{self.description}: {search.__name__} by {route} with {short_cuts}")
+            raise
 
     def run(self, device, tally, mixes):
-        """Each route, with so many random mixes of the short cuts."""
-        every = [c for n in range(5) for c in itertools.combinations(SHORT_CUTS, n)]
-        for route in self.labels(device):
-            for mix in self.rng.permutation(len(every))[:mixes]:
-                try:
-                    tally[self.check(device, route, every[mix]), every[mix]] += 1
-                except Exception as error:
-                    error.add_note(f"{self.description}, by {route} with {every[mix]}")
-                    raise
+        """Run each search by each route that is offered for it, with so many mixes."""
+        every_mix = [mix for n in range(4) for mix in itertools.combinations(SHORT_CUTS, n)]
+        # A GPU with kernels lists the portable screen only when it is asked to.
+        for algorithm in ("auto", "portable") if device == "cuda" else ("auto",):
+            for search in self.searches(device, algorithm):
+                for route in routes_of(search):
+                    for mix in self.rng.permutation(len(every_mix))[:mixes]:
+                        self.check(search, route, every_mix[mix])
+                        tally[route, every_mix[mix]] += 1
+
+
+def routes_of(search):
+    """Return the labels of the options that the planner lists for a search, without running it."""
+    labels = []
+
+    class ListedError(Exception):
+        pass
+
+    def stop(options):
+        labels.extend(map(label, options))
+        raise ListedError
+
+    with forced(stop), contextlib.suppress(ListedError):
+        search()
+    return list(dict.fromkeys(labels))
 
 
 def main():

@@ -15,19 +15,19 @@ import pytest
 from processes import PACKAGE, SEARCH, python, said
 
 from knn_array import __main__ as command_line
-from knn_array.devices.places import HOST
+from knn_array.devices.device import HOST
 from knn_array.engines import engine_of
-from knn_array.engines.host import cache, compiler, launcher
-from knn_array.engines.host.buffers import RECTANGLE, empty_results
+from knn_array.engines.engine import KernelError
+from knn_array.engines.host import cache, compiler
+from knn_array.engines.host.arguments import RECTANGLE, empty_results
 from knn_array.engines.host.kernel import Kernel
-from knn_array.engines.trust import KernelError
 
 ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="it uses Linux's own limits")
 # search("auto") then wants its kernel, and the program prints each warning.
 EAGER = """
 import warnings
-from knn_array.engines.host import engine
-engine.WORTH_WAITING = engine.IMPORT_SECONDS = engine.LOAD_SECONDS = 0
+from knn_array.engines import engine, host
+engine.WORTH_WAITING = host.engine.LOADER_SECONDS = 0
 warnings.showwarning = lambda message, *_: print(message)
 """
 
@@ -52,7 +52,7 @@ def test_the_users_settings_do_not_change_a_cached_kernel(tmp_path):
     settings = {"NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "1", "PYTHON_LAZY_IMPORTS": "all"}
     (tmp_path / ".numba_config.yaml").write_text("opt: 0")
     code = f"import os; os.chdir({str(tmp_path)!r})" + SEARCH + "search()\n"
-    code += "print(len(ka.devices.places.HOST.overrides))"
+    code += "print(len(ka.devices.device.HOST.overrides))"
     expected = ["True", "1", str(len(HOST.overrides))]
     assert said(code, tmp_path / "odd", **settings) == expected
     assert said(SEARCH + "search()", tmp_path / "plain") == expected[:2]
@@ -111,7 +111,7 @@ def test_users_who_share_a_cache_never_write_to_each_others_files(kernel, tmp_pa
 
 @pytest.mark.parametrize("error", [MemoryError, OSError, RuntimeError])
 def test_an_exception_in_a_self_test_is_not_remembered(kernel, error):
-    failing = mock.patch.object(kernel, "passes_trial", side_effect=error)
+    failing = mock.patch.object(kernel, "passes_self_test", side_effect=error)
     with failing, pytest.raises(SystemExit, match=error.__name__):
         build()
     assert not kernel.load()
@@ -120,12 +120,12 @@ def test_an_exception_in_a_self_test_is_not_remembered(kernel, error):
 
 
 def test_a_wrong_answer_is_remembered_until_the_next_compile_command(kernel, monkeypatch):
-    with mock.patch.object(kernel, "passes_trial", return_value=False):
+    with mock.patch.object(kernel, "passes_self_test", return_value=False):
         build()
     with pytest.raises(KernelError, match=r"did not reproduce.*--compile"):
         kernel.load()
     monkeypatch.setattr(command_line, "every_kernel", lambda: (kernel,))
-    monkeypatch.setattr(engine_of(HOST), "obtain", lambda needs: build())
+    monkeypatch.setattr(engine_of(HOST), "load", lambda kernels: build())
     assert command_line.main(["--compile"]) == 0
     assert cache.read(kernel.name) == b"code"
 
@@ -165,15 +165,15 @@ print("llvmlite.binding" in sys.modules)
 
 @pytest.mark.parametrize("dtype", ["i4", "f8"])
 def test_an_array_of_the_wrong_dtype_raises_in_a_process_without_numba(dtype):
-    engine_of(HOST).obtain((RECTANGLE,))
+    engine_of(HOST).load((RECTANGLE,))
     with pytest.raises(TypeError, match="int64"):
-        RECTANGLE(empty_results(0, 1, 0), np.empty((0, 1), dtype), np.empty((0, 0, 1), "f4"))
+        RECTANGLE(empty_results(0, 1), np.empty((0, 1), dtype), np.empty((0, 0), "f4"))
     code = f"""
 import sys, numpy as np
-from knn_array.engines.host.buffers import RECTANGLE, empty_results
+from knn_array.engines.host.arguments import RECTANGLE, empty_results
 RECTANGLE.load()
 try:
-    RECTANGLE(empty_results(0, 1, 0), np.empty((0, 1), {dtype!r}), np.empty((0, 0, 1), "f4"))
+    RECTANGLE(empty_results(0, 1), np.empty((0, 1), {dtype!r}), np.empty((0, 0), "f4"))
 except TypeError:
     print("numba" in sys.modules)
 """
@@ -185,12 +185,12 @@ except TypeError:
 def test_no_awaited_compiler_outlives_its_program(tmp_path, ending):
     code = f"""
 import os, signal, threading, time
-from knn_array.devices.places import HOST
+from knn_array.devices.device import HOST
 from knn_array.engines import engine_of
-from knn_array.screens.catalog import every_kernel
+from knn_array.planning.planner import every_kernel
 signal.signal(signal.SIGINT, signal.default_int_handler)
 for _ in range(4):
-    threading.Thread(target=engine_of(HOST).obtain, args=[every_kernel()], daemon=True).start()
+    threading.Thread(target=engine_of(HOST).load, args=[every_kernel()], daemon=True).start()
 while not started:
     time.sleep(0.01)
 time.sleep(0.2)
@@ -213,7 +213,7 @@ def test_on_windows_the_compiler_has_its_own_group_and_priority(monkeypatch, urg
         "IDLE_PRIORITY_CLASS": 0x40,
     }
     windows = mock.Mock(DEVNULL=subprocess.DEVNULL, **flags)
-    monkeypatch.setattr(launcher, "subprocess", windows)
-    monkeypatch.setattr(launcher, "sys", types.SimpleNamespace(**vars(sys) | {"platform": "win32"}))
-    launcher.Compile([RECTANGLE], urgent, awaited=False).log.close()
+    monkeypatch.setattr(compiler, "subprocess", windows)
+    monkeypatch.setattr(compiler, "sys", types.SimpleNamespace(**vars(sys) | {"platform": "win32"}))
+    compiler.Compile([RECTANGLE], urgent, awaited=False).log.close()
     assert windows.Popen.call_args.kwargs["creationflags"] & 0x240 == (0x200 if urgent else 0x240)

@@ -9,12 +9,13 @@ import pytest
 import routes
 from processes import PACKAGE, SEARCH, python, said
 
+import knn_array as ka
 from knn_array.__main__ import main
 from knn_array.core import folds
 from knn_array.engines.host import cache
 from knn_array.engines.host.cpu import family
 from knn_array.engines.host.kernels.vectors import Value, Vectors
-from knn_array.screens.catalog import every_kernel
+from knn_array.planning.planner import every_kernel
 
 
 @pytest.mark.first
@@ -98,15 +99,15 @@ os.wait()
 @pytest.mark.thorough
 def test_a_tile_that_gives_wrong_totals_is_withdrawn_with_one_warning(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "knn_array", ignore=shutil.ignore_patterns("*.kernel"))
-    tiles = tmp_path / "knn_array/screens/integer/kernels/tiles.py"
+    tiles = tmp_path / "knn_array/screens/integer/tiles.py"
     tiles.write_text(
         tiles.read_text().replace("v.loop(first, stop) as", "v.loop(first, stop - 1) as")
     )
     code = f"""
 import re, sys, warnings; sys.path.insert(0, {str(tmp_path)!r})
 import numpy as np, knn_array as ka
-from knn_array.engines.host import engine
-engine.WORTH_WAITING = engine.IMPORT_SECONDS = 0
+from knn_array.engines import engine, host
+engine.WORTH_WAITING = host.engine.LOADER_SECONDS = 0
 X = np.random.default_rng(0).standard_normal((20_000, 64))
 right = ka.kneighbors(X, X[:999] + 1, 5, metric="manhattan", algorithm="portable")
 with warnings.catch_warnings(record=True) as warned:
@@ -124,17 +125,17 @@ def test_a_background_compile_yields_until_much_is_lost_and_fills_the_cache(tmp_
 import os
 from knn_array.core import folds
 from knn_array.engines import engine_of
-from knn_array.devices.places import HOST
+from knn_array.devices.device import HOST
 engine = engine_of(HOST)
-needs = engine.exact_needs([folds.fold_named("canberra")], "sparse")
+kernels = engine.exact_kernels([folds.fold_named("canberra")], "sparse")
 for seconds in (0.01, 0.2, 0.2, 3, 3):
-    engine.wish_for(needs, seconds)
+    engine.note_missing(kernels, seconds)
     print(len(engine.compiles))
 idle = engine.compiles[0].process.pid
 print(os.getsid(idle) == os.getsid(0), os.getpgid(idle) != os.getpgid(0))
 os.waitid(os.P_PID, idle, os.WEXITED | os.WNOWAIT)
 print(os.getpriority(os.PRIO_PROCESS, idle))
-engine.refresh(wait=True)
+engine.poll(wait=True)
 """
     printed = said(code, tmp_path)
     assert printed == ["0", "1", "1", "2", "2", "True", "True", "19"]
@@ -157,7 +158,9 @@ def test_compiling_ahead_covers_every_route_of_an_ordinary_job():
         ("cosine", "manhattan", "chebyshev"), (2, 40), (False, True)
     ):
         case = routes.Case(0, 400, "low rank", metric, width, sparse)
-        with routes.forced(lambda offers: needed.update(*(o.needs for o in offers)) or offers[-1]):
-            case.fitted("cpu").explain(case.queries)
+        with routes.forced(
+            lambda options: needed.update(*(it.kernels for it in options)) or options[0]
+        ):
+            ka.NearestNeighbors(case.k, metric=metric).fit(case.references).explain(case.queries)
     assert len(needed) > 15
     assert needed <= set(every_kernel())

@@ -123,9 +123,10 @@ def test_classification_is_search_then_vote(way, rng, weights):
 
 
 @given(
-    seed=st.integers(0, 2**32), largest=st.booleans(),
+    seed=st.integers(0, 2**32),
+    largest=st.booleans(),
     dtype=st.sampled_from(["float32", "float64", "int8", "uint8", "int64", "bool"]),
-)  # fmt: skip
+)
 def test_top_k_prefers_the_lower_index(on, seed, largest, dtype):
     rng = np.random.default_rng(seed)
     length = int(rng.integers(1, 700))

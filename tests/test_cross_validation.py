@@ -28,7 +28,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import knn_array as ka
-from knn_array.search.references import References
+from knn_array.models import model as models
 
 X, Y = make_classification(120, 6, n_informative=3, n_classes=3, flip_y=0.2, random_state=0)
 GRID = {"n_neighbors": [1, 4, 9], "weights": ["uniform", "distance"]}
@@ -81,8 +81,10 @@ def test_regressor_scores(on, scoring):
     ],
 )
 def test_leave_one_out_is_one_search(on, monkeypatch, task, scoring):
-    searches, run = [], References.run
-    monkeypatch.setattr(References, "run", lambda *arguments: searches.append(run(*arguments)))
+    searches, run = [], models.search_in_batches
+    monkeypatch.setattr(
+        models, "search_in_batches", lambda *arguments: searches.append(run(*arguments))
+    )
     options = {"cv": LeaveOneOut(), "scoring": scoring}
     ours = getattr(ka, f"KNeighbors{task}CV")(**GRID, **options).fit(on(X[:20]), on(Y[:20]))
     assert len(searches) == 1

@@ -8,12 +8,11 @@ from routes import forced, named
 
 import knn_array as ka
 from knn_array import engines
-from knn_array.devices.cuda import widen_by_bits
-from knn_array.devices.places import HOST
+from knn_array.devices.device import HOST, widen_by_bits
 from knn_array.engines import engine_of
 from knn_array.engines.cuda.engine import CudaEngine
 from knn_array.planning import planner
-from knn_array.screens.tensor import offer
+from knn_array.screens import gpu as gpu_options
 from knn_array.search.cascade import Cascade
 
 RNG = np.random.default_rng(0)
@@ -32,7 +31,7 @@ def test_ragged_edges(gpu, rng, count, width, k):
     oracle.assert_same(
         gpu.found(model.kneighbors(gpu(queries))), oracle.kneighbors(references, queries, k)
     )
-    assert model._fitted.searcher.parts[0].index.wasted < 4 * count
+    assert model._fitted.index.segments[0].cache.retried_candidates < 4 * count
 
 
 def test_host_queries_stream_through_the_device(away, monkeypatch, tmp_path):
@@ -81,6 +80,9 @@ class Faulty:
 @pytest.mark.parametrize("program", SPOILED)
 def test_a_faulty_kernel_gives_one_warning_and_the_right_answer(gpu, monkeypatch, program, fault):
     def install():
+        monkeypatch.setattr(
+            gpu.place, "overrides", gpu.place.overrides
+        )  # A new engine sets its own.
         monkeypatch.setitem(engines.ENGINES, gpu.place, engine := CudaEngine(gpu.place))
         engine.runtime = runtime
 
@@ -147,7 +149,7 @@ def test_a_batch_whose_assumptions_fail_runs_again(gpu, metric, spoil):
 @pytest.mark.parametrize("width", [64, 130])
 def test_int8_is_chosen_where_a_sample_shows_a_tight_bound(gpu, monkeypatch, rng, width):
     monkeypatch.setattr(planner, "WORTH_PROBING", 0)
-    monkeypatch.setattr(offer, "BYTE_RATES", offer.Rates(0, 0, 0, 0, 0, 0))
+    monkeypatch.setattr(gpu_options, "BYTE_RATES", gpu_options.TensorRates(0, 0, 0, 0, 0, 0))
     rows = rng.standard_normal((3009, width))
     two_tight_clusters = rows + 300 * rng.choice([-1, 1], (len(rows), 1))
     for values, in_bytes in ((rows, True), (two_tight_clusters, False)):
@@ -162,9 +164,9 @@ def test_queries_that_int8_cannot_settle_go_to_float16(gpu, monkeypatch, rng):
     rows = rng.standard_normal((6000, 64))
     rows[3000:] = 9 + rows[3000:] / 9  # A step of int8 is about as large as this cluster.
     queries = np.vstack([rows[:20], rows[-60:]]) + 0.01
-    monkeypatch.delattr(Cascade, "_directly")
+    monkeypatch.delattr(Cascade, "_search_directly")
     with forced(named("GPU screen in int8")):
         model = ka.NearestNeighbors().fit(gpu(rows))
         found = gpu.found(model.kneighbors(gpu(queries)))
     oracle.assert_same(found, oracle.kneighbors(rows, queries, 5))
-    assert (offer.FLOAT16.key, None) in model._fitted.searcher.parts[0].index.screens
+    assert (gpu_options.FLOAT16.key, None) in model._fitted.index.segments[0].cache.screens

@@ -278,7 +278,7 @@ for _ in range(2):
 
 
 def test_a_fault_says_that_the_process_must_restart(gpu):
-    output, errors = run(FAULT.format(runtime="knn_array.engines.cuda.runtime"))
+    output, errors = run(FAULT.format(runtime="knn_array.engines.cuda.launches"))
     assert output.split() == ["True", "True"], errors
 
 

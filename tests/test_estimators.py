@@ -198,11 +198,11 @@ def test_partial_fit_equals_one_fit(way, rng, metric):
 
 def test_partial_fit_leaves_the_fitted_rows_where_they_are():
     model = ka.KNeighborsRegressor().fit(X, NUMBERS)
-    first = model._fitted.searcher.parts[0]
+    first = model._fitted.index.segments[0]
     for row in range(40):
         model.partial_fit(Q[row : row + 1], NUMBERS[row : row + 1])
-    assert model._fitted.searcher.parts[0] is first
-    assert len(model._fitted.searcher.parts) <= 6
+    assert model._fitted.index.segments[0] is first
+    assert len(model._fitted.index.segments) <= 6
     whole = ka.KNeighborsRegressor().fit(np.vstack([X, Q]), np.vstack([NUMBERS, NUMBERS[:40]]))
     np.testing.assert_array_equal(model.predict(Q), whole.predict(Q))
 

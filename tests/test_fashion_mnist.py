@@ -20,8 +20,8 @@ def test_a_gpu_gives_the_cpus_bits(gpu, monkeypatch, given):
     oracle.assert_same((a[:3] for a in expected[1:]), oracle.kneighbors(train, test[:3], 5))
     assert np.mean(expected[0] == truth[: len(test)]) > 0.8
 
-    monkeypatch.delattr(Cascade, "_directly")
-    monkeypatch.delattr("knn_array.screens.portable.screen.PortableScreen.scan")
+    monkeypatch.delattr(Cascade, "_search_directly")
+    monkeypatch.delattr("knn_array.screens.portable.PortableScreen.scan")
     moved, read, device = (
         (np.asarray, np.asarray, "cuda") if given == "device" else (gpu, gpu.host, None)
     )

@@ -152,8 +152,8 @@ def test_keys_as_users_have_them(keys, gap):
     ("where", "message"),
     [
         (np.arange(400), "must be a boolean"),
-        (np.ones(399, bool), "but 399"),
-        (ka.same(KEYS[1:], OWN), "but 399"),
+        (np.ones(399, bool), "has 399 values"),
+        (ka.same(KEYS[1:], OWN), "has 399 values"),
         (ka.same(KEYS), "no query_keys.*each of 40 queries"),
         ([ka.same(KEYS, OWN), KEYS > 3], "one mask or one condition"),
         (pd.array([True, None] * 200), "fillna"),

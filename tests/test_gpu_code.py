@@ -26,7 +26,7 @@ SEARCHES = [
 
 @pytest.fixture
 def launches(gpu, monkeypatch, rng):
-    from knn_array.engines.cuda.runtime import CupyRuntime
+    from knn_array.engines.cuda.launches import CupyRuntime
 
     seen, launch = {}, CupyRuntime.launch
     monkeypatch.setattr(
@@ -77,16 +77,15 @@ def test_kernels_compile_to_the_right_instructions(gpu, launches, capability, dr
 
 def scan_for(gpu, capability, in_bytes, width, filtered=False):
     """Return the launch that a GPU of that capability would make."""
-    from knn_array.screens.tensor.screen import DeviceScreen
-    from knn_array.screens.tensor.shapes import shape_for
-    from knn_array.screens.tensor.tables import Keys, kind_of
+    from knn_array.screens.gpu.tables import Keys, kind_of
+    from knn_array.screens.gpu.tensor import TensorScreen, shape_for
 
     rows = Rows(gpu.place, gpu(np.eye(9, width)))
     space = Space(resolve_metric("euclidean", 2, None, width), rows)
     shape = shape_for(kind_of(2, in_bytes), width, capability)
     keys = gpu(np.zeros(1, np.int32))
     with mock.patch.object(engine_of(gpu.place), "launch") as launch:
-        screen = DeviceScreen(space, rows, None, in_bytes, shape, on_trial=True)
+        screen = TensorScreen(space, rows, None, in_bytes, shape, on_trial=True)
         screen.scanned(screen.encoder.empty(shape.queries, 1), 1, Keys(keys, keys, int(filtered)))
     return launch.call_args.args[0]
 

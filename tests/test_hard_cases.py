@@ -1,11 +1,11 @@
 """Ordinary inputs on which other tools, or a naive screen, go wrong."""
 
 import functools
-import tracemalloc
 
 import numpy as np
 import oracle
 import pytest
+from allocations import peak_bytes
 from sklearn.datasets import load_iris
 from sklearn.model_selection import train_test_split
 
@@ -115,15 +115,6 @@ def test_cold_softmax_is_finite(on):
     labels, distances = on([[1, 2]]), on([[900, 900.005]])
     shares = on.host(ka.vote_proba(labels, distances, weights="softmax", temperature=0.005)[1])
     np.testing.assert_allclose(shares, [[1 / (1 + np.exp(-1)), 1 / (1 + np.e)]])
-
-
-def peak_bytes(call):
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_predict_needs_no_memory_for_classes(rng):

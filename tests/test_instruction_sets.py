@@ -6,8 +6,8 @@ from llvmlite import ir
 from processes import python
 
 from knn_array.engines.host.kernels.vectors import I8, I32, I64, Memory, Value, Vectors
-from knn_array.screens.integer.kernels import tiles
-from knn_array.screens.integer.kernels.layout import TILES
+from knn_array.screens.integer import tiles
+from knn_array.screens.integer.layout import TILES
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 TARGETS = {

@@ -13,14 +13,13 @@ import numpy as np
 import oracle
 import pytest
 import threadpoolctl
+from allocations import peak_bytes
 from processes import python
-from test_hard_cases import peak_bytes
 
 import knn_array as ka
 from knn_array.devices import threads
-from knn_array.screens.portable.screen import PortableScreen
-from knn_array.search import progress
-from knn_array.search.searcher import Searcher
+from knn_array.screens.portable import PortableScreen
+from knn_array.search.index import search_in_batches
 
 RNG = np.random.default_rng(0)
 X, Q = RNG.standard_normal((6000, 20), np.float32), RNG.standard_normal((600, 20), np.float32)
@@ -76,7 +75,7 @@ def test_a_wide_radius_stays_within_the_working_memory(algorithm):
 def test_copy_false_borrows():
     rows = X.copy()
     model = ka.NearestNeighbors(copy=False).fit(rows)
-    assert np.shares_memory(model._fitted.searcher.values, rows)
+    assert np.shares_memory(model._fitted.index.rows(), rows)
 
 
 @pytest.mark.parametrize(("terminal", "enabled"), [(True, True), (True, False), (False, True)])
@@ -84,7 +83,7 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, terminal, enabled):
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(progress, "DELAY", 0)
+    monkeypatch.setattr("knn_array.search.index.PROGRESS_DELAY", 0)
     ka.kneighbors(X, Q, 5, working_memory=2, progress=enabled)
     assert ("600/600" in stream.getvalue()) if terminal and enabled else not stream.getvalue()
 
@@ -142,7 +141,7 @@ def test_thread_limits(monkeypatch):
     monkeypatch.setattr(os, "process_cpu_count", lambda: 4)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for n_jobs, expected in ((None, 4), (-1, 4), (-2, 3), (2, 2), (99, 4)):
-        with threads.using(n_jobs):
+        with threads.thread_limit(n_jobs):
             assert threads.thread_count() == expected
     assert threads.parallel_map(lambda _: threads.thread_count(), range(5)) == [1] * 5
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
@@ -177,12 +176,12 @@ print(*{"numba", "cupy", "triton", "dask", "matplotlib", "ml_dtypes"} & set(sys.
 )
 def test_a_first_call_after_the_main_thread_has_ended(later):
     code = """import atexit, threading, numpy as np, knn_array as ka
-from knn_array.devices.threads import ahead
+from knn_array.devices.threads import prefetched
 X = np.arange(4000.0).reshape(-1, 2)
 def search():
     print(ka.kneighbors(X, X, 1, algorithm="portable").indices[-1, 0])
     print(ka.NearestNeighbors(1).fit(X).kneighbors(X[7:8]).indices[0, 0])
-    print(*(loaded for _, loaded in ahead(abs, [-1, -2])))
+    print(*(loaded for _, loaded in prefetched(abs, [-1, -2])))
 """
     assert python(code + later).communicate()[0].split() == ["1999", "7", "1", "2"]
 
@@ -215,14 +214,15 @@ def test_concurrent_partial_fit_keeps_every_row():
 )
 def test_a_call_sees_one_model_whatever_is_refitted(monkeypatch, method):
     kind = ka.RadiusNeighborsClassifier if "radius" in method else ka.KNeighborsClassifier
-    model, run = kind(9).fit(X, np.arange(len(X)) % 3), Searcher.run
+    model, run = kind(9).fit(X, np.arange(len(X)) % 3), search_in_batches
     expected = getattr(model, method)(Q[:9])
 
     def refitting(*arguments):
         model.fit(X[:20], np.arange(40).reshape(20, 2))
         run(*arguments)
 
-    monkeypatch.setattr(Searcher, "run", refitting)
+    for module in ("models.model", "search.results"):
+        monkeypatch.setattr(f"knn_array.{module}.search_in_batches", refitting)
     assert not (getattr(model, method)(Q[:9]) != expected).sum()
 
 

@@ -9,13 +9,14 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import scipy.sparse
+from allocations import peak_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_hard_cases import peak_bytes
 
 import knn_array as ka
-from knn_array.devices import boundary, threads
-from knn_array.devices.places import HOST
+from knn_array.devices import threads
+from knn_array.devices.context import Settings, call_context
+from knn_array.devices.device import HOST
 from knn_array.search.shards import _fit_shard
 
 MIB, CAP = 2**20, 4
@@ -105,7 +106,7 @@ def test_a_step_of_partial_fit_and_predict_does_not_touch_every_label(rng):
 
 def test_a_shard_tells_dask_its_true_size():
     model = ka.NearestNeighbors().fit(rows := np.ones((1000, 128), np.uint8))
-    shard = _fit_shard(rows, model._fitted.searcher.metric, None, model._settings())
+    shard = _fit_shard(rows, model._fitted.index.metric, None, model._settings())
     for copy in (shard, pickle.loads(pickle.dumps(shard))):
         assert sys.getsizeof(copy) == pytest.approx(rows.nbytes, rel=0.01)
 
@@ -114,15 +115,15 @@ def test_screens_stay_within_one_budget(rng):
     rows = rng.standard_normal((30_000, 20), np.float32)
     rows[::5] = 0
     model = ka.NearestNeighbors(algorithm="portable").fit(rows)
-    index = model._fitted.searcher.parts[0].index
-    index.find_copies(tuned=False)
+    index = model._fitted.index.segments[0].cache
+    index.find_duplicates(with_kernels=False)
     for k in (1, 2, 3, 5, 8, 13, 21):
         model.kneighbors(rows[:200], k)
     assert 0 < sum(screen.nbytes for screen in index.screens.values()) < 2.5 * rows.nbytes
 
 
 def test_results_that_cannot_fit_are_refused_early(monkeypatch, rng):
-    monkeypatch.setattr(HOST, "room", lambda: 20 * 10**9)
+    monkeypatch.setattr(HOST, "available_bytes", lambda: 20 * 10**9)
     points = rng.random((200_000, 3))
     model = ka.NearestNeighbors().fit(points)
     for message, call in {
@@ -137,10 +138,10 @@ def test_results_that_cannot_fit_are_refused_early(monkeypatch, rng):
 def test_the_default_working_memory_grows_with_the_threads(monkeypatch):
     monkeypatch.setattr(threads, "_container_cores", lambda: 16)
     monkeypatch.setattr(os, "process_cpu_count", lambda: 16)
-    monkeypatch.setattr(boundary, "host_memory", threads.host_memory.__wrapped__)
+    monkeypatch.setattr("knn_array.devices.context.host_memory", threads.host_memory.__wrapped__)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for n_jobs, asked, expected in ((None, None, 1024), (8, None, 512), (2, None, 256), (8, 9, 9)):
-        with boundary.Boundary(HOST, n_jobs=n_jobs, working_memory=asked):
+        with call_context(HOST, settings=Settings(n_jobs=n_jobs, working_memory=asked)):
             assert threads.CALL.memory == expected << 20
 
 

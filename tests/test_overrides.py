@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from knn_array.core.selection import ABSENT
+from knn_array.devices.device import standard
 from knn_array.devices.origins import on_host
-from knn_array.devices.primitives import standard
 from knn_array.engines import engine_of
 
 
@@ -63,7 +63,6 @@ def limited(rng):
 
 
 ARGUMENTS = {
-    "gather": lambda rng: (whole(rng, 30, 4), rng.integers(0, 30, (size(rng, 9), 3))),
     "pick": lambda rng: (whole(rng, 5, 30), rng.integers(0, 30, (5, size(rng, 9)))),
     "read": lambda rng: (
         (whole(rng, 9, 7) * 1e-41).astype(rng.choice(["f4", "f8"])),
@@ -79,10 +78,6 @@ ARGUMENTS = {
     "ones_in": lambda rng: (rng.integers(0, 256, (3, 4, size(rng, 20)), np.uint8),),
     "clip": lambda rng: (table(rng), 0.1, 5.0),
     "squares": lambda rng: (whole(rng, 9, size(rng, 99)),),
-    "product": lambda rng: (
-        whole(rng, 99, 70).astype("f4"),
-        whole(rng, 70, size(rng, 99)).astype("f4"),
-    ),
     "left_to_right": lambda rng: (table(rng, 40),),
     "numbered": lambda rng: (
         rng.integers(rng.choice([0, -3]), size(rng, 120), size(rng, 3000)).astype(
@@ -92,15 +87,15 @@ ARGUMENTS = {
     "by_hash": lambda rng: (rng.integers(-9, 9, size(rng, 500)) / 7,),
     "unsorted": lambda rng: (rng.random(50), rng.permutation(50)),
     "is_within": limited,
-    "least": lambda rng: (values := table(rng), size(rng, values.shape[1] + 2)),
+    "partition_smallest": lambda rng: (values := table(rng), size(rng, values.shape[1] + 2)),
     "smallest": lambda rng: (values := table(rng), size(rng, values.shape[1])),
-    "ordered": ordered,
+    "sort_neighbors": ordered,
     "inverse_distances": lambda rng: (np.abs(table(rng, 20)) * rng.choice([1, 1e-310]),),
     "add_by_code": votes,
 }
 # What a primitive promises, where that is less than every bit in its place.
 PROMISED = {
-    "least": lambda values: [np.sort(values), values[:, -1]],
+    "partition_smallest": lambda values: [np.sort(values), values[:, -1]],
     "is_within": lambda flags: [np.all(flags)],
     "by_hash": lambda order, keys: [sorted(order[keys == key].tolist() for key in set(keys))],
 }

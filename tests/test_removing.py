@@ -70,7 +70,7 @@ def test_memory_is_reclaimed():
     model = ka.NearestNeighbors().fit(X[:100])
     for row in range(100, 300):
         model.remove(row - 100).partial_fit(X[row : row + 1])
-        assert model._fitted.searcher.count <= 135
+        assert model._fitted.index.count <= 135
 
 
 def test_every_row_can_go_and_others_come():

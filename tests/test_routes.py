@@ -6,7 +6,7 @@ import numpy as np
 import oracle
 import pytest
 from conftest import BACKENDS, Backend
-from routes import SHORT_CUTS, Case, forced, named
+from routes import SHORT_CUTS, Case, RouteNotOfferedError, forced, named
 from strategies import EXACT_METRICS, KINDS
 
 import knn_array as ka
@@ -55,7 +55,13 @@ def test_mixes_of_short_cuts_on_every_route(mixes):
     routes |= {
         f"{r}{bare}" for r in (*portable, "direct distances") for bare in ("", ", no kernels")
     }
-    assert collections.Counter(route for route, _ in tally) == dict.fromkeys(routes, mixes)
+    assert {route for route, _ in tally} == routes
+    assert tally.total() >= 3 * mixes * len(routes)
+
+
+def test_a_forced_route_that_is_not_offered_fails(rng):
+    with forced(named("k-d tree")), pytest.raises(RouteNotOfferedError):
+        ka.kneighbors(rng.random((99, 3)), None, 1, metric="canberra")
 
 
 @pytest.mark.skipif(not HAS_TILES, reason="this CPU has no byte kernel")
@@ -71,7 +77,7 @@ def test_manhattan_on_what_pca_leaves(rng, faint, route):
         )
         found = model.radius_neighbors(queries, 0.9).indices
     oracle.assert_same(found, oracle.within(references, queries, 0.9, "manhattan")[1])
-    assert plans[0].offer.name.startswith(route)
+    assert plans[0].option.name.startswith(route)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev"])
@@ -84,7 +90,7 @@ def test_crowds_too_tight_for_float32_need_no_wide_search(rng, monkeypatch, metr
     )
     monkeypatch.setattr(cascade, "WIDEST_SHARE", 0)
     monkeypatch.setattr(cascade, "search_directly", None)
-    monkeypatch.setattr(cascade, "WORTH_FINER", {True: np.inf})
+    monkeypatch.setattr(cascade, "WORTH_FINER_WITH_KERNELS", np.inf)
     with forced(named("k-d tree")):
         found = ka.kneighbors(rows, rows[:200], 5, metric=metric)
     oracle.assert_same(found, oracle.kneighbors(rows, rows[:200], 5, metric))

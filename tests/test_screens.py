@@ -18,21 +18,22 @@ import knn_array as ka
 from knn_array.core.measure import Measure
 from knn_array.core.metrics import resolve_metric
 from knn_array.core.selection import ABSENT
-from knn_array.devices.places import HOST
+from knn_array.devices.device import HOST
 from knn_array.engines import engine_of
-from knn_array.engines.host.buffers import RECTANGLE
-from knn_array.engines.host.kernels.ranking import rank_value
+from knn_array.engines.host.arguments import RECTANGLE
+from knn_array.engines.host.arithmetic import PRODUCTS
+from knn_array.engines.host.kernels.candidates import rank_value
 from knn_array.engines.host.kernels.vectors import Vectors
-from knn_array.engines.host.products import PRODUCTS
-from knn_array.screens.integer import guide
-from knn_array.screens.integer.guide import Guide
-from knn_array.screens.integer.kernels.layout import TILES, runnable_tiles
+from knn_array.screens import portable
+from knn_array.screens.integer import pruning
+from knn_array.screens.integer.layout import TILES, runnable_tiles
+from knn_array.screens.integer.pruning import BlockPruner
 from knn_array.screens.integer.screen import IntegerScreen, integer_kernels
-from knn_array.screens.portable import screen as portable
-from knn_array.screens.projection import ProjectedSpace, sketch_of
-from knn_array.screens.protocol import Request
+from knn_array.screens.partition import PARTITION_KERNELS
+from knn_array.screens.projection import ProjectedSpace, projection_of
+from knn_array.screens.screen import ScreenRequest
 from knn_array.screens.spaces import space_for
-from knn_array.screens.tree.screen import BUILDERS, TreeScreen, search_kernel
+from knn_array.screens.tree.screen import TreeScreen, tree_kernel
 from knn_array.search.cascade import Cascade
 
 METRICS = {2: ["euclidean", "cosine", "inner_product"], 1: ["manhattan"], math.inf: ["chebyshev"]}
@@ -42,12 +43,12 @@ def integers(name):
     """Builds an integer screen with that tile."""
     if name in TILES and name not in runnable_tiles(name.rpartition("_")[2]):
         emulate(name)
-    engine_of(HOST).obtain((RECTANGLE, *integer_kernels(name)))
+    engine_of(HOST).load((RECTANGLE, *integer_kernels(name)))
     return lambda space, rows, members, *rest: IntegerScreen(space, rows, members, name, *rest)
 
 
 def tree(space, rows, members, leaf=None):
-    engine_of(HOST).obtain((RECTANGLE, *BUILDERS, search_kernel(space.norm, space.width)))
+    engine_of(HOST).load((RECTANGLE, *PARTITION_KERNELS, tree_kernel(space.norm, space.width)))
     return TreeScreen(space, rows, members, leaf)
 
 
@@ -66,7 +67,7 @@ def searched(build, place, metric, references, queries, k, room, radius=False, s
     reach = space.reach(place.put(np.sort(distances).ravel()), asked[owners])
     reach = HOST.put(reach).reshape(distances.shape)
     order, kth = np.argsort(distances, kind="stable"), reach[:, min(k, len(references)) - 1]
-    request = Request(0 if radius else k, place.put(kth) if radius else None, room, 1 << 24)
+    request = ScreenRequest(0 if radius else k, place.put(kth) if radius else None, room, 1 << 24)
     ids, horizon, floors = (
         None if a is None else HOST.put(a)
         for a in build(space, rows, None).candidates(asked, request)
@@ -193,7 +194,7 @@ def test_sums_in_pieces(monkeypatch):
 
 @pytest.mark.parametrize("tuned", [False, True])
 def test_projection(tuned):
-    engine_of(HOST).obtain((PRODUCTS,))
+    engine_of(HOST).load((PRODUCTS,))
     space_of = functools.partial(projected, tuned=tuned)
     holds(portable.PortableScreen, HOST, 2, examples=15, space_of=space_of)
 
@@ -213,7 +214,7 @@ def test_projection(tuned):
 def test_skipping_blocks(monkeypatch, operation, space_of, sketched, row_bytes):
     if not runnable_tiles(operation):
         pytest.skip("this CPU has no such tile")
-    monkeypatch.setattr(guide, "BLOCK_ROWS", (8, 8))
+    monkeypatch.setattr(pruning, "BLOCK_ROWS", (8, 8))
 
     def build(space, rows, members):
         few = getattr(space, "base", space)
@@ -221,9 +222,9 @@ def test_skipping_blocks(monkeypatch, operation, space_of, sketched, row_bytes):
             basis = np.eye(few.width)[:, :3]
             if operation == "gaps":
                 basis = np.resize([[1, 0], [0, -1], [-1, 0]], (few.width, 2))
-            few = sketch_of(few, basis, rows, members)
-        engine_of(HOST).obtain(BUILDERS)
-        return integers(operation)(space, rows, members, Guide(few, rows, members, row_bytes))
+            few = projection_of(few, basis, rows, members)
+        engine_of(HOST).load(PARTITION_KERNELS)
+        return integers(operation)(space, rows, members, BlockPruner(few, rows, members, row_bytes))
 
     holds(build, HOST, 1 if operation == "gaps" else 2, 30, widest=24, space_of=space_of)
 
@@ -247,10 +248,10 @@ def test_the_planner_finds_structure(rng, rank, route):
     ("norm", "in_bytes"), [(2, False), (2, True), (1, False), (math.inf, False)]
 )
 def test_gpu_screens(gpu, norm, in_bytes):
-    from knn_array.screens.tensor.screen import DeviceScreen
+    from knn_array.screens.gpu.tensor import TensorScreen
 
     def build(*material):
-        screen = DeviceScreen(*material, in_bytes)
+        screen = TensorScreen(*material, in_bytes)
         screen.most_groups = 64  # so that runs have several tiles
         return screen
 
@@ -259,7 +260,7 @@ def test_gpu_screens(gpu, norm, in_bytes):
 
 @pytest.mark.parametrize("norm", METRICS)
 def test_gpu_boxes(gpu, norm):
-    from knn_array.screens.boxes.screen import BoxScreen
+    from knn_array.screens.gpu.boxes import BoxScreen
 
     holds(BoxScreen, gpu.place, norm, examples=10, widest=3, most_k=32, ordinary_width=3)
 
@@ -282,7 +283,7 @@ def test_the_planned_screen_settles_ordinary_data(
         pytest.skip("this CPU has no such kernel")
     references = rng.standard_normal((min(20_000, 2_000_000 // width), width))
     queries = rng.standard_normal((1000, width))
-    monkeypatch.delattr(Cascade, "_directly")
+    monkeypatch.delattr(Cascade, "_search_directly")
     model = ka.NearestNeighbors(metric=metric, algorithm=algorithm).fit(references)
     assert re.search(route, model.explain(queries).partition(":")[0])
     found = model.kneighbors(queries)
@@ -314,13 +315,13 @@ def test_a_guide_skips_nothing_for_a_horizon_too_far_for_the_codes(monkeypatch, 
         )
 
     def build(space, rows, members):
-        return integers("gaps")(space, rows, members, Guide(space, rows, members, 1))
+        return integers("gaps")(space, rows, members, BlockPruner(space, rows, members, 1))
 
     if not runnable_tiles("gaps"):
         pytest.skip("this CPU has no such tile")
-    monkeypatch.setattr(guide, "BLOCK_ROWS", (8, 8))
+    monkeypatch.setattr(pruning, "BLOCK_ROWS", (8, 8))
     monkeypatch.setattr(IntegerScreen, "_fit_range", tiny_steps)
-    engine_of(HOST).obtain(BUILDERS)
+    engine_of(HOST).load(PARTITION_KERNELS)
     rows = rng.random((520, 9))
     for radius in (False, True):
         assert searched(build, HOST, "manhattan", rows[:510], rows[510:], 3, 900, radius)[1] >= 3

@@ -8,13 +8,13 @@ import oracle
 import pandas as pd
 import pytest
 import scipy.sparse
+from allocations import peak_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
-from test_hard_cases import peak_bytes
 
 import knn_array as ka
 from knn_array.core.metrics import BOOLEAN
@@ -227,7 +227,7 @@ def test_boolean_metrics_are_scipys(way, metric, seed):
 def test_rows_are_held_as_bits_until_another_value_comes(metric):
     flags, options = (X != 0).astype(float), {"metric": metric, "algorithm": "tuned"}
     model = ka.NearestNeighbors(**options).fit(flags)
-    assert model._fitted.searcher.parts[0].values.nbytes == flags.size // 8
+    assert model._fitted.index.segments[0].values.nbytes == flags.size // 8
     assert model.explain(flags).startswith("bit screen")
     matrix = cdist(
         Q != 0 if metric == "jaccard" else Q,

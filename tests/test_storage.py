@@ -81,7 +81,7 @@ def test_a_gpu_model_loads_where_it_can():
     state["attributes"]["device"] = "cuda:5"
     model = ka.KNeighborsClassifier.__new__(ka.KNeighborsClassifier)
     model.__setstate__(state)
-    assert model._fitted.searcher.place.is_cuda == (not NO_GPU)
+    assert model._fitted.index.device.is_cuda == (not NO_GPU)
     np.testing.assert_array_equal(model.predict(Q), ka.knn_classify(X, Y, Q, 5))
     assert model.__getstate__()["device"] == "cuda:5"
 
@@ -91,7 +91,7 @@ def test_set_params_moves_a_fitted_model(away):
     expected = model.predict_proba(Q)
     for device in (away.device, "cpu"):
         model.set_params(device=device)
-        assert model._fitted.searcher.place.is_host == (device == "cpu")
+        assert model._fitted.index.device.is_host == (device == "cpu")
         np.testing.assert_array_equal(model.predict_proba(Q), expected)
     with pytest.raises(RuntimeError, match=r"cuda"):
         model.set_params(device="cuda:99")

@@ -32,5 +32,5 @@ fi
 export PYTHONHOME=$root/usr PYTHONPATH=$root/site KNN_ARRAY_BACKENDS=numpy
 "$root/python" -c 'from knn_array.screens.integer.kernels.layout import runnable_tiles
 assert runnable_tiles("dot") == ["arm_dot"], "the tiles for Arm were not chosen"'
-"$root/python" -m pytest tests/test_{screens,pairing}.py -m "" "$@" \
-    -k "arm or (planned and byte) or (skipping and not words) or stream or (many_blocks and 7)"
+"$root/python" -m pytest tests/test_screens.py -m "" "$@" \
+    -k "arm or (planned and byte) or (skipping and not words) or projection"

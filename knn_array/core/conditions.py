@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ..devices.device import HOST, Array, is_from
 from ..devices.origins import on_host
-from ..devices.places import HOST, Array, is_from
 from .filters import Filter
 from .inputs import is_missing
 from .labels import TimeOverflowError, as_labels, concatenated, encode
@@ -22,7 +22,7 @@ ONE_AT_A_TIME = (
 
 @dataclass(frozen=True, eq=False)
 class Condition:
-    """What `same`, `different`, `earlier` and `apart` return, to be passed as `where=`."""
+    """A filter made by `same`, `different`, `earlier` or `apart`, to be passed as `where=`."""
 
     kind: str
     row_keys: Any
@@ -45,7 +45,7 @@ class Condition:
         if type(self.query_keys) in (int, float) and rows.dtype.kind == "f":
             asked = _rounded_like(asked, rows)
         asked = np.full(queries, asked) if asked.ndim == 0 else asked
-        if asked is rows and rows.ndim == 1 and len(rows) > queries:  # some rows were removed
+        if asked is rows and rows.ndim == 1 and len(rows) > queries:  # Some rows have been removed.
             stored = by_position(rows, "row_keys")
             left = stored if present is None else stored[present]
             asked = left if len(left) == queries else rows
@@ -75,22 +75,22 @@ class Condition:
 
 
 def _rounded_like(key: Array, keys: Array) -> Array:
-    """NumPy compares a Python number with floats in their precision, so 0.1 matches in float32."""
+    """Round a Python number to the keys' float dtype, as NumPy does, so that 0.1 matches."""
     with np.errstate(over="ignore"):
         rounded = key.astype(keys.dtype)
     return rounded if np.isfinite(rounded) else key
 
 
 def _dtype_of(keys: Any) -> Any:
-    """Arrow calls it the type."""
+    """Return the dtype of the keys, which Arrow calls their type."""
     return getattr(keys, "dtype", getattr(keys, "type", None))
 
 
 def _keys(given: Any, name: str) -> tuple[Array, bool]:
-    """And whether they had a time zone. Times of every kind become NumPy's, in UTC if they did."""
+    """Return a user's keys in NumPy, and whether they had a time zone. Zoned times become UTC."""
     dtype = _dtype_of(given)
     zoned = bool(getattr(dtype, "tz", None) or getattr(dtype, "time_zone", None))
-    if zoned and hasattr(dtype, "unit"):  # pandas would give objects
+    if zoned and hasattr(dtype, "unit"):  # Otherwise pandas would give objects.
         given = np.asarray(given, f"datetime64[{dtype.unit}]")
     try:
         keys = as_labels(on_host(given.compute() if hasattr(given, "compute") else given), name)
@@ -108,7 +108,7 @@ def _keys(given: Any, name: str) -> tuple[Array, bool]:
 
 
 def _as_time(key: Any) -> Any:
-    if hasattr(key, "to_numpy"):  # pandas' have nanoseconds
+    if hasattr(key, "to_numpy"):  # The times of pandas have nanoseconds.
         return key.to_numpy()
     if getattr(key, "tzinfo", None) is not None:
         key = key.astimezone(datetime.UTC).replace(tzinfo=None)
@@ -120,7 +120,7 @@ def _as_time(key: Any) -> Any:
 
 
 def _declared_order(keys: Any) -> Array | None:
-    """The categories of an ordered Categorical, Enum or Arrow dictionary."""
+    """Return the categories of an ordered Categorical, Enum or Arrow dictionary, if it is one."""
     dtype = _dtype_of(keys)
     if not (getattr(dtype, "ordered", False) or is_from(dtype, "polars", "Enum")):
         return None
@@ -145,8 +145,9 @@ def _check_order(values: Array) -> None:
 
 
 def _within_gap(values: Array, gap: Any) -> tuple[Array, Array]:
-    """For each of the rising values, the ranks of those no more than `gap` from it."""
-    kind, ranks = values.dtype.kind, np.arange(len(values))
+    """Return for each of the rising values the interval of the ranks within `gap` of it."""
+    kind = values.dtype.kind
+    ranks = np.arange(len(values))
     if kind in "mM" and not isinstance(gap, datetime.timedelta | np.timedelta64):
         raise TypeError(f'gap={gap!r} is not a timedelta; pass one such as np.timedelta64(7, "D").')
     if kind in "mM":
@@ -154,7 +155,8 @@ def _within_gap(values: Array, gap: Any) -> tuple[Array, Array]:
         gap = concatenated(values[:1] - values[:1], np.array([span]), "gap", "the keys")[-1]
     if kind in "biu":  # The difference of two integers, the larger first, fits an unsigned one.
         values = values.astype(np.uint64)
-    low, high = np.zeros_like(ranks), ranks  # the lowest rank within the gap lies between these
+    # The lowest rank within the gap lies between `low` and `high`.
+    low, high = np.zeros_like(ranks), ranks
     try:
         if not np.all(values[:1] - values[:1] <= gap):
             raise ValueError(f"gap={gap!r} is out of range; pass 0 or more.")
@@ -170,7 +172,7 @@ def _within_gap(values: Array, gap: Any) -> tuple[Array, Array]:
 
 
 def same(row_keys: Any, query_keys: Any = None) -> Condition:
-    """Rows with the query's key, such as its tenant or site.
+    """Allow only the rows with the query's key, such as its tenant or site.
 
     Keys are numbers, text or times: one for each fitted row, and one for each query or one for
     all. Leave out `query_keys` where the fitted rows are the queries.
@@ -183,7 +185,9 @@ def same(row_keys: Any, query_keys: Any = None) -> Condition:
 
 
 def different(row_keys: Any, query_keys: Any = None) -> Condition:
-    """Rows without the query's key, such as its own patient or class. Keys are as for `same`.
+    """Allow only the rows without the query's key, such as its own patient.
+
+    Keys are as for `same`.
 
     >>> import knn_array as ka
     >>> ka.kneighbors([[0], [1], [5]], None, 1, where=ka.different([7, 7, 8])).indices.ravel()
@@ -193,7 +197,9 @@ def different(row_keys: Any, query_keys: Any = None) -> Condition:
 
 
 def earlier(row_keys: Any, query_keys: Any = None) -> Condition:
-    """Rows whose key is below the query's, so none from its future. Keys are as for `same`.
+    """Allow only the rows whose key is below the query's, such as its past.
+
+    Keys are as for `same`.
 
     >>> import knn_array as ka
     >>> ka.kneighbors([[0], [5]], [[5]], 1, where=ka.earlier([2020, 2024], [2024])).indices
@@ -203,7 +209,7 @@ def earlier(row_keys: Any, query_keys: Any = None) -> Condition:
 
 
 def apart(row_keys: Any, query_keys: Any = None, gap: Any = None) -> Condition:
-    """Rows whose key is more than `gap` from the query's, so no overlapping window.
+    """Allow only the rows whose key is more than `gap` from the query's.
 
     Keys are numbers or times. Leave out `query_keys` where the fitted rows are the queries.
 
@@ -216,11 +222,12 @@ def apart(row_keys: Any, query_keys: Any = None, gap: Any = None) -> Condition:
     return Condition("apart", row_keys, query_keys, gap)
 
 
-def resolved(
+def resolve_where(
     where: Any, queries: int, by_position: ByPosition, present: Array | None = None
 ) -> tuple[Array | None, Filter | None]:
-    """A mask or a filter. `by_position` checks that an array has one entry for each row.
+    """Turn a user's `where` into a mask or a Filter, and return (mask, filter).
 
+    `by_position` checks an array that has an entry for each row, and returns it by stored position.
     `present` marks the stored rows that have not been removed, where None stands for all.
     """
     if isinstance(where, Condition):

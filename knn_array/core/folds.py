@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.places import Array
+from ..devices.device import Array
 
 type Terms = Callable[[Any, Array, Array, Array], tuple[Array, ...]]
 # Powers up to this are repeated multiplications, which round alike on every device.
 LARGEST_MULTIPLIED_POWER = 16
-# All that a fold may use if it is to be compiled. Every kernel's namespace has these.
+# A fold that is to be compiled may use only these. Every kernel's namespace has them.
 FUNCTIONS = "abs", "astype", "maximum", "minimum", "sqrt", "square", "where"
 OPERATORS = "add radd sub rsub mul rmul truediv neg and or xor lt le gt ge eq ne".split()  # noqa: SIM905
 _Traced = type("value", (), {f"__{name}__": lambda self, *_: self for name in OPERATORS})
@@ -28,15 +28,17 @@ _TRACED = types.SimpleNamespace(float64=None, **{name: lambda *_: _Traced() for 
 
 @dataclass(frozen=True)
 class Fold:
+    """A distance as terms for each feature, which are added left to right and then finished."""
+
     name: str
     terms: Terms
     finish: Callable[..., Array] = lambda xp, d, total: total
-    largest: bool = False  # combine by maximum, not by sum
+    largest: bool = False  # The terms are combined by their maximum, not by their sum.
     weighted: bool = False
-    compilable: bool = True  # only correctly rounded operations
+    compilable: bool = True  # It uses only correctly rounded operations.
 
     def __post_init__(self) -> None:
-        """Fail now, not on the first job that is large enough for a kernel."""
+        """Refuse now a fold that no kernel could run, and not on the first large job."""
         value = _Traced()
         try:
             if self.compilable:
@@ -51,7 +53,7 @@ class Fold:
         return [float(t[0]) for t in self.terms(np, np.full(1, a), np.full(1, b), np.ones(1))]
 
     def from_counts(self, xp: Any, d: Any, first: Array, second: Array, both: Array) -> Array:
-        """The distance between rows of zeros and ones, from each one's ones and those in both."""
+        """Return the distance between binary rows, from the ones in each and the ones in both."""
         counts = {(1, 1): lambda: both, (1, 0): lambda: first - both, (0, 1): lambda: second - both}
         columns = zip(*(self.terms_at(*pair) for pair in counts), strict=True)
         chosen = (
@@ -65,7 +67,7 @@ class Fold:
 
 
 def _ratio(xp: Any, above: Array, below: Array) -> Array:
-    """above / below, where 0 / 0 is 0."""
+    """Divide, with 0 / 0 taken as 0."""
     return above / xp.where(below == 0.0, 1.0, below)
 
 
@@ -84,7 +86,10 @@ def _squares_and_overlap(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array, 
 
 
 def _cosine(xp: Any, d: Array, squares: Array, overlap: Array) -> Array:
-    """Unit rows with no feature in common are exactly 1 apart, however their lengths round."""
+    """Finish the distance.
+
+    Rows with nothing in common are exactly 1 apart, whatever the rounding.
+    """
     return xp.where(overlap == 0.0, 1.0, squares * 0.5)
 
 
@@ -93,13 +98,13 @@ def _gaps(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array]:
 
 
 def _overlap(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array, Array]:
-    """The features that are true in just one row, and in both."""
+    """Count the features that are true in just one row, and those that are true in both."""
     a, b = a != 0.0, b != 0.0
     return _count(xp, a ^ b), _count(xp, a & b)
 
 
 def _table(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array, Array, Array]:
-    """Those true only in the first row, only in the second, and in both."""
+    """Count the features true only in the first row, only in the second, and in both."""
     first, second = a != 0.0, b != 0.0
     return (
         _count(xp, first & (b == 0.0)),
@@ -160,7 +165,7 @@ _FOLDS = {
 
 
 def _power(p: float) -> Fold:
-    """The sum of |a - b| ** p. The root needs `pow`, so the metric takes it afterwards."""
+    """Return the fold that adds |a - b| ** p. The metric takes the root, which needs `pow`."""
     whole = p.is_integer() and p <= LARGEST_MULTIPLIED_POWER
 
     def terms(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array]:
@@ -180,6 +185,7 @@ def _weighted(plain: Fold) -> Fold:
 
 @functools.lru_cache(maxsize=128)
 def fold_named(name: str) -> Fold:
+    """Return the fold with this name, which may start with "weighted_" or "power_"."""
     kind, _, rest = name.partition("_")
     if kind == "weighted":
         return _weighted(fold_named(rest))
@@ -187,6 +193,6 @@ def fold_named(name: str) -> Fold:
 
 
 def common_folds() -> list[Fold]:
-    """All but those of a Minkowski p other than 1, 2 and infinity."""
+    """List every fold but those of a Minkowski p other than 1, 2 and infinity."""
     weighted = (fold_named(f"weighted_{name}") for name in ("euclidean", "manhattan", "chebyshev"))
     return [*_FOLDS.values(), *weighted]

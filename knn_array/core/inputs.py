@@ -6,10 +6,26 @@ from typing import Any
 
 import numpy as np
 
+from ..devices.device import (
+    HOST,
+    Array,
+    Device,
+    device_of,
+    is_array,
+    is_from,
+    is_ml_dtype,
+    is_sparse,
+)
 from ..devices.origins import Origin, computed, unwrap
-from ..devices.places import HOST, Array, Place, is_array, is_from, is_ml_dtype, is_sparse, place_of
-from .frames import column_names, frame_values, is_frame, not_numbers
-from .sparse_inputs import canonical, from_sparse_columns, has_sparse_columns
+from .containers import (
+    canonical,
+    column_names,
+    frame_values,
+    from_sparse_columns,
+    has_sparse_columns,
+    is_frame,
+    not_numbers,
+)
 from .validation import NAN_IN_ROWS, check_values, has_kind
 
 # Above this, float64 does not hold every integer.
@@ -17,7 +33,10 @@ EXACT_INTEGERS = 2**53
 
 
 def as_numbers(value: Any, name: str, keep_bfloat16: bool = False) -> tuple[Array, Origin]:
-    """A real array of any shape. Arrays are viewed, not copied, and keep their dtype."""
+    """Return a user's value as a real array of any shape.
+
+    An array is viewed, and keeps its dtype.
+    """
     array, origin = unwrap(computed(value), keep_bfloat16)
     if is_array(array) and not isinstance(array, np.ndarray | np.generic):
         if has_kind(array, "complex floating"):
@@ -61,6 +80,7 @@ def _from_container(value: Any, name: str) -> Array:
 
 
 def is_missing(item: object) -> bool:
+    """Return whether a Python object is None, NaN, or a missing value of pandas."""
     if item is None or type(item).__name__ in ("NAType", "NaTType"):
         return True
     return isinstance(item, float | np.floating) and math.isnan(item)
@@ -91,6 +111,7 @@ def as_matrix(
     packed: bool = False,
     may_be_empty: bool = False,
 ) -> tuple[Array, Origin]:
+    """Like `as_rows`, and refuse anything that is not a matrix."""
     array, origin = as_rows(value, name, metric, packed)
     check_shape(array.shape, name, may_be_empty=may_be_empty)
     return array, origin
@@ -141,15 +162,16 @@ def _as_sparse_rows(value: Any, name: str, metric: Any, packed: bool) -> tuple[A
 
 
 def _refuse_rounded_codes(value: Any, array: Array, name: str) -> None:
-    """Rounding hardly moves another distance, but here it would make unequal codes equal."""
-    place, given = place_of(array), unwrap(value, keep_bfloat16=True)[0]
-    floats = is_array(given) and given.dtype in (place.xp.float32, place.xp.float64)
+    """Refuse integers that float64 would round, which would make unequal codes equal."""
+    device = device_of(array)
+    given = unwrap(value, keep_bfloat16=True)[0]
+    floats = is_array(given) and given.dtype in (device.xp.float32, device.xp.float64)
     if floats or not array.size or getattr(array.dtype, "itemsize", 8) < 8:
         return
-    with place.active():
-        if place.xp.isdtype(array.dtype, "bool"):
+    with device.active():
+        if device.xp.isdtype(array.dtype, "bool"):
             return
-        peak = max(abs(float(place.xp.min(array))), abs(float(place.xp.max(array))))
+        peak = max(abs(float(device.xp.min(array))), abs(float(device.xp.max(array))))
     if EXACT_INTEGERS <= peak < math.inf:
         raise ValueError(
             f"{name} holds codes of 2**53 or more, which float64 cannot tell apart; number them "
@@ -159,6 +181,7 @@ def _refuse_rounded_codes(value: Any, array: Array, name: str) -> None:
 
 
 def check_shape(shape: tuple[int, ...], name: str, *, may_be_empty: bool = False) -> None:
+    """Refuse a shape that is not (rows, features), with at least one of each."""
     if len(shape) != 2:
         raise ValueError(
             f"{name} must be 2-D, rows by features, but has shape {shape}. Reshape your data: "
@@ -170,10 +193,10 @@ def check_shape(shape: tuple[int, ...], name: str, *, may_be_empty: bool = False
         raise ValueError(f"{name} has 0 {what} (shape={shape}) while a minimum of 1 is required.")
 
 
-def as_weights(value: Any, name: str, place: Place = HOST) -> Array:
-    """Finite, non-negative float64 weights, on `place`."""
-    weights = place.widen(place.put(as_numbers(value, name)[0]))
+def as_weights(value: Any, name: str, device: Device = HOST) -> Array:
+    """Return a user's weights as float64 on `device`. They must be finite and not negative."""
+    weights = device.widen(device.put(as_numbers(value, name)[0]))
     check_values(weights, name, 1e290)
-    if place.xp.any(weights < 0):
+    if device.xp.any(weights < 0):
         raise ValueError(f"{name} has negative values; weights must be 0 or more.")
     return weights

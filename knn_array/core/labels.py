@@ -7,30 +7,33 @@ from typing import Any
 
 import numpy as np
 
+from ..devices.device import HOST, Array, Device, device_of, is_array, is_from, is_sparse, primitive
 from ..devices.origins import computed, unwrap
-from ..devices.places import HOST, Array, Place, is_array, is_from, is_sparse, place_of
-from ..devices.primitives import primitive
 from .inputs import EXACT_INTEGERS, is_missing
 
 _MISSING = "contains NaN or missing labels; drop those rows or give them a label."
 
 
 class TimeOverflowError(ValueError):
-    """Its argument names some times that their common unit cannot hold."""
+    """Some times do not fit their common unit. The argument says which times."""
 
     def __str__(self) -> str:
         return f"{self.args[0]} do not fit their finest unit; convert them to a coarser unit."
 
 
-def as_labels(value: Any, name: str, place: Place = HOST) -> Array:
-    """Labels with none missing, and of the types given. Any that are on a device go to `place`."""
+def as_labels(value: Any, name: str, device: Device = HOST) -> Array:
+    """Return a user's labels as an array, with their types kept. Missing labels are refused.
+
+    Labels that are on any device go to `device`, and others stay in NumPy.
+    """
     if is_sparse(value):
         raise TypeError(f"{name} is sparse, which only rows of features may be; call .toarray().")
-    given, xp = unwrap(computed(value))[0], place.xp
+    given = unwrap(computed(value))[0]
+    xp = device.xp
     if is_from(given, "polars", "DataFrame") and any("128" in str(it) for it in given.dtypes):
         given = given.rows()  # NumPy has no 128-bit integers.
     if is_array(given) and not isinstance(given, np.ndarray | np.generic):
-        given = place.put(given)
+        given = device.put(given)
         if xp.isdtype(given.dtype, "real floating") and not xp.all(xp.isfinite(given)):
             raise ValueError(f"{name} {_MISSING}")
         return given
@@ -62,7 +65,7 @@ def _as_array(given: Any, name: str) -> Array:
 
 
 def _unmerged(given: Any, labels: Array) -> Array:
-    """Objects, where NumPy has turned 1 into "1", or large integers into one float."""
+    """Return the labels as objects, if NumPy has turned 1 into "1" or merged large integers."""
     kind = labels.dtype.kind
     if kind in "US" and isinstance(given, list | tuple):
         objects = np.array(given, dtype=object)
@@ -79,14 +82,14 @@ def _unmerged(given: Any, labels: Array) -> Array:
 
 
 def _is_altered(given: Any, converted: Any) -> bool:
-    """NumPy raises for some times that a finer unit cannot hold, and wraps others in silence."""
+    """Return whether a finer unit changed a time. NumPy wraps some such times in silence."""
     return isinstance(given, np.ndarray | np.generic) and bool(
         np.any(converted.astype(given.dtype) != given)
     )
 
 
 def _families(labels: Array) -> set[str]:
-    """Labels of different families are never equal."""
+    """Name the families of the labels' types. Labels of different families are never equal."""
     kinds = set(map(type, labels.flat)) if labels.dtype.kind == "O" else {labels.dtype.type}
     named = {"times": (np.timedelta64, np.datetime64, datetime.date, datetime.timedelta)}
     named |= {"text": str, "bytes": bytes, "numbers": (numbers.Number, np.bool_)}  # type: ignore[dict-item]
@@ -96,6 +99,7 @@ def _families(labels: Array) -> set[str]:
 def check_comparable(
     fitted: Array, given: Array, name: str, others: str = "the fitted labels"
 ) -> None:
+    """Refuse `given` labels of a type that could never equal the `fitted` ones."""
     ours, theirs = _families(fitted), _families(given)
     if ours and theirs and not ours & theirs:
         raise ValueError(
@@ -107,7 +111,7 @@ def check_comparable(
 def concatenated(
     first: Array, second: Array, name: str = "y", others: str = "the fitted labels"
 ) -> Array:
-    """Both sets of labels, in a dtype that keeps distinct ones distinct."""
+    """Join two arrays of labels, in a dtype that keeps distinct ones distinct."""
     check_comparable(first, second, name, others)
     try:
         joined = np.concatenate([first, second])
@@ -120,7 +124,7 @@ def concatenated(
     if joined.dtype.kind == "f" and first.dtype != second.dtype:
         joined = _unmerged([*first.tolist(), *second.tolist()], joined)
         if joined.dtype.kind == "f" and "f" not in (first.dtype.kind, second.dtype.kind):
-            return joined.astype(np.int64)  # NumPy joins int64 and uint64 as floats
+            return joined.astype(np.int64)  # NumPy joins int64 and uint64 as floats.
     return joined
 
 
@@ -137,11 +141,11 @@ class Classes:
 
     values: Array
     on_device: Array | None
-    place: Place
+    device: Device
 
     @classmethod
-    def of(cls, values: Array, place: Place) -> Classes:
-        return cls(values, place.put(values) if values.dtype.kind in "biuf" else None, place)
+    def of(cls, values: Array, device: Device) -> Classes:
+        return cls(values, device.put(values) if values.dtype.kind in "biuf" else None, device)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -149,12 +153,12 @@ class Classes:
     def decode(self, codes: Array) -> Array:
         if self.on_device is None:
             return self.values[HOST.put(codes)]
-        return self.place.gather(self.on_device, codes)
+        return self.device.gather(self.on_device, codes)
 
 
-def encode(labels: Array, place: Place) -> tuple[Classes, Array]:
-    """The classes, and each label's position among them, on `place`."""
-    source = place_of(labels)
+def encode(labels: Array, device: Device) -> tuple[Classes, Array]:
+    """Return the classes, and each label's position among them, on `device`."""
+    source = device_of(labels)
     flat = source.xp.reshape(labels, (-1,))
     if getattr(labels.dtype, "kind", None) == "O":
         values = _sorted_objects(_distinct(labels))
@@ -162,13 +166,13 @@ def encode(labels: Array, place: Place) -> tuple[Classes, Array]:
         codes = np.fromiter(map(position.__getitem__, flat), np.int64, labels.size)
     else:
         values, codes = numbered(source, flat)
-    return Classes.of(HOST.put(values), place), place.put(source.xp.reshape(codes, labels.shape))
+    return Classes.of(HOST.put(values), device), device.put(source.xp.reshape(codes, labels.shape))
 
 
 @primitive
-def numbered(place: Place, labels: Array) -> tuple[Array, Array]:
-    """The distinct labels in rising order, which the standard does not promise, and int64 codes."""
-    xp = place.xp
+def numbered(device: Device, labels: Array) -> tuple[Array, Array]:
+    """Return the distinct labels in rising order, and each label's int64 position among them."""
+    xp = device.xp
     values, codes = xp.unique_inverse(labels)
     order = xp.argsort(xp.astype(values, xp.uint8) if values.dtype == xp.bool else values)
     return xp.take(values, order), xp.astype(
@@ -179,6 +183,6 @@ def numbered(place: Place, labels: Array) -> tuple[Array, Array]:
 def _sorted_objects(distinct: set[Any]) -> Array:
     try:
         ranked = sorted(distinct)
-    except TypeError:  # mixed types
+    except TypeError:  # The labels have mixed types.
         ranked = sorted(distinct, key=lambda label: (type(label).__name__, repr(label)))
     return np.fromiter(ranked, object, len(ranked))

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..devices.hoping import Test, holds
-from ..devices.places import HOST, Array, Place
-from ..devices.threads import checkpoint
-from .bits import BitArithmetic
-from .distances import Arithmetic, PortableArithmetic
+from ..devices.context import FlagCheck, all_true
+from ..devices.device import HOST, Array, Device
+from ..devices.threads import stop_if_cancelled
+from .distances import Arithmetic, BitArithmetic, PortableArithmetic
 from .folds import Fold, fold_named
 from .metrics import Metric
 from .rows import Rows
@@ -16,92 +15,104 @@ from .selection import ABSENT
 from .sparse import Entries, SparseArithmetic, SparseRows
 from .underflow import SMALLEST, Underflow
 
-type Backend = Callable[[Place, Fold, Array | None], Arithmetic]
+type Backend = Callable[[Device, Fold, Array | None], Arithmetic]
 # Rows shorter than this lose bits of their squares to underflow, so they are measured enlarged.
-FAINT = 1e-140
+SHORTEST_PLAIN = 1e-140
+# Such rows are multiplied by this power of two first.
 ENLARGE = 2.0**600
 
 
 class Measure:
-    def __init__(self, metric: Metric, place: Place, backend: Backend | None = None) -> None:
-        self.metric, self.place = metric, place
+    """A metric on one device. It prepares rows, and gives the contract's distances between them."""
+
+    def __init__(self, metric: Metric, device: Device, backend: Backend | None = None) -> None:
+        self.metric = metric
+        self.device = device
         self.backend: Backend = backend or (
-            SparseArithmetic if metric.form == "sparse" else PortableArithmetic
+            SparseArithmetic if metric.layout == "sparse" else PortableArithmetic
         )
         if metric.fold is not None:
             self.arithmetic: Arithmetic = (
-                BitArithmetic(place, metric.fold, metric.bits)
-                if metric.form == "bits"
-                else self.backend(place, metric.fold, metric.weights)
+                BitArithmetic(device, metric.fold, metric.bits)
+                if metric.layout == "bits"
+                else self.backend(device, metric.fold, metric.weights)
             )
-            self.underflow = Underflow(metric, place)
+            self.underflow = Underflow(metric, device)
 
-    def prepare(self, values: Array, test: Test = holds) -> Rows:
-        if self.metric.form == "sparse":
-            rows: Rows = SparseRows(self.place, Entries.of(values))
+    def prepare(self, values: Array, check_flags: FlagCheck = all_true) -> Rows:
+        if self.metric.layout == "sparse":
+            rows: Rows = SparseRows(self.device, Entries.of(values))
         else:
-            rows = Rows(self.place, values)
+            rows = Rows(self.device, values)
         if not len(rows):
             return rows
         if self.metric.transform is not None:
-            return Rows(self.place, self._by_block(rows, self._transformed))
+            return Rows(self.device, self._by_block(rows, self._transformed))
         if self.metric.lift == "sphere":
-            return Rows(self.place, self._by_block(rows, self._on_sphere))
+            return Rows(self.device, self._by_block(rows, self._on_sphere))
         if self.metric.normalise is None:
             return rows
         rows.scaling = self._by_block(rows, self._scaling)
         return (
-            rows if test(rows.scaling[:, 1] >= FAINT) else self._with_short_rows(rows)
+            rows
+            if check_flags(rows.scaling[:, 1] >= SHORTEST_PLAIN)
+            else self._with_short_rows(rows)
         ).settled()
 
-    def cleared(self, rows: Rows, most: float, test: Test = holds) -> Rows:
-        """The rows, marked if no term can underflow, as reading at most so many values shows."""
-        rows.is_clear = self.metric.fold is None or self.underflow.is_clear(rows, most, test)
+    def mark_if_clear(self, rows: Rows, most: float, check_flags: FlagCheck = all_true) -> Rows:
+        """Set `rows.is_clear` if no term can underflow, by reading at most `most` values."""
+        rows.is_clear = self.metric.fold is None or self.underflow.is_clear(rows, most, check_flags)
         return rows
 
     def _transformed(self, rows: Rows) -> Array:
-        transform = Rows(self.place, self.place.put(self.metric.transform))
-        return self.backend(self.place, fold_named("inner_product"), None).dense(rows, transform)
+        transform = Rows(self.device, self.device.put(self.metric.transform))
+        return self.backend(self.device, fold_named("inner_product"), None).dense(rows, transform)
 
     def _with_short_rows(self, rows: Rows) -> Rows:
-        place, xp, scaling = self.place, self.place.xp, rows.scaling
+        device = self.device
+        xp = self.device.xp
+        scaling = rows.scaling
         assert scaling is not None
-        lengths, faint = xp.asarray(scaling[:, 1], copy=True), scaling[:, 1] < FAINT
-        scaling[:, 1], ids = 1.0, xp.nonzero(faint)[0]
+        lengths = xp.asarray(scaling[:, 1], copy=True)
+        faint = scaling[:, 1] < SHORTEST_PLAIN
+        scaling[:, 1] = 1.0
+        ids = xp.nonzero(faint)[0]
 
         def enlarged(block: slice) -> Array:
             return self._against_constant("euclidean", 0.0, rows[ids[block]].times(ENLARGE))
 
         lengths[faint] = (
-            xp.concat(place.map_blocks(enlarged, ids.shape[0], rows.stored_width)) / ENLARGE
+            xp.concat(device.map_blocks(enlarged, ids.shape[0], rows.stored_width)) / ENLARGE
         )
-        blank = lengths == 0.0
-        if xp.any(~blank & (lengths < SMALLEST)):
+        is_zero = lengths == 0.0
+        if xp.any(~is_zero & (lengths < SMALLEST)):
             raise ValueError(
                 f"A row is shorter than 1e-308, where float64 cannot hold the direction that "
                 f"{self.metric.name} needs; rescale the data, or set that row to 0."
             )
-        scaling[:, 1] = xp.where(blank, 1.0, lengths)
-        return type(rows)(place, rows.values, scaling, blank if xp.any(blank) else None)
+        scaling[:, 1] = xp.where(is_zero, 1.0, lengths)
+        return type(rows)(device, rows.values, scaling, is_zero if xp.any(is_zero) else None)
 
     def _by_block(self, rows: Rows, function: Callable[[Rows], Array]) -> Array:
-        blocks = self.place.map_blocks(lambda b: function(rows[b]), len(rows), rows.stored_width)
-        return blocks[0] if len(blocks) == 1 else self.place.xp.concat(blocks)
+        blocks = self.device.map_blocks(lambda b: function(rows[b]), len(rows), rows.stored_width)
+        return blocks[0] if len(blocks) == 1 else self.device.xp.concat(blocks)
 
     def _on_sphere(self, rows: Rows) -> Array:
-        xp, angles = self.place.xp, rows.read()
+        xp = self.device.xp
+        angles = rows.read()
         sines, cosines = xp.sin(angles + 0.0), xp.cos(angles + 0.0)
         axes = cosines[:, 0] * cosines[:, 1], cosines[:, 0] * sines[:, 1], sines[:, 0]
         return xp.stack(axes, axis=1)
 
     def _against_constant(self, fold: str, value: float, rows: Rows) -> Array:
-        return self.backend(self.place, fold_named(fold), None).dense(rows.constant(value), rows)[
+        return self.backend(self.device, fold_named(fold), None).dense(rows.constant(value), rows)[
             0, :
         ]
 
     def _scaling(self, rows: Rows) -> Array:
-        place, xp = self.place, self.place.xp
-        scaling = place.full((len(rows), 2), 0.0)
+        device = self.device
+        xp = self.device.xp
+        scaling = device.full((len(rows), 2), 0.0)
         if self.metric.normalise == "mean_and_length":
             mean = self._against_constant("inner_product", -1.0, rows) / float(rows.width)
             # A constant row has no direction, even where its mean is rounded.
@@ -109,7 +120,7 @@ class Measure:
             constant = xp.all(values == values[:, :1], axis=1)
             scaling[:, 0] = xp.where(constant, values[:, 0], mean)
             scaling[:, 1] = 1.0
-            rows = Rows(place, rows.values, scaling)
+            rows = Rows(device, rows.values, scaling)
         scaling[:, 1] = self._against_constant("euclidean", 0.0, rows)
         return scaling
 
@@ -120,15 +131,15 @@ class Measure:
         return self.underflow.mended(distances, queries, references, None, self._outer)
 
     def pairs(self, queries: Rows, references: Rows, ids: Array) -> Array:
-        xp = self.place.xp
+        xp = self.device.xp
         distances = self._outer(self.arithmetic.pairs(queries, references, ids))
         if self.metric.lift == "sphere":
             distances = xp.where(ids == ABSENT, xp.inf, distances)
         return self.underflow.mended(distances, queries, references, ids, self._outer)
 
     def _outer(self, totals: Array) -> Array:
-        """The last step of the metrics that need a function which is not correctly rounded."""
-        xp = self.place.xp
+        """Apply a metric's last step, if it needs a function that is not correctly rounded."""
+        xp = self.device.xp
         if self.metric.root is not None:
             return (totals + 0.0) ** (1 / self.metric.root)
         if self.metric.lift == "sphere":
@@ -141,8 +152,8 @@ class Measure:
         a, b = (np.array(HOST.put(rows.read())) for rows in (queries, references))
         distances = np.empty((len(a), len(b)))
         for position, query in enumerate(a):
-            checkpoint()
+            stop_if_cancelled()
             distances[position] = [function(query, reference) for reference in b]
         if np.isnan(distances).any():
             raise ValueError("The metric function returned NaN; make it return a number.")
-        return self.place.put(distances)
+        return self.device.put(distances)

@@ -10,9 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..devices.hoping import Test, holds
-from ..devices.places import HOST, Array, is_sparse, place_of
-from .factors import cholesky, not_positive_definite, whitening
+from ..devices.context import FlagCheck, all_true
+from ..devices.device import HOST, Array, device_of, is_sparse
 from .folds import Fold, fold_named
 from .inputs import as_numbers, as_weights
 from .validation import NAN_IN_ROWS, check_number, check_option, check_values, has_kind
@@ -51,12 +50,12 @@ class Metric:
     weights: Array | None = None
     lift: Literal["inner_product", "sphere", "binary"] | None = None
     normalise: Literal["length", "mean_and_length"] | None = None
-    transform: Array | None = None  # rows are multiplied by its transpose
-    root: float | None = None  # the fold's result is raised to 1 / root
+    transform: Array | None = None  # Rows are multiplied by the transpose of this.
+    root: float | None = None  # The fold's result is raised to the power 1 / root.
     function: Callable[[Array, Array], float] | None = None
-    form: Literal["dense", "sparse", "bits"] = "dense"  # in which the rows are held
-    bits: int = 0  # in a row of that form
-    packed: bool = False  # whether the user's rows are in that form too
+    layout: Literal["dense", "sparse", "bits"] = "dense"  # The rows are stored like this.
+    bits: int = 0  # A row in the layout "bits" has this many.
+    packed: bool = False  # The user's rows are packed as bits too.
     word_bytes: int = 1  # Each column of the user's packed rows holds this many bytes.
     _limits: dict[int, float] = field(default_factory=dict, init=False)
 
@@ -71,8 +70,8 @@ class Metric:
 
     @property
     def folds(self) -> list[Fold]:
-        """Those that preparing rows and measuring them take."""
-        folds = [] if self.fold is None or self.form == "bits" else [self.fold]
+        """The folds that prepare rows and that measure them."""
+        folds = [] if self.fold is None or self.layout == "bits" else [self.fold]
         if self.normalise is not None:
             folds.append(fold_named("euclidean"))
         if self.normalise == "mean_and_length" or self.transform is not None:
@@ -86,7 +85,7 @@ class Metric:
         return self.fold is None or rewrites or self.normalise == "mean_and_length"
 
     def on_bits(self, bits: int) -> Metric:
-        return replace(self, form="bits", bits=bits, norm=None, lift=None)
+        return replace(self, layout="bits", bits=bits, norm=None, lift=None)
 
     def for_references(self, rows: Array) -> Metric:
         """Return the metric for these references. Packed unsigned integers count every bit."""
@@ -96,30 +95,32 @@ class Metric:
         return replace(self, word_bytes=word_bytes, bits=self.bits * word_bytes)
 
     def coordinates(self, width: int) -> int:
-        """Of a row in the metric's space."""
+        """Return the number of coordinates that a row has in the metric's space."""
         return (
             width + (self.lift in ("inner_product", "sphere"))
             if self.transform is None
             else len(self.transform)
         )
 
-    def check(self, rows: Array, name: str, test: Test = holds) -> None:
+    def check(self, rows: Array, name: str, check_flags: FlagCheck = all_true) -> None:
         """Refuse a block of rows whose distances would be meaningless."""
-        limit, sparse = self.limit(rows.shape[1]), is_sparse(rows)
+        limit = self.limit(rows.shape[1])
+        sparse = is_sparse(rows)
         if sparse and (self.packed or self.lift == "sphere"):
-            rows, sparse = rows.toarray(), False
+            rows = rows.toarray()
+            sparse = False
         values = rows.data if sparse else rows
-        check_values(values, name, limit, self.allows_nan, test, NAN_IN_ROWS)
+        check_values(values, name, limit, self.allows_nan, check_flags, NAN_IN_ROWS)
         if self.packed:
             _check_words(rows, name, 8 * self.word_bytes)
-        elif self.name == "tanimoto" and not _is_non_negative(values, test):
+        elif self.name == "tanimoto" and not _is_non_negative(values, check_flags):
             raise ValueError(
                 f"{name} has negative values, but tanimoto compares counts or weights; make them "
                 '0 or more, or use metric="jaccard" or "cosine".'
             )
         if self.lift == "sphere" and rows.shape[0]:
-            place = place_of(rows)
-            peaks = HOST.put(place.xp.max(place.xp.abs(place.widen(rows)), axis=0))
+            device = device_of(rows)
+            peaks = HOST.put(device.xp.max(device.xp.abs(device.widen(rows)), axis=0))
             if np.any(peaks > np.array([math.pi / 2, 2 * math.pi]) * (1 + 1e-3)):
                 raise ValueError(
                     f"{name} reaches {peaks[0]:.4g} and {peaks[1]:.4g}, but haversine takes the "
@@ -128,7 +129,7 @@ class Metric:
                 )
 
     def limit(self, width: int) -> float:
-        """The largest magnitude at which no sum over `width` features can overflow."""
+        """Return the largest magnitude at which no sum over `width` features can overflow."""
         if width not in self._limits:
             self._limits[width] = self._limit(width)
         return self._limits[width]
@@ -147,15 +148,15 @@ class Metric:
 
 
 def _integer_bits(values: Array) -> int:
-    xp = np if isinstance(values.dtype, np.dtype) else place_of(values).xp
+    xp = np if isinstance(values.dtype, np.dtype) else device_of(values).xp
     return int(xp.iinfo(values.dtype).bits)
 
 
-def _is_non_negative(values: Array, test: Test = holds) -> bool:
+def _is_non_negative(values: Array, check_flags: FlagCheck = all_true) -> bool:
     if has_kind(values, "bool") or has_kind(values, "unsigned integer"):
         return True
-    place = place_of(values)
-    return test(place.xp.all(place.widen(values) >= 0.0))
+    device = device_of(values)
+    return check_flags(device.xp.all(device.widen(values) >= 0.0))
 
 
 def _check_words(rows: Array, name: str, bits: int) -> None:
@@ -165,8 +166,11 @@ def _check_words(rows: Array, name: str, bits: int) -> None:
             f"{name} must hold integers for packed=True; pass np.packbits(X, axis=1), or for a "
             "list of 64-bit hashes, np.array(X, dtype=np.uint64)."
         )
-    place, own_bits = place_of(rows), _integer_bits(rows)
-    if own_bits == bits or (_is_non_negative(rows) and place.xp.all(place.widen(rows) < 2.0**bits)):
+    device = device_of(rows)
+    own_bits = _integer_bits(rows)
+    if own_bits == bits or (
+        _is_non_negative(rows) and device.xp.all(device.widen(rows) < 2.0**bits)
+    ):
         return
     raise ValueError(
         f"{name} has values outside 0 to {2**bits - 1}, which packed=True expects here. Pass "
@@ -270,12 +274,12 @@ METRIC_NAMES = (*_METRICS, *ALIASES)
 
 
 def asks_for_packed(params: Any) -> bool:
-    """Whether `metric_params`, before they are checked, say that the rows are packed bits."""
+    """Return whether unchecked `metric_params` say that the rows are packed bits."""
     return isinstance(params, Mapping) and bool(params.get("packed"))
 
 
 def unused_p(metric: Any, p: Any, params: Mapping[str, Any] | None) -> str | None:
-    """Why a `p` that is not the default would have no effect, if it would have none."""
+    """Return the reason why a `p` that is not the default would have no effect, or None."""
     name = ALIASES.get(metric, metric) if isinstance(metric, str) else metric
     if name == "minkowski":
         used = params.get("p", p) if isinstance(params, Mapping) else p
@@ -287,6 +291,7 @@ def unused_p(metric: Any, p: Any, params: Mapping[str, Any] | None) -> str | Non
 
 
 def resolve_metric(metric: Any, p: Any, params: Mapping[str, Any] | None, width: int) -> Metric:
+    """Check a user's metric, p and metric_params, and return the Metric for rows of `width`."""
     if not (params is None or isinstance(params, Mapping)):
         raise TypeError(f"metric_params={params!r} is not a dict; pass a dict or None.")
     params = dict(params or {})
@@ -308,3 +313,52 @@ def resolve_metric(metric: Any, p: Any, params: Mapping[str, Any] | None, width:
     if "p" in accepted:
         params.setdefault("p", p)
     return build(width, **params)
+
+
+# Rounding may leave this share of a dependent column's own diagonal.
+OWN_NOISE = 1e-13
+# Rounding may leave this share of the largest diagonal anywhere in a pseudo-inverse.
+SHARED_NOISE = 1e-8
+
+
+def not_positive_definite(name: str) -> ValueError:
+    """Return the error for a matrix, called `name`, that is not positive definite."""
+    return ValueError(
+        f"{name} is not positive definite; drop dependent columns, add to its diagonal, or pass "
+        'metric_params={"VI": np.linalg.pinv(V)}.'
+    )
+
+
+def cholesky(matrix: Array, name: str) -> tuple[Array, list[int]]:
+    """Return R with R.T @ R equal to the matrix, in as many rows as its rank, and their pivots.
+
+    It takes elementwise steps, because the last bits of LAPACK's change with the machine.
+    """
+    rest = matrix.copy()
+    rows = list[Array]()
+    pivots = list[int]()
+    noise = OWN_NOISE * len(matrix) * np.abs(matrix.diagonal())
+    open_columns = np.ones(len(matrix), bool)
+    while (open_columns := open_columns & (rest.diagonal() > noise)).any():
+        j = int(np.argmax(np.where(open_columns, rest.diagonal(), 0.0)))
+        # No entry of a semidefinite matrix exceeds its largest diagonal, unless both are noise.
+        column = np.where(np.abs(rest[j]) <= 2 * rest[j, j], rest[j], 0.0)
+        column[pivots] = 0.0
+        rows.append(column / math.sqrt(rest[j, j]))
+        rest -= rows[-1][:, None] * rows[-1]
+        pivots.append(j)
+        open_columns[j] = False
+    if np.abs(rest).max() > SHARED_NOISE * np.abs(matrix.diagonal()).max():
+        raise not_positive_definite(name)
+    return np.reshape(rows, (len(rows), len(matrix))), pivots
+
+
+def whitening(covariance: Array, name: str) -> Array:
+    """Return rows that make features uncorrelated, with variance 1. Dependent ones are left out."""
+    rows, pivots = cholesky(covariance, name)
+    lower = rows[:, pivots].T
+    inverse = np.eye(len(covariance))[pivots]
+    for j in range(len(pivots)):
+        inverse[j] /= lower[j, j]
+        inverse[j + 1 :] -= lower[j + 1 :, j, None] * inverse[j]
+    return inverse

@@ -6,22 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.places import Array, Place
+from ..devices.device import Array, Device
 
 
 @dataclass(slots=True)
 class Rows:
-    """Row i reads as (values[i] - scaling[i, 0]) / scaling[i, 1], in float64.
+    """Rows that are ready to be measured. Row i is (values[i] - scaling[i, 0]) / scaling[i, 1].
 
-    Scaling on the way spares cosine and correlation a float64 copy of the data. `blank` marks
-    the rows that have no direction, and is None where there are none.
+    Scaling each row as it is read spares cosine and correlation a float64 copy of the data.
+    `is_zero` marks the rows that have no direction under those metrics, and is None where there are
+    none.
     """
 
-    place: Place
+    device: Device
     values: Array
     scaling: Array | None = None
-    blank: Array | None = None
-    is_clear: bool = False  # whether no value is so near 0 that a term could underflow
+    is_zero: Array | None = None
+    is_clear: bool = False  # No value is so near 0 that a term could underflow.
 
     def __len__(self) -> int:
         return int(self.values.shape[0])
@@ -32,71 +33,71 @@ class Rows:
 
     @property
     def stored_width(self) -> int:
-        """The values that a typical row takes."""
+        """The number of values that a typical row stores."""
         return self.width
 
     def __getitem__(self, which: slice | Array) -> Rows:
-        """The rows in a slice, as a view, or at integer positions, as a copy."""
+        """Return a view of the rows in a slice, or a copy of those at integer positions."""
         return Rows(
-            self.place,
+            self.device,
             self._part(self.values, which),
             None if self.scaling is None else self._part(self.scaling, which),
-            None if self.blank is None else self._part(self.blank, which),
+            None if self.is_zero is None else self._part(self.is_zero, which),
             self.is_clear,
         )
 
     def _part(self, array: Array, which: slice | Array) -> Array:
-        return array[which, ...] if isinstance(which, slice) else self.place.gather(array, which)
+        return array[which, ...] if isinstance(which, slice) else self.device.gather(array, which)
 
     def read(self) -> Array:
-        return self.place.read(self.values, self.scaling)
+        return self.device.read(self.values, self.scaling)
 
     def stored(self) -> Array:
-        """The values that may be other than 0, as float64."""
+        """Return as float64 the values that may be other than 0."""
         return self.read()
 
     def constant(self, value: float) -> Rows:
-        return Rows(self.place, self.place.full((1, self.width), value))
+        return Rows(self.device, self.device.full((1, self.width), value))
 
     def times(self, factor: float) -> Rows:
-        return Rows(self.place, self.read() * factor)
+        return Rows(self.device, self.read() * factor)
 
     def settled(self) -> Rows:
-        """Once the scaling is final."""
+        """Return the rows in the form that is quickest to read, now that their scaling is final."""
         return self
 
     def beside(self, other: Rows) -> tuple[Array, Array, Array | slice]:
-        """Both as dense float64, over columns that hold all that is not 0, and those columns."""
+        """Return both as dense float64 over the columns that either uses, and those columns."""
         return self.read(), other.read(), slice(None)
 
     def hashes(self, products: Any) -> Array:
-        """Equal for equal rows. `products` is the arithmetic of the inner product."""
+        """Return a hash of each row. `products` is the arithmetic of the inner product."""
         probe = np.random.default_rng(0).uniform(0.5, 1, (1, self.width)) / self.width
-        return products.dense(Rows(self.place, self.place.put(probe)), self)[0, :]
+        return products.dense(Rows(self.device, self.device.put(probe)), self)[0, :]
 
     def equals_the_last(self) -> Array:
-        """For each row but the first."""
+        """Mark each row after the first that equals the row before it."""
         values = self.read()
-        return self.place.xp.all(self.place.compact((values[1:, :] == values[:-1, :]).T), axis=0)
+        return self.device.xp.all(self.device.compact((values[1:, :] == values[:-1, :]).T), axis=0)
 
     def among(self, members: Array | None, which: slice | Array) -> Rows:
-        """The rows at those positions of `members`, where None stands for every row."""
+        """Return the rows at those positions of `members`, where None stands for every row."""
         if members is None:
             return self[which]
         return self[
-            members[which] if isinstance(which, slice) else self.place.gather(members, which)
+            members[which] if isinstance(which, slice) else self.device.gather(members, which)
         ]
 
     def sample(self, count: int, members: Array | None = None) -> Rows:
-        """At most `count` rows, spread so that no period in the data can hide from them."""
+        """Return up to `count` rows, spread so that no period in the data can hide from them."""
         total = len(self) if members is None else members.shape[0]
-        which = slice(0, total) if total <= count else scattered(self.place, count, total)
+        which = slice(0, total) if total <= count else scattered(self.device, count, total)
         return self.among(members, which)
 
 
-def scattered(place: Place, count: int, total: int) -> Array:
-    """`count` distinct positions below `total`, every prefix of them evenly spread."""
+def scattered(device: Device, count: int, total: int) -> Array:
+    """Return `count` distinct positions below `total`. Every prefix of them is evenly spread."""
     stride = max(1, round(total * 0.6180339887))
     while math.gcd(stride, total) != 1:
         stride += 1
-    return place.arange(0, count) * stride % total
+    return device.arange(0, count) * stride % total

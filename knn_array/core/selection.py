@@ -3,46 +3,50 @@
 Neighbours travel as rectangles, a row for each query. Short rows end in ABSENT at infinity.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..devices.places import Array, Place, place_of
-from ..devices.primitives import primitive
+from ..devices.device import Array, Device, device_of, primitive
 
+# This id marks padding. It sorts after every row.
 ABSENT = 1 << 62
 # Users see this index in place of ABSENT. It is exact in float64, and so in JSON, and a cast to 32
 # bits leaves it out of range too.
 NO_ROW = 2**53 - 2**31 - 1
 # Rows no longer than this many times k are sorted whole: grouping would not shorten them.
 SORT_WHOLE = 16
-# The largest k that a GPU's kernels select without sorting.
+# A GPU's kernels select up to this many neighbours without sorting.
 MOST_SELECTED = 512
 
 
 class Neighbors(NamedTuple):
+    """The distances and the indices of each query's neighbours, nearest first."""
+
     distances: Array
     indices: Array
 
 
 @primitive
-def ordered(place: Place, values: Array, ids: Array, k: int) -> Neighbors:
-    """The first k of each row by (value, id), where ids come in any order.
+def sort_neighbors(device: Device, values: Array, ids: Array, k: int) -> Neighbors:
+    """Return the first k of each row by (value, id). The ids may come in any order.
 
     The arguments may be overwritten. Ids other than ABSENT are below 2 ** 40.
     """
-    xp = place.xp
+    xp = device.xp
     by_id = xp.argsort(ids, axis=1, stable=False)
-    by_value = xp.argsort(place.pick(values, by_id), axis=1, stable=True)
-    order = place.pick(by_id, by_value[:, : min(k, values.shape[1])])
-    return Neighbors(place.pick(values, order), place.pick(ids, order))
+    by_value = xp.argsort(device.pick(values, by_id), axis=1, stable=True)
+    order = device.pick(by_id, by_value[:, : min(k, values.shape[1])])
+    return Neighbors(device.pick(values, order), device.pick(ids, order))
 
 
 @primitive
-def smallest(place: Place, values: Array, k: int) -> Neighbors:
-    """The k smallest of each row and their columns. The lower column wins a tie."""
-    xp = place.xp
+def smallest(device: Device, values: Array, k: int) -> Neighbors:
+    """Return the k smallest of each row in order, and their columns.
+
+    The lower column wins a tie.
+    """
+    xp = device.xp
     count, length = values.shape
     if k == 1:
         columns = xp.argmin(values, axis=1, keepdims=True)
@@ -54,132 +58,125 @@ def smallest(place: Place, values: Array, k: int) -> Neighbors:
         whole = length // size * size
         minima = xp.min(xp.reshape(values[:, :whole], (count, whole // size, size)), axis=2)
         groups = xp.sort(xp.argsort(minima, axis=1, stable=True)[:, :k], axis=1)
-        members = xp.reshape(groups[:, :, None] * size + place.arange(0, size), (count, k * size))
-        rest = xp.broadcast_to(place.arange(whole, length), (count, length - whole))
+        members = xp.reshape(groups[:, :, None] * size + device.arange(0, size), (count, k * size))
+        rest = xp.broadcast_to(device.arange(whole, length), (count, length - whole))
         columns = xp.concat([members, rest], axis=1)
-        order = xp.argsort(place.pick(values, columns), axis=1, stable=True)
-        columns = place.pick(columns, order[:, :k])
+        order = xp.argsort(device.pick(values, columns), axis=1, stable=True)
+        columns = device.pick(columns, order[:, :k])
     columns = xp.astype(columns, xp.int64, copy=False)
-    return Neighbors(place.pick(values, columns), columns)
+    return Neighbors(device.pick(values, columns), columns)
 
 
 @primitive
-def least(place: Place, values: Array, k: int) -> Array:
-    """The k smallest of each row, or all if there are fewer. Only the last is in its place."""
-    return place.xp.sort(values, axis=1, stable=False)[:, : min(k, values.shape[1])]
+def partition_smallest(device: Device, values: Array, k: int) -> Array:
+    """Return the k smallest of each row, or all if there are fewer. Only the last is in order."""
+    return device.xp.sort(values, axis=1, stable=False)[:, : min(k, values.shape[1])]
 
 
-def nobody(place: Place, count: int, width: int) -> Neighbors:
-    """Nothing but padding."""
+def all_padding(device: Device, count: int, width: int) -> Neighbors:
+    """Return neighbours of shape (count, width) that are all padding."""
     return Neighbors(
-        place.full((count, width), math.inf), place.full((count, width), ABSENT, place.xp.int64)
+        device.full((count, width), math.inf), device.full((count, width), ABSENT, device.xp.int64)
     )
 
 
 def with_public_padding(ids: Array) -> Array:
     """Return row numbers with NO_ROW in place of ABSENT."""
-    return place_of(ids).xp.minimum(ids, NO_ROW)
+    return device_of(ids).xp.minimum(ids, NO_ROW)
 
 
-def padded(place: Place, found: Neighbors, width: int) -> Neighbors:
-    count, short = found.indices.shape[0], width - found.indices.shape[1]
+def pad_to(device: Device, found: Neighbors, width: int) -> Neighbors:
+    """Add columns of padding, if the neighbours have fewer than `width`."""
+    count = found.indices.shape[0]
+    short = width - found.indices.shape[1]
     if short <= 0:
         return found
-    return side_by_side(place, [found, nobody(place, count, short)])
+    return side_by_side(device, [found, all_padding(device, count, short)])
 
 
-def split_and_merge[P, R](
-    search: Callable[[P], R], pieces: Sequence[P], merge: Callable[[Sequence[R]], R],
-    together: Callable[[Callable[[P], R], Sequence[P]], Iterable[R]] | None = None,
-) -> R:  # fmt: skip
-    """Search disjoint pieces of the references: parts, blocks, threads' slices or shards.
-
-    `together` maps over the pieces at once. Without it they take turns, and two results are held.
-    """
-    if len(pieces) == 1:
-        return search(pieces[0])
-    if together is not None:
-        return merge(list(together(search, pieces)))
-    return functools.reduce(
-        lambda best, it: merge([best, search(it)]), pieces[1:], search(pieces[0])
-    )
+def side_by_side(device: Device, parts: Sequence[Neighbors]) -> Neighbors:
+    """Join the columns of several sets of neighbours of the same queries, without sorting."""
+    return Neighbors(*(device.xp.concat(list(both), axis=1) for both in zip(*parts, strict=True)))
 
 
-def side_by_side(place: Place, parts: Sequence[Neighbors]) -> Neighbors:
-    return Neighbors(*(place.xp.concat(list(both), axis=1) for both in zip(*parts, strict=True)))
-
-
-def merged(place: Place, parts: Sequence[Neighbors], k: int | None) -> Neighbors:
-    """Join ordered answers over disjoint references. With k=None all are kept."""
+def merge_neighbors(device: Device, parts: Sequence[Neighbors], k: int | None) -> Neighbors:
+    """Merge ordered neighbours of disjoint references. Keep the first k, or with None all."""
     if len(parts) == 1:
         return parts[0]
-    values, ids = side_by_side(place, parts)
+    values, ids = side_by_side(device, parts)
     if k is None:
-        return ordered(place, *kept(place, values, ids, ids != ABSENT), ids.shape[1])
-    return ordered(place, values, ids, k)
+        return sort_neighbors(
+            device, *keep_marked(device, values, ids, ids != ABSENT), ids.shape[1]
+        )
+    return sort_neighbors(device, values, ids, k)
 
 
-def rectangle(place: Place, counts: Array, values: Array, ids: Array) -> Neighbors:
+def to_rectangle(device: Device, counts: Array, values: Array, ids: Array) -> Neighbors:
     """Lay out flat entries, of which the first counts[0] belong to row 0, and so on."""
-    xp = place.xp
+    xp = device.xp
     width = max(1, int(xp.max(counts))) if counts.shape[0] else 1
-    filled = place.arange(0, width) < counts[:, None]
-    out = nobody(place, *filled.shape)
+    filled = device.arange(0, width) < counts[:, None]
+    out = all_padding(device, *filled.shape)
     out.distances[filled] = xp.astype(values, xp.float64, copy=False)
     out.indices[filled] = ids
     return out
 
 
-def _marks(place: Place, mask: Array) -> tuple[Array, Array]:
-    """The flat positions of the marks, and how many each row has."""
-    xp, (count, length) = place.xp, mask.shape
+def _marks(device: Device, mask: Array) -> tuple[Array, Array]:
+    """Return the flat positions of the marks, and how many each row has."""
+    xp = device.xp
+    (count, length) = mask.shape
     cells = xp.nonzero(xp.reshape(mask, (count * length,)))[0]
-    ends = xp.searchsorted(cells, place.arange(0, (count + 1) * length, length))
+    ends = xp.searchsorted(cells, device.arange(0, (count + 1) * length, length))
     return cells, ends[1:] - ends[:-1]
 
 
-def kept(place: Place, values: Array, ids: Array, keep: Array) -> Neighbors:
-    """The marked entries, moved left in order, in a rectangle that just holds them."""
-    return rectangle(place, _marks(place, keep)[1], values[keep], ids[keep])
+def keep_marked(device: Device, values: Array, ids: Array, keep: Array) -> Neighbors:
+    """Return the marked entries, moved left in order, in a rectangle that just holds them."""
+    return to_rectangle(device, _marks(device, keep)[1], values[keep], ids[keep])
 
 
-def renumbered(place: Place, ids: Array, numbers: Array | int) -> Array:
-    """Local ids as global ones, given a table or an offset. ABSENT stays."""
-    xp, absent = place.xp, ids == ABSENT
+def renumber(device: Device, ids: Array, numbers: Array | int) -> Array:
+    """Look ids up in a table of `numbers`, or add an offset to them. ABSENT stays as it is."""
+    xp = device.xp
+    absent = ids == ABSENT
     if isinstance(numbers, int):
         return xp.where(absent, ids, ids + numbers)
-    return xp.where(absent, ids, place.gather(numbers, xp.where(absent, 0, ids)))
+    return xp.where(absent, ids, device.gather(numbers, xp.where(absent, 0, ids)))
 
 
-def without_self(place: Place, found: Neighbors, own: Array, k: int | None) -> Neighbors:
+def without_self(device: Device, found: Neighbors, own: Array, k: int | None) -> Neighbors:
     """Drop each query's own row from k + 1 neighbours, or the last one where it is not there."""
-    xp = place.xp
+    xp = device.xp
     if k is None:
-        return kept(place, *found, (found.indices != own[:, None]) & (found.indices != ABSENT))
+        return keep_marked(
+            device, *found, (found.indices != own[:, None]) & (found.indices != ABSENT)
+        )
     seen = xp.cumulative_sum(xp.astype(found.indices == own[:, None], xp.int64), axis=1)
-    columns = place.arange(0, k) + seen[:, :k]
-    return Neighbors(place.pick(found.distances, columns), place.pick(found.indices, columns))
+    columns = device.arange(0, k) + seen[:, :k]
+    return Neighbors(device.pick(found.distances, columns), device.pick(found.indices, columns))
 
 
-def marked(place: Place, values: Array, mask: Array) -> Neighbors:
-    """The few marked values of a wide array, and their columns."""
-    cells, counts = _marks(place, mask)
-    chosen = place.gather(place.xp.reshape(values, (values.size,)), cells)
-    return rectangle(place, counts, chosen, cells % values.shape[1])
+def select_marked(device: Device, values: Array, mask: Array) -> Neighbors:
+    """Return the few marked values of a wide array, and their columns."""
+    cells, counts = _marks(device, mask)
+    chosen = device.gather(device.xp.reshape(values, (values.size,)), cells)
+    return to_rectangle(device, counts, chosen, cells % values.shape[1])
 
 
-def stacked(place: Place, parts: Sequence[Neighbors]) -> Neighbors:
+def stack_queries(device: Device, parts: Sequence[Neighbors]) -> Neighbors:
     """Join the answers for successive queries."""
     if len(parts) == 1:
         return parts[0]
     width = max(part.indices.shape[1] for part in parts)
-    both = zip(*(padded(place, part, width) for part in parts), strict=True)
-    return Neighbors(*(place.xp.concat(list(arrays)) for arrays in both))
+    both = zip(*(pad_to(device, part, width) for part in parts), strict=True)
+    return Neighbors(*(device.xp.concat(list(arrays)) for arrays in both))
 
 
-def replaced(place: Place, found: Neighbors, mask: Array, better: Neighbors) -> Neighbors:
-    """`found`, which may be overwritten, with its marked rows taken from `better`."""
+def replace_queries(device: Device, found: Neighbors, mask: Array, better: Neighbors) -> Neighbors:
+    """Replace the neighbours of the marked queries by `better`. `found` may be overwritten."""
     width = max(found.indices.shape[1], better.indices.shape[1])
-    found, better = padded(place, found, width), padded(place, better, width)
+    found = pad_to(device, found, width)
+    better = pad_to(device, better, width)
     found.distances[mask], found.indices[mask] = better
     return found

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ..devices.places import HOST, Array, Place
-from ..devices.threads import CALL, checkpoint
+from ..devices.device import HOST, Array, Device
+from ..devices.threads import CALL, stop_if_cancelled
 from .folds import Fold
 from .rows import Rows
 from .selection import ABSENT
 
 # At most this many entries are merged at once.
 MERGED_ENTRIES = 1 << 17
-# The working memory allows one entry for each of this many bytes, which leaves room for threads.
+# The working memory allows one merged entry for each of this many bytes.
 MEMORY_PER_ENTRY = 1024
 # A few rows this narrow can be made dense whole.
 NARROW = 4096
@@ -25,7 +25,7 @@ NARROW = 4096
 
 @dataclass(slots=True)
 class Entries:
-    """Row i is columns[starts[i]:stops[i]], rising, and their data. Rows share both."""
+    """Sparse rows. Row i has the rising columns[starts[i]:stops[i]], and their data."""
 
     starts: Array
     stops: Array
@@ -36,8 +36,9 @@ class Entries:
 
     @classmethod
     def of(cls, matrix: Any) -> Entries:
-        """From a canonical CSR matrix."""
-        ends, data = matrix.indptr.astype(np.int64), np.ascontiguousarray(matrix.data, np.float64)
+        """Make entries from a canonical CSR matrix."""
+        ends = matrix.indptr.astype(np.int64)
+        data = np.ascontiguousarray(matrix.data, np.float64)
         return cls(
             ends[:-1],
             ends[1:],
@@ -62,7 +63,7 @@ class Entries:
         return Entries(self.starts[which], self.stops[which], self.columns, self.data, self.width)
 
     def compact(self) -> Entries:
-        """The same rows, with only their own entries, end to end."""
+        """Return the same rows with only their own entries, end to end."""
         lengths = self.lengths
         ends = np.cumulative_sum(lengths, include_initial=True)
         if len(lengths) and np.array_equal(self.starts[1:], self.stops[:-1]):
@@ -72,12 +73,12 @@ class Entries:
         return Entries(ends[:-1], ends[1:], self.columns[cells], self.data[cells], self.width)
 
     def owners(self) -> Array:
-        """Of a compact set's entries."""
+        """Return the row of each entry. The entries must be compact."""
         return np.repeat(np.arange(len(self.starts)), self.lengths)
 
 
 class SparseRows(Rows):
-    """`values` are Entries. Any scaling is folded into their data once they are prepared."""
+    """Rows whose `values` are Entries. Preparing them folds any scaling into their data."""
 
     __slots__ = ()
 
@@ -86,8 +87,8 @@ class SparseRows(Rows):
         return 1 + int(self.values.size) // max(1, len(self))
 
     def __getitem__(self, which: slice | Array) -> SparseRows:
-        blank = None if self.blank is None else self.blank[which]
-        return SparseRows(HOST, self.values[which], None, blank, self.is_clear)
+        is_zero = None if self.is_zero is None else self.is_zero[which]
+        return SparseRows(HOST, self.values[which], None, is_zero, self.is_clear)
 
     def stored(self) -> Array:
         return self.values.compact().data
@@ -109,7 +110,7 @@ class SparseRows(Rows):
             HOST,
             replace(self.values, data=np.divide(self.values.data, data, out=data)),
             None,
-            self.blank,
+            self.is_zero,
         )
 
     def beside(self, other: Rows) -> tuple[Array, Array, Array | slice]:
@@ -141,8 +142,11 @@ class SparseRows(Rows):
 
 
 class SparseArithmetic:
-    def __init__(self, place: Place, fold: Fold, weights: Array | None) -> None:
-        self.fold, self.weights = fold, weights
+    """The arithmetic of sparse rows, in NumPy."""
+
+    def __init__(self, device: Device, fold: Fold, weights: Array | None) -> None:
+        self.fold = fold
+        self.weights = weights
 
     def dense(self, queries: Rows, references: Rows, out: Array | None = None) -> Array:
         shape = len(queries), len(references)
@@ -150,14 +154,13 @@ class SparseArithmetic:
 
     def pairs(self, queries: Rows, references: Rows, ids: Array) -> Array:
         owners, slots = np.nonzero(ids != ABSENT)
-        a, b, out = (
-            queries.values[owners],
-            references.values[ids[owners, slots]],
-            np.full(ids.shape, np.inf),
-        )
+        a = queries.values[owners]
+        b = references.values[ids[owners, slots]]
+        out = np.full(ids.shape, np.inf)
         most = max(64, min(MERGED_ENTRIES, CALL.memory // MEMORY_PER_ENTRY))
         sizes = a.lengths + b.lengths + 1
-        work, long = np.cumsum(sizes), np.flatnonzero(sizes > most)
+        work = np.cumsum(sizes)
+        long = np.flatnonzero(sizes > most)
         cuts = np.searchsorted(work, np.arange(most, sizes.sum(), most))
         ends = np.unique(np.r_[0, cuts, long, long + 1, len(work)])  # A long pair stands alone.
         for part in itertools.starmap(slice, itertools.pairwise(ends)):
@@ -166,10 +169,12 @@ class SparseArithmetic:
 
     def _distances(self, a: Entries, b: Entries, most: int) -> Array:
         """Measure row i of `a` against row i of `b`, merging about `most` entries at a time."""
-        count, of_zeros = len(a.starts), self.fold.terms_at(0, 0)
-        totals, unstored = np.zeros((len(of_zeros), count)), np.full(count, a.width)
+        count = len(a.starts)
+        of_zeros = self.fold.terms_at(0, 0)
+        totals = np.zeros((len(of_zeros), count))
+        unstored = np.full(count, a.width)
         for left, right in _column_ranges(a, b, most) if count == 1 else [(a, b)]:
-            checkpoint()
+            stop_if_cancelled()
             unstored -= self._add_terms(left.compact(), right.compact(), totals)
         for total, term in zip(totals, of_zeros, strict=True):
             total += unstored * term
@@ -177,7 +182,8 @@ class SparseArithmetic:
 
     def _add_terms(self, a: Entries, b: Entries, totals: Array) -> Array:
         """Add the terms of the columns that either row stores, and count those for each pair."""
-        count, fold = len(a.starts), self.fold
+        count = len(a.starts)
+        fold = self.fold
         owners, columns = np.r_[a.owners(), b.owners()], np.r_[a.columns, b.columns]
         fits = count * a.width < 2**63
         order = (
@@ -188,13 +194,17 @@ class SparseArithmetic:
         owners, columns = owners[order], columns[order]
         new = np.ones(len(order), bool)
         new[1:] = (columns[1:] != columns[:-1]) | (owners[1:] != owners[:-1])
-        cells, owners, columns = np.empty_like(order), owners[new], columns[new]
+        cells = np.empty_like(order)
+        owners = owners[new]
+        columns = columns[new]
         cells[order] = np.cumsum(new) - 1
         left, right = np.zeros((2, len(owners)))
-        left[cells[: len(a.data)]], right[cells[len(a.data) :]] = a.data, b.data
+        left[cells[: len(a.data)]] = a.data
+        right[cells[len(a.data) :]] = b.data
         terms = fold.terms(np, left, right, None if self.weights is None else self.weights[columns])
         for total, term in zip(totals, terms, strict=True):
-            (np.maximum if fold.largest else np.add).at(total, owners, term)  # in the order given
+            # The terms are combined in the order given.
+            (np.maximum if fold.largest else np.add).at(total, owners, term)
         return np.bincount(owners, minlength=count)
 
 

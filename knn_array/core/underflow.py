@@ -9,19 +9,22 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..devices.hoping import Test, assumed, holds
-from ..devices.places import Array, Place
-from ..devices.threads import spans
+from ..devices.context import FlagCheck, all_true, assume_all_true
+from ..devices.device import Array, Device
+from ..devices.threads import split
 from .distances import PortableArithmetic
 from .folds import fold_named
 from .metrics import Metric
 from .rows import Rows
 
+# This is the smallest normal float64.
 SMALLEST = sys.float_info.min
 # No narrower dtype holds a value other than 0 below this.
 SMALLEST_NARROW = 2.0**-149
-# So many values are worth reading once for all the references, and for any call's queries.
-CHEAP_VALUES, FEW_VALUES = 1 << 18, 1 << 10
+# Reading this many values of the references once is worth it, to rule out underflow.
+CHEAP_VALUES = 1 << 18
+# Reading this many values of the queries is worth it in any call.
+FEW_VALUES = 1 << 10
 
 
 def _is_ordinary(bound: float, xp: Any, values: Array) -> Array:
@@ -29,9 +32,12 @@ def _is_ordinary(bound: float, xp: Any, values: Array) -> Array:
 
 
 class Underflow:
-    def __init__(self, metric: Metric, place: Place) -> None:
+    """Finds the distances of one metric whose terms underflowed, and measures them again."""
+
+    def __init__(self, metric: Metric, device: Device) -> None:
         assert metric.fold is not None
-        self.metric, self.place = metric, place
+        self.metric = metric
+        self.device = device
         self.power = metric.norm or (2.0 if metric.name == "nan_euclidean" else 1.0)
         self.applies = 1 < self.power < float("inf") and not (
             metric.normalise or metric.lift == "binary"
@@ -44,34 +50,45 @@ class Underflow:
         lightest = (
             1.0 if self.factors is None else float(self.factors[self.factors > 0].min(initial=1.0))
         )
-        self.gap = SMALLEST ** (1 / self.power) / lightest  # the largest whose term may underflow
+        # The term of a gap up to this may underflow.
+        self.gap = SMALLEST ** (1 / self.power) / lightest
         self.is_ordinary = functools.partial(_is_ordinary, 2.0**53 * self.gap)
 
     def _is_narrow(self, rows: Rows) -> bool:
         return (
             self.gap < SMALLEST_NARROW
-            and rows.values.dtype != self.place.xp.float64
+            and rows.values.dtype != self.device.xp.float64
             and getattr(rows.values, "itemsize", 4) <= 8
         )
 
-    def is_clear(self, rows: Rows, most: float, test: Test = holds) -> bool:
-        """Whether no value is near 0 without being 0, if reading at most so many shows that."""
+    def is_clear(self, rows: Rows, most: float, check_flags: FlagCheck = all_true) -> bool:
+        """Return whether reading at most `most` values shows that none is tiny, apart from 0."""
         if rows.is_clear or not self.applies or self._is_narrow(rows):
             return True
         if rows.values.size > most:
             return False
-        blocks = spans(len(rows), self.place.block_elements() // rows.stored_width)
+        blocks = split(len(rows), self.device.block_elements() // rows.stored_width)
         parts = (rows,) if len(blocks) == 1 else (rows[block] for block in blocks)
-        return all(test(self.place.elementwise(self.is_ordinary, part.stored())) for part in parts)
+        return all(
+            check_flags(self.device.elementwise(self.is_ordinary, part.stored())) for part in parts
+        )
 
     def mended(
-        self, distances: Array, queries: Rows, references: Rows, ids: Array | None,
+        self,
+        distances: Array,
+        queries: Rows,
+        references: Rows,
+        ids: Array | None,
         outer: Callable[[Array], Array],
-    ) -> Array:  # fmt: skip
-        """`distances` are to the rows `ids`, or to all. `outer` is the metric's last step."""
-        place, xp = self.place, self.place.xp
+    ) -> Array:
+        """Correct the distances whose terms underflowed.
+
+        They are to the rows `ids`, or with None to all. `outer` is the metric's last step.
+        """
+        device = self.device
+        xp = self.device.xp
         if self.is_clear(references, 0) and self.is_clear(
-            queries, max(distances.size, FEW_VALUES), assumed
+            queries, max(distances.size, FEW_VALUES), assume_all_true
         ):
             return distances
         faint = (distances if self.has_root else xp.abs(distances)) < self.least
@@ -82,8 +99,9 @@ class Underflow:
             return distances
         cells = xp.nonzero(xp.reshape(faint, (-1,)))[0]
         owners, columns = cells // faint.shape[1], cells % faint.shape[1]
-        chosen, values = columns if ids is None else ids[faint], []
-        for part in spans(count, max(16, place.block_elements() // queries.width)):
+        chosen = columns if ids is None else ids[faint]
+        values = []
+        for part in split(count, max(16, device.block_elements() // queries.width)):
             a, b, features = queries[owners[part]].beside(references[chosen[part]])
             if self.has_root:
                 values.append(self._enlarged(a - b, features, outer))
@@ -96,16 +114,17 @@ class Underflow:
     def _enlarged(
         self, gaps: Array, features: Array | slice, outer: Callable[[Array], Array]
     ) -> Array:
-        place, xp = self.place, self.place.xp
-        gaps = gaps if self.factors is None else gaps * place.put(self.factors[features])
+        device = self.device
+        xp = self.device.xp
+        gaps = gaps if self.factors is None else gaps * device.put(self.factors[features])
         largest = xp.max(xp.where(xp.isnan(gaps), 0.0, xp.abs(gaps)), axis=1)
-        ratios = Rows(place, gaps / xp.where(largest > 0.0, largest, 1.0)[:, None])
-        origin = Rows(place, place.full((1, ratios.width), 0.0))
-        lengths = PortableArithmetic(place, self.fold).dense(origin, ratios)[0, :]
+        ratios = Rows(device, gaps / xp.where(largest > 0.0, largest, 1.0)[:, None])
+        origin = Rows(device, device.full((1, ratios.width), 0.0))
+        lengths = PortableArithmetic(device, self.fold).dense(origin, ratios)[0, :]
         return largest * (lengths if self.metric.root is None else outer(lengths))
 
     def _refuse(self, a: Array, b: Array) -> None:
-        xp = self.place.xp
+        xp = self.device.xp
         a, b = (a, b) if self.metric.name == "inner_product" else (a - b, a - b)
         first, second = (xp.max(xp.abs(rows), axis=1) for rows in (a, b))
         if xp.any((first > 0.0) & (second > 0.0) & (first * second < SMALLEST)):

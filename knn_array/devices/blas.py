@@ -16,7 +16,7 @@ SERIAL_PRODUCT = 1 << 18
 
 @functools.cache
 def _libraries() -> tuple[Any, Any]:
-    """Those with a limit for each thread, and those with one for the process."""
+    """Return the BLAS libraries with a limit for each thread, and those limited by process."""
     loaded = uninterrupted(lambda: threadpoolctl.ThreadpoolController().select(user_api="blas"))
     paths: dict[bool, list[str]] = {True: [], False: []}
     for info in loaded.info():
@@ -26,37 +26,37 @@ def _libraries() -> tuple[Any, Any]:
 
 
 def _set_for_the_process(limits: dict[str, int] | int) -> None:
-    """threadpoolctl ignores other threads until the one that set a limit leaves a `with`."""
+    """Set a limit. Threadpoolctl ignores other threads until this one has left a `with` block."""
     shared = _libraries()[1]
     shared.limit(limits=limits)
     with shared.limit(limits=None):
         pass
 
 
-class Hold:
+class BlasLimit:
     """One call's claim on the limit for the process. The last call to end restores it."""
 
     lock = Lock()
-    holders: set[Hold] = set()  # noqa: RUF012
+    holders: set[BlasLimit] = set()  # noqa: RUF012
     before: dict[str, int]
 
     def take(self) -> None:
-        with Hold.lock:
-            if not Hold.holders:
-                Hold.before = {i["filepath"]: i["num_threads"] for i in _libraries()[1].info()}
-            Hold.holders.add(self)
+        with BlasLimit.lock:
+            if not BlasLimit.holders:
+                BlasLimit.before = {i["filepath"]: i["num_threads"] for i in _libraries()[1].info()}
+            BlasLimit.holders.add(self)
             _set_for_the_process(1)
 
     def release(self) -> None:
-        if self in Hold.holders:
-            with Hold.lock:
-                Hold.holders.remove(self)
-                if not Hold.holders:
-                    _set_for_the_process(Hold.before)
+        if self in BlasLimit.holders:
+            with BlasLimit.lock:
+                BlasLimit.holders.remove(self)
+                if not BlasLimit.holders:
+                    _set_for_the_process(BlasLimit.before)
 
 
 def _after_fork() -> None:
-    for hold in list(Hold.holders):  # of threads that do not exist in the child
+    for hold in list(BlasLimit.holders):  # Their threads do not exist in the child.
         hold.release()
 
 
@@ -66,8 +66,8 @@ if hasattr(os, "register_at_fork"):
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
-    """Outside a public call there is no boundary to lift a limit, so none is set."""
-    if CALL.blas is not None and CALL.blas not in Hold.holders:
+    """Hold BLAS to one thread. A limit for the whole process is set only inside a public call."""
+    if CALL.blas is not None and CALL.blas not in BlasLimit.holders:
         CALL.blas.take()
     own = _libraries()[0]
     with own.limit(limits=1) if own.lib_controllers else contextlib.nullcontext():
@@ -75,7 +75,7 @@ def one_thread() -> Iterator[None]:
 
 
 def matmul(left: Any, right: Any) -> Any:
-    """left @ right on the calling thread alone."""
+    """Multiply two NumPy matrices on the calling thread alone."""
     if left.size * right.shape[-1] < SERIAL_PRODUCT:
         return left @ right
     with one_thread():

@@ -9,17 +9,17 @@ lazy import ml_dtypes
 lazy import polars
 lazy import torch
 
-from .places import (
+from .device import (
     HOST,
     Array,
-    Place,
-    cuda_place,
+    Device,
+    cuda_device,
+    device_of,
     is_array,
     is_dask,
     is_from,
     is_ml_dtype,
     no_float64,
-    place_of,
     require_float64,
 )
 
@@ -27,17 +27,19 @@ _DLPACK_CPU = 1
 
 
 class Origin(NamedTuple):
-    place: Place
+    """The device that an argument came from, and the conversion of a result to its library."""
+
+    device: Device
     wrap: Callable[[Array], Array] | None = None
 
     def give(self, result: Array) -> Array:
-        """Labels that are not numbers stay in NumPy."""
+        """Return a result as this kind of array. Labels that are not numbers stay in NumPy."""
         if isinstance(result, np.ndarray) and (
             self == FROM_HOST or result.dtype.kind not in "biuf"
         ):
             return result
-        with self.place.active():
-            result = self.place.put(result)
+        with self.device.active():
+            result = self.device.put(result)
             return result if self.wrap is None else self.wrap(_exportable(result))
 
 
@@ -62,26 +64,27 @@ def unwrap(value: Any, keep_bfloat16: bool = False) -> tuple[Any, Origin]:
     elif is_from(value, "jax", "Array"):
         array, origin = _from_jax(value)
     elif is_array(value):
-        array, origin = value, Origin(place_of(value))
-        require_float64(origin.place)
+        array = value
+        origin = Origin(device_of(value))
+        require_float64(origin.device)
     else:
         return readable_column(value), FROM_HOST
     if not is_ml_dtype(array.dtype):
         return array, origin
-    with origin.place.active():
+    with origin.device.active():
         if keep_bfloat16:
             return array.astype(ml_dtypes.bfloat16, copy=False), origin
-        return origin.place.bfloat16_to_float32(array), origin
+        return origin.device.bfloat16_to_float32(array), origin
 
 
 def on_host(value: Any) -> Any:
-    """An array of any library as NumPy. Lists, frames and Dask arrays stay as they are."""
+    """Return an array of any library as NumPy. Lists, frames and Dask arrays stay as they are."""
     array = unwrap(value)[0]
     return HOST.put(array) if is_array(array) else array
 
 
 def has_ml_dtype(value: Any) -> bool:
-    """Whether an array of any library holds bfloat16, or a narrower type that NumPy lacks."""
+    """Return whether an array of any library holds bfloat16, or a narrower type."""
     if is_from(value, "torch", "Tensor"):
         is_short_float = value.is_floating_point() and value.element_size() < 4
         return bool(is_short_float and value.dtype != torch.float16)
@@ -113,7 +116,7 @@ def _from_torch(value: Any) -> tuple[Array, Origin]:
 
 
 def _from_jax(value: Any) -> tuple[Array, Origin]:
-    if len(value.devices()) > 1:  # DLPack describes one device's memory
+    if len(value.devices()) > 1:  # DLPack describes only one device's memory.
         value = jax.device_put(value, min(value.devices(), key=lambda d: d.id))
     if has_ml_dtype(value):
         return _view_bfloat16(value.astype("bfloat16").view("int16"), _to_jax)
@@ -122,10 +125,11 @@ def _from_jax(value: Any) -> tuple[Array, Origin]:
 
 def _view(value: Any, wrap: Callable[[Array], Array]) -> tuple[Array, Origin]:
     kind, number = value.__dlpack_device__()
-    is_cpu = kind == _DLPACK_CPU or getattr(value, "is_cpu", False)  # pinned memory has a kind
-    place = HOST if is_cpu else cuda_place(number)
-    with place.active():
-        return place.xp.from_dlpack(value), Origin(place, wrap)
+    # Pinned memory has a kind of its own.
+    is_cpu = kind == _DLPACK_CPU or getattr(value, "is_cpu", False)
+    device = HOST if is_cpu else cuda_device(number)
+    with device.active():
+        return device.xp.from_dlpack(value), Origin(device, wrap)
 
 
 def _view_bfloat16(bits: Any, wrap: Callable[[Array], Array]) -> tuple[Array, Origin]:
@@ -139,5 +143,5 @@ def _exportable(array: Array) -> Array:
 
 
 def _to_jax(array: Array) -> Array:
-    with jax.enable_x64(True):  # otherwise JAX rounds the distances to float32
+    with jax.enable_x64(True):  # Otherwise JAX would round the distances to float32.
         return jax.numpy.from_dlpack(array)

@@ -17,18 +17,20 @@ importlib.import_module("concurrent.futures.process")
 importlib.import_module("concurrent.futures.thread")
 
 MIB = 1 << 20
-# The default working memory: at least the first, and the second for each thread.
-HOST_MEMORY, THREAD_MEMORY = 256 * MIB, 64 * MIB
+# The default working memory is at least this many bytes.
+HOST_MEMORY = 256 * MIB
+# It is also at least this many bytes for each thread.
+THREAD_MEMORY = 64 * MIB
 
 
 class _Call(threading.local):
-    """What holds for the public call that this thread is working on. A Boundary sets it."""
+    """The settings of the public call that this thread is working on, which `call_context` sets."""
 
     n_jobs: int | None = None
-    memory = HOST_MEMORY  # working bytes, across all the call's threads
+    memory = HOST_MEMORY  # This thread, with any that it starts, may use so many working bytes.
     blas: Any = None
-    algorithm = "auto"  # "portable" forbids kernels, and "tuned" insists on them
-    assumptions: list[Any] | None = None  # flags on a device that have yet to be read
+    algorithm = "auto"  # "portable" forbids kernels and overrides, and "tuned" insists on kernels.
+    deferred_flags: list[Any] | None = None  # These flags have yet to be read.
     stop: threading.Event | None = None
 
 
@@ -36,7 +38,7 @@ CALL = _Call()
 
 
 class Lock:
-    """Reentrant, and free in a forked child, where the thread that held it does not exist."""
+    """A reentrant lock that is free in a forked child, where the thread that held it is gone."""
 
     def __init__(self) -> None:
         self.by_process: dict[int, Any] = {}
@@ -53,7 +55,7 @@ class Lock:
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """A forked child needs its own."""
+    """Return the pool of a process. A forked child needs its own."""
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="knn_array")
 
 
@@ -76,7 +78,8 @@ def uninterrupted[R](step: Callable[[], R]) -> R:
         except Exception as error:
             done.set_exception(error)
 
-    if threading.current_thread() is threading.main_thread():  # the only one that Ctrl-C reaches
+    # Ctrl-C reaches only the main thread.
+    if threading.current_thread() is threading.main_thread():
         try:
             threading.Thread(target=run).start()
         except RuntimeError:  # The system has no thread to give.
@@ -92,25 +95,25 @@ def _container_cores() -> int:
 
 
 def thread_count() -> int:
-    """Threads for the current call: `n_jobs`, within affinity, quota and OMP_NUM_THREADS."""
+    """Return the call's threads: `n_jobs`, within the affinity, the quota and OMP_NUM_THREADS."""
     n_jobs = CALL.n_jobs
     if n_jobs == 1:
         return 1
     cores = min(_container_cores(), os.process_cpu_count() or 1)
     if n_jobs is None:
-        asked = os.environ.get("OMP_NUM_THREADS", "")  # how joblib and Dask share out cores
+        asked = os.environ.get("OMP_NUM_THREADS", "")  # Joblib and Dask share out cores by this.
         n_jobs = int(asked) if asked.isdecimal() else cores
     return max(1, min(cores, n_jobs) if n_jobs >= 0 else cores + 1 + n_jobs)
 
 
 @functools.lru_cache(maxsize=16)
 def host_memory(n_jobs: int | None) -> int:
-    """Threads share it, and a smaller share would leave their batches too short."""
-    with using(n_jobs):
+    """Return the default working memory. It grows with the threads, which share it."""
+    with thread_limit(n_jobs):
         return max(HOST_MEMORY, THREAD_MEMORY * thread_count())
 
 
-class using:
+class thread_limit:
     """Limit this thread's calls to `n_jobs` threads. Inside a worker the limit stays at one."""
 
     def __init__(self, n_jobs: int | None) -> None:
@@ -125,18 +128,30 @@ class using:
         CALL.n_jobs = self.before
 
 
-def checkpoint() -> None:
+@contextlib.contextmanager
+def memory_limit(size: int) -> Iterator[None]:
+    """Give this thread's part of the call `size` bytes of working memory."""
+    before = CALL.memory
+    CALL.memory = size
+    try:
+        yield
+    finally:
+        CALL.memory = before
+
+
+def stop_if_cancelled() -> None:
     """Give up here if the call has been interrupted, or has failed on another thread."""
     if CALL.stop is not None and CALL.stop.is_set():
         raise CancelledError
 
 
 def parallel_map[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Call `function` on each item in the call's threads, each with its share of the memory."""
     workers = min(len(items), thread_count()) if len(items) > 1 else 1
     if workers == 1:
         results = []
         for item in items:
-            checkpoint()
+            stop_if_cancelled()
             results.append(function(item))
         return results
 
@@ -144,30 +159,32 @@ def parallel_map[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R
     todo = threading.serialize_iterator(range(len(items)))
     stop = threading.Event()
     errors: list[BaseException] = []
-    shared = CALL.memory, CALL.blas
+    shared = CALL.memory // workers, CALL.blas, CALL.algorithm
 
     def work() -> None:
-        before = CALL.n_jobs, CALL.stop, CALL.memory, CALL.blas
-        CALL.n_jobs, CALL.stop, CALL.memory, CALL.blas = 1, stop, *shared
+        before = CALL.n_jobs, CALL.stop, CALL.memory, CALL.blas, CALL.algorithm
+        CALL.n_jobs = 1
+        CALL.stop = stop
+        CALL.memory, CALL.blas, CALL.algorithm = shared
         try:
             for position in todo:
-                checkpoint()
+                stop_if_cancelled()
                 done[position] = function(items[position])
         except BaseException as error:
             errors.append(error)
             stop.set()
         finally:
-            CALL.n_jobs, CALL.stop, CALL.memory, CALL.blas = before
+            CALL.n_jobs, CALL.stop, CALL.memory, CALL.blas, CALL.algorithm = before
 
     helpers: list[Future[None]] = []
-    with contextlib.suppress(RuntimeError):  # once the main thread has ended, the pool is closed
+    with contextlib.suppress(RuntimeError):  # The pool is closed once the main thread has ended.
         helpers.extend(_pool(os.getpid()).submit(work) for _ in range(workers - 1))
     try:
         work()
         _join(helpers)
     finally:
         stop.set()
-        _join(helpers)  # even after Ctrl-C, none outlives the call
+        _join(helpers)  # No helper outlives the call, even after Ctrl-C.
     if errors:
         raise errors[0]
     return [done[position] for position in range(len(items))]
@@ -179,12 +196,18 @@ def _join(helpers: list[Future[None]]) -> None:
             helper.result()
 
 
-def ahead[T, R](load: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T, R]]:
-    """(item, load(item)) in order, with the next one loading on another thread."""
+def prefetched[T, R](load: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T, R]]:
+    """Yield (item, load(item)) in order, while the next item loads on another thread."""
+
+    algorithm = CALL.algorithm
+
+    def load_for_caller(item: T) -> R:
+        CALL.algorithm = algorithm
+        return load(item)
 
     def start(item: T) -> Callable[[], R]:
         try:
-            return loader.submit(load, item).result
+            return loader.submit(load_for_caller, item).result
         except RuntimeError:  # Once the main thread has ended, no pool takes work.
             return functools.partial(load, item)
 
@@ -197,13 +220,13 @@ def ahead[T, R](load: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[T,
             yield item, loaded
 
 
-def spans(count: int, size: int) -> list[slice]:
-    """Slices of at most `size` that cover range(count)."""
+def split(count: int, size: int) -> list[slice]:
+    """Return slices of at most `size` that cover range(count)."""
     size = max(1, size)
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def even_spans(count: int, size: int) -> list[slice]:
-    """The same, as few and as nearly equal as can be. The first is the longest."""
+def split_evenly(count: int, size: int) -> list[slice]:
+    """Like `split`, with slices as nearly equal as can be. The first is the longest."""
     pieces = -(-count // max(1, size))
     return [slice(-(-count * i // pieces), -(-count * (i + 1) // pieces)) for i in range(pieces)]

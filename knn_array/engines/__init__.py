@@ -1,14 +1,19 @@
 """What makes each kind of device fast: overrides of the primitives, and compiled kernels."""
 
-from ..devices.places import HOST, Place
+from ..devices.device import HOST, Device
+from ..devices.threads import Lock
 from .engine import Engine
 from .host.engine import HostEngine
 lazy from .cuda.engine import CudaEngine
 
-ENGINES: dict[Place, Engine] = {HOST: HostEngine(HOST)}
+ENGINES: dict[Device, Engine] = {HOST: HostEngine(HOST)}
+_LOCK = Lock()
 
 
-def engine_of(place: Place) -> Engine:
-    if place not in ENGINES:
-        ENGINES.setdefault(place, CudaEngine(place) if place.is_cuda else Engine(place))
-    return ENGINES[place]
+def engine_of(device: Device) -> Engine:
+    """Return the device's engine, which is made on first use."""
+    if device not in ENGINES:
+        with _LOCK:  # A new engine gives the device its overrides, so only one may be made.
+            if device not in ENGINES:
+                ENGINES[device] = CudaEngine(device) if device.is_cuda else Engine(device)
+    return ENGINES[device]

@@ -1,4 +1,4 @@
-"""What every estimator shares: fitting references, checking queries, moving and storing."""
+"""What every estimator shares: fitting rows, checking queries, removing, moving and storing."""
 
 import warnings
 import weakref
@@ -11,34 +11,40 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
-from ..core.frames import batch_as_table, check_same_columns, column_names
+from ..core.containers import batch_as_table, check_same_columns, column_names
 from ..core.inputs import as_matrix, check_shape
 from ..core.metrics import asks_for_packed, resolve_metric, unused_p
 from ..core.validation import check_k, check_option
-from ..devices.boundary import Boundary
+from ..devices.context import Settings, call_context
+from ..devices.device import HOST, Array, Device, is_dask, is_sparse, nearest_device, working_device
 from ..devices.origins import FROM_HOST, Origin, computed
-from ..devices.places import HOST, Array, Place, is_dask, is_sparse, nearest_place, work_place
 from ..devices.threads import Lock
-from ..search.learning import learnt_parameters
+from ..models.model import AnyIndex, Model, Queries
+from ..models.row_ids import RowIds
+from ..models.targets import Targets
+from ..search.index import Index
+from ..search.params import SearchParams, checked_settings
 from ..search.precomputed import Precomputed
-from ..search.references import References
-from ..search.request import Settings, Want, checked_settings
-from ..search.searcher import Searcher
+from ..search.segments import Segments
 from . import storage
-from .fitted import Call, Fitted
-from .roster import Roster
-from .routing import RequestsMetadata
-from .targets import Targets
+from .bases import RequestsMetadata
+from .scales import with_learnt_scales
 lazy from ..search.shards import Shards
 
-# Removed rows are only hidden, until they are this share of those stored.
+# Removed rows are only hidden, until they are this share of the stored rows.
 MOST_REMOVED = 1 / 4
-METHODS = "predict", "kneighbors", "radius_neighbors"
-_WRITING: weakref.WeakKeyDictionary[Any, Lock] = weakref.WeakKeyDictionary()
+# By default, `explain` describes the first of these methods that an estimator has.
+EXPLAINED_METHODS = "predict", "kneighbors", "radius_neighbors"
+_WRITE_LOCKS: weakref.WeakKeyDictionary[Any, Lock] = weakref.WeakKeyDictionary()
+
+# This function returns what one of an estimator's methods would search for.
+type ParamsFor = Callable[[Model, Queries], SearchParams]
 
 
 @dataclass(repr=False, eq=False)
 class NeighborsBase(RequestsMetadata):
+    """The parameters and the fitted Model that all the neighbour estimators have."""
+
     _: KW_ONLY
     algorithm: str = "auto"
     leaf_size: int = 30
@@ -62,146 +68,146 @@ class NeighborsBase(RequestsMetadata):
         return checked_settings(self.algorithm, self.n_jobs, self.working_memory, self.progress)
 
     def _check_parameters(self) -> None:
-        """Subclasses add their own. The metric is checked once the data's width is known."""
+        """Refuse invalid parameters. The metric is checked later, once the width is known."""
         check_k(self.leaf_size, name="leaf_size")
 
-    def _want(self, call: Call, size: Any = None) -> Want:
-        """What to search for: `size` is a k or a radius, in place of the estimator's own."""
+    def _search_params(self, model: Model, queries: Queries) -> SearchParams:
+        """Return what the estimator's own n_neighbors or radius asks a search for."""
         raise NotImplementedError
 
+    def _searches(self) -> dict[str, ParamsFor]:
+        """Return, by name, the methods that `explain` can describe."""
+        return {}
+
     def _make_targets(
-        self, y: Any, sample_weight: Any, count: int, place: Place, adding: bool
+        self, y: Any, sample_weight: Any, count: int, device: Device, is_partial: bool
     ) -> Targets | None:
+        """Check the targets of `count` rows, and put them on `device`, if the estimator has any."""
         return None
 
-    def _matrix(
-        self, X: Any, metric: Any, packed: bool, *, may_be_empty: bool = False
+    def _read_matrix(
+        self, X: Any, metric: Any, metric_params: Any, *, may_be_empty: bool = False
     ) -> tuple[Any, Origin]:
-        graph = metric == "precomputed" and is_sparse(X)
-        if not graph and not is_dask(X):
+        """Like `as_matrix`, but a Dask array stays lazy and a graph keeps its explicit zeros."""
+        is_graph = metric == "precomputed" and is_sparse(X)
+        if type(X) is np.ndarray or not (is_graph or is_dask(X)):
+            packed = metric_params is not None and asks_for_packed(metric_params)
             return as_matrix(X, "X", metric, packed=packed, may_be_empty=may_be_empty)
         check_shape(X.shape, "X", may_be_empty=may_be_empty)
-        return (X.tocsr() if graph else X), FROM_HOST
+        return (X.tocsr() if is_graph else X), FROM_HOST
 
-    def _searcher(
-        self, values: Any, spec: tuple[Any, Any, Any], place: Place, *, copy: bool
-    ) -> Searcher | Shards:
-        metric = resolve_metric(*spec, values.shape[1]).for_references(values)
+    def _make_index(
+        self, values: Any, metric_options: tuple[Any, Any, Any], device: Device, *, copy: bool
+    ) -> AnyIndex:
+        metric = resolve_metric(*metric_options, values.shape[1]).for_references(values)
         if is_dask(values):
             return Shards(values, metric, self.device, self._settings())
         if metric.name == "precomputed":
-            return Precomputed(values, metric, place, copy=copy)
-        return References.fit(values, metric, place, self._settings(), "X", copy=copy)
+            return Precomputed(values, metric, device, copy=copy)
+        return Segments.fit(values, metric, device, "X", copy=copy)
 
     def _fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, adding: bool = False
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, is_partial: bool = False
     ) -> Self:
+        """Do the work of `fit` or, with `is_partial`, of `partial_fit`."""
         self._check_parameters()
         if X is None:
             raise ValueError("X is None; pass the rows to fit.")
-        if isinstance(X, NeighborsBase):  # as in scikit-learn, it stands for its rows
+        if isinstance(X, NeighborsBase):  # As in scikit-learn, an estimator stands for its rows.
             X = X._model.rows()
         if reason := unused_p(self.metric, self.p, self.metric_params):
             warnings.warn(reason, stacklevel=3)
-        with self._writing():
-            if adding and self.__sklearn_is_fitted__():
-                return self._add(X, y, sample_weight)
-            values, home = self._matrix(X, self.metric, asks_for_packed(self.metric_params))
-            params = deepcopy(storage.portable(self.metric_params))
-            place = HOST if is_dask(values) else work_place(self.device, home.place)
-            with self._settings().boundary(place, home.place):
-                spec = self.metric, self.p, learnt_parameters(self.metric, params, values)
-                searcher = self._searcher(values, spec, place, copy=self.copy)
+        with self._write_lock():
+            if is_partial and self.__sklearn_is_fitted__():
+                return self._add_rows(X, y, sample_weight)
+            values, origin = self._read_matrix(X, self.metric, self.metric_params)
+            given_params = deepcopy(storage.with_host_arrays(self.metric_params))
+            device = HOST if is_dask(values) else working_device(self.device, origin.device)
+            with call_context(device, origin.device, self._settings()):
+                options = self.metric, self.p, with_learnt_scales(self.metric, given_params, values)
+                index = self._make_index(values, options, device, copy=self.copy)
                 targets = self._make_targets(
-                    y, sample_weight, searcher.count, searcher.place, adding
+                    y, sample_weight, index.count, index.device, is_partial
                 )
-            return self._publish(
-                Fitted(
-                    searcher,
-                    targets,
-                    spec,
-                    column_names(X),
-                    place.name,
-                    Roster(searcher.count),
-                    home,
-                ),
-                X,
+            model = Model(
+                index, RowIds(index.count), targets, origin, options, column_names(X), device.name
             )
+            return self._publish(model, X)
 
-    def _writing(self) -> Lock:
-        """Held while the model is replaced. Readers never wait for it."""
-        return _WRITING.setdefault(self, Lock())
+    def _write_lock(self) -> Lock:
+        """Return the lock that is held while the model is replaced. Readers never wait for it."""
+        return _WRITE_LOCKS.setdefault(self, Lock())
 
-    def _add(self, X: Any, y: Any, sample_weight: Any) -> Self:
-        old, values = (call := self._call(X))[:2]
-        if not isinstance(old.searcher, References) or is_dask(values):
+    def _add_rows(self, X: Any, y: Any, sample_weight: Any) -> Self:
+        old, added = self._read_queries(X)
+        if not isinstance(old.index, Segments) or is_dask(added.values):
             raise TypeError(
                 "partial_fit takes neither Dask arrays nor precomputed distances; use fit."
             )
-        if (self.metric, self.p) != old.metric[:2]:
+        if (self.metric, self.p) != old.metric_options[:2]:
             raise ValueError("metric or p has changed since the model was fitted; call fit.")
-        if not values.shape[0]:
+        count = added.values.shape[0]
+        if not count:
             return self
-        with call.boundary():
-            searcher = old.searcher.extended(values, copy=self.copy)
-            targets = self._make_targets(y, sample_weight, call.size, searcher.place, adding=True)
+        with old.context(added, self._settings()):
+            index = old.index.extended(added.values, copy=self.copy)
+            targets = self._make_targets(y, sample_weight, count, index.device, is_partial=True)
             if old.targets is not None and targets is not None:
                 targets = old.targets.extended(targets)
-            fitted = replace(
-                old, searcher=searcher, targets=targets, roster=old.roster.extended(call.size)
-            )
-        return self._publish(fitted)
+        row_ids = old.row_ids.extended(count)
+        return self._publish(replace(old, index=index, targets=targets, row_ids=row_ids))
 
     def remove(self, row_numbers: Any) -> Self:
         """Remove rows for good. The others keep their numbers, and later rows get new ones.
 
         A number that the model does not have is an error, and then nothing is removed.
         """
-        with self._writing():
+        with self._write_lock():
             old = self._model
-            if not isinstance(old.searcher, References):
+            if not isinstance(old.index, Segments):
                 raise TypeError(
                     "remove takes neither Dask arrays nor precomputed distances; use where=."
                 )
-            roster = old.roster.without(row_numbers)
-            fitted = replace(
-                old, roster=roster, targets=old.targets and old.targets.without(roster.removed)
-            )
-            mapped = any(part.file is not None for part in old.searcher.parts)
-            worth = len(roster.removed) > MOST_REMOVED * roster.stored and not mapped
-            return self._publish(fitted.compacted if worth or not roster.count else fitted)
+            row_ids = old.row_ids.without(row_numbers)
+            targets = None if old.targets is None else old.targets.without(row_ids.removed)
+            model = replace(old, row_ids=row_ids, targets=targets)
+            has_many_hidden = len(row_ids.removed) > MOST_REMOVED * row_ids.stored
+            if not row_ids.count or (has_many_hidden and not old.index.has_mapped_file):
+                model = model.without_removed()
+            return self._publish(model)
 
     @property
     def row_numbers_(self) -> Array:
         """The numbers of the rows that the model has, in rising order."""
-        return self._model.roster.numbers
+        return self._model.row_ids.numbers
 
     def fitted_rows(self) -> tuple[Any, Array]:
-        """A copy of the model's rows, on the host, and their numbers. Dask rows stay lazy."""
+        """Return a copy of the model's rows on the host, and their numbers. Dask rows stay lazy."""
         model = self._model
         rows = model.rows()
-        return rows if is_dask(rows) else HOST.put(rows).copy(), model.roster.numbers
+        return rows if is_dask(rows) else HOST.put(rows).copy(), model.row_ids.numbers
 
-    def _publish(self, fitted: Fitted, X: Any = None) -> Self:
-        """Make this the model. `X` is given by a new fit, whose column names replace the old."""
-        with Boundary(fitted.searcher.place):
-            fitted = replace(fitted, attributes=self._attributes(fitted))
-        if X is not None and (fitted.columns is not None or hasattr(self, "feature_names_in_")):
-            named = batch_as_table(X) if fitted.columns else np.empty((0, 1))
+    def _publish(self, model: Model, X: Any = None) -> Self:
+        """Make this the fitted model. A new fit passes its `X`, for the names of its columns."""
+        with call_context(model.index.device):
+            model = replace(model, attributes=self._public_attributes(model))
+        if X is not None and (model.columns is not None or hasattr(self, "feature_names_in_")):
+            named = batch_as_table(X) if model.columns else np.empty((0, 1))
             validate_data(self, named, skip_check_array=True)
-        self.__dict__.update(fitted.attributes, _fitted=fitted)
+        self.__dict__.update(model.attributes, _fitted=model)
         return self
 
-    def _attributes(self, fitted: Fitted) -> dict[str, Any]:
-        """The public attributes of a fitted estimator."""
-        name, p, params = fitted.metric
+    def _public_attributes(self, model: Model) -> dict[str, Any]:
+        """Return the attributes that the estimator has once `model` is its fitted model."""
+        name, p, params = model.metric_options
         params = dict(params or {})
         if isinstance(name, str) and name in ("minkowski", "p"):
-            name, p = fitted.searcher.metric.name, params.pop("p", p)
+            name = model.index.metric.name
+            p = params.pop("p", p)
             params = {"p": p, "w": None, **params} if name == "minkowski" else {}
         return {
-            "n_features_in_": fitted.searcher.width,
-            "n_samples_fit_": fitted.roster.count,
+            "n_features_in_": model.index.width,
+            "n_samples_fit_": model.row_ids.count,
             "effective_metric_": name,
             "effective_metric_params_": params,
         }
@@ -210,123 +216,108 @@ class NeighborsBase(RequestsMetadata):
         return "_fitted" in vars(self)
 
     @property
-    def _model(self) -> Fitted:
-        if not self.__sklearn_is_fitted__():
+    def _model(self) -> Model:
+        model: Model | None = vars(self).get("_fitted")
+        if model is None:
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet; call fit first.")
-        fitted: Fitted = self._fitted
-        return fitted
+        return model
 
-    def _call(self, X: Any, where: Any = None) -> Call:
+    def _read_queries(self, X: Any, keep: bool = True) -> tuple[Model, Queries]:
+        """Return the fitted model, which a call reads only once, and the checked queries `X`.
+
+        With X=None the queries are the fitted rows. `keep` is then as for `Model.without_removed`.
+        """
         model = self._model
         if X is None:
-            return Call(model.compacted, None, model.origin, self._settings(), where)
+            return model.without_removed(keep), Queries(None, model.origin)
         if model.columns is not None or (type(X) is not np.ndarray and hasattr(X, "columns")):
-            validate_data(
-                self, batch_as_table(X), reset=False, skip_check_array=True, ensure_2d=False
-            )
+            table = batch_as_table(X)
+            validate_data(self, table, reset=False, skip_check_array=True, ensure_2d=False)
             check_same_columns(model.columns, X)
+        width = model.index.width
         if isinstance(X, list) and not X:
-            X = np.empty((0, model.searcher.width))
-        values, origin = self._matrix(
-            X, model.metric[0], asks_for_packed(model.metric[2]), may_be_empty=True
-        )
-        if values.shape[1] != model.searcher.width:
+            X = np.empty((0, width))
+        metric, _, metric_params = model.metric_options
+        values, origin = self._read_matrix(X, metric, metric_params, may_be_empty=True)
+        if values.shape[1] != width:
             raise ValueError(
                 f"X has {values.shape[1]} features, but {type(self).__name__} is expecting "
-                f"{model.searcher.width} features as input; pass the columns that it was fitted on."
+                f"{width} features as input; pass the columns that it was fitted on."
             )
-        return Call(model, values, origin, self._settings(), where)
-
-    def _wants(self) -> dict[str, Callable[[Call], Want]]:
-        """What each method searches for."""
-        return {}
+        return model, Queries(values, origin)
 
     def explain(self, X: Any = None, method: str | None = None, *, where: Any = None) -> str:
-        """The route that a call with these queries would take now, and why. It changes nothing.
+        """Describe the route that a call with these queries would take now. It changes nothing.
 
-        `method` is "predict", "kneighbors" or "radius_neighbors"; by default, the first that
-        this estimator has.
+        `method` is "predict", "kneighbors" or "radius_neighbors". The default is the first of
+        those that this estimator has.
         """
-        if X is None:
-            model = self._model.without_removed()
-            call = Call(model, None, model.origin, self._settings(), where)
-        else:
-            call = self._call(X, where)
-        wants = self._wants()
-        method = next(name for name in METHODS if name in wants) if method is None else method
-        check_option(method, "method", wants)
-        if (local := call.local) is None:
-            return "on Dask's workers: each plans for its own chunks."
-        if not call.size:
-            return "no search: there are no queries."
-        with call.boundary():
-            want = call.narrowed(wants[method](call))
-            if X is None:
-                return local.explain(local.own_queries, want.with_self(), call.settings)
-            return local.explain(call.queries, want, call.settings)
+        model, queries = self._read_queries(X, keep=False)
+        searches = self._searches()
+        if method is None:
+            method = next(name for name in EXPLAINED_METHODS if name in searches)
+        check_option(method, "method", searches)
+        return model.explain(queries, searches[method](model, queries), where)
 
     def set_params(self, **params: Any) -> Self:
-        """As in scikit-learn. A new `device` or `working_memory` also applies to a fitted model."""
-        with self._writing():
-            moving = params.get("device") is not None and self.__sklearn_is_fitted__()
-            place = work_place(params["device"], HOST) if moving else None
+        """Set parameters. A new `device` or `working_memory` also applies to a fitted model."""
+        with self._write_lock():
+            is_fitted = self.__sklearn_is_fitted__()
+            is_moving = is_fitted and params.get("device") is not None
+            device = working_device(params["device"], HOST) if is_moving else None
             super().set_params(**params)
-            if self.__sklearn_is_fitted__() and (moving or "working_memory" in params):
-                self._fitted = self._moved(self._model, place or self._model.searcher.place)
+            if is_moving or (is_fitted and "working_memory" in params):
+                self._fitted = self._moved(self._model, device or self._model.index.device)
         return self
 
-    def _moved(self, old: Fitted, place: Place) -> Fitted:
-        with Boundary(old.searcher.place):
-            targets = (
-                None
-                if old.targets is None
-                else Targets.restored(old.targets.stored()).without(old.roster.removed)
-            )
-        with self._settings().boundary(place, old.searcher.place):
-            if isinstance(old.searcher, Searcher):
-                searcher: Searcher | Shards = old.searcher.moved(place)
+    def _moved(self, old: Model, device: Device) -> Model:
+        """Return the model on `device`, stored to suit the estimator's working memory."""
+        targets = None
+        if old.targets is not None:
+            with call_context(old.index.device):
+                targets = Targets.from_state(old.targets.state()).without(old.row_ids.removed)
+        with call_context(device, old.index.device, self._settings()):
+            if isinstance(old.index, Index):
+                index: AnyIndex = old.index.moved(device)
             else:
-                searcher = self._searcher(old.searcher.values, old.metric, place, copy=False)
-        return replace(old, searcher=searcher, targets=targets, device=place.name)
+                index = self._make_index(old.index.rows(), old.metric_options, device, copy=False)
+        return replace(old, index=index, targets=targets, device_name=device.name)
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = dict(vars(self))
         model = attributes.pop("_fitted", None)
-        state = {"format": storage.FORMAT, "attributes": storage.portable(attributes)}
+        state = {"format": storage.FORMAT, "attributes": storage.with_host_arrays(attributes)}
         if model is None:
             return state
         model = model.without_removed()
-        with Boundary(model.searcher.place):
-            values = model.searcher.values
+        with call_context(model.index.device):
             return state | {
-                "references": HOST.put(computed(values)),
-                "targets": None if model.targets is None else model.targets.stored(),
-                "metric": model.metric,
+                "references": HOST.put(computed(model.index.rows())),
+                "targets": None if model.targets is None else model.targets.state(),
+                "metric": model.metric_options,
                 "columns": model.columns,
-                "device": model.device,
-                "numbers": model.roster.table,
-                "gone": model.roster.gone,
+                "device": model.device_name,
+                "numbers": model.row_ids.table,
+                "gone": model.row_ids.gone,
             }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = storage.current(state)
+        state = storage.migrated(state)
         self.__dict__.update(state["attributes"])
-        if "references" in state:
-            place, spec = nearest_place(state["device"]), state["metric"]
-            with self._settings().boundary(place, HOST):
-                searcher = self._searcher(state["references"], spec, place, copy=False)
-            targets = None if state["targets"] is None else Targets.restored(state["targets"])
-            attributes = {k: v for k, v in state["attributes"].items() if k.endswith("_")}
-            roster = Roster(searcher.count, state["numbers"], state["gone"])
-            self._fitted = Fitted(
-                searcher,
-                targets,
-                spec,
-                state["columns"],
-                state["device"],
-                roster,
-                attributes=attributes,
-            )
+        if "references" not in state:
+            return
+        device = nearest_device(state["device"])
+        with call_context(device, HOST, self._settings()):
+            index = self._make_index(state["references"], state["metric"], device, copy=False)
+        self._fitted = Model(
+            index,
+            RowIds(index.count, state["numbers"], state["gone"]),
+            targets=None if state["targets"] is None else Targets.from_state(state["targets"]),
+            metric_options=state["metric"],
+            columns=state["columns"],
+            device_name=state["device"],
+            attributes={name: it for name, it in state["attributes"].items() if name.endswith("_")},
+        )
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -335,8 +326,7 @@ class NeighborsBase(RequestsMetadata):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        precomputed = self.metric == "precomputed"
-        tags.input_tags.pairwise = tags.input_tags.positive_only = precomputed
+        tags.input_tags.pairwise = tags.input_tags.positive_only = self.metric == "precomputed"
         tags.input_tags.sparse = True
         tags.input_tags.allow_nan = self.metric == "nan_euclidean"
         return tags

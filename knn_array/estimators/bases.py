@@ -1,8 +1,13 @@
-"""scikit-learn's base classes. Untyped, they would let mypy pass any argument to an estimator."""
+"""scikit-learn's base classes, with types, and with the metadata that the estimators request.
 
-MYPY = False  # mypy alone takes this name for true
+Without types, those classes would let mypy pass any argument to an estimator.
+"""
+
+from typing import Any
+
+MYPY = False  # Mypy alone takes this name to be true.
 if MYPY:
-    from .typed_bases import (
+    from knn_array.estimators.typed_bases import (
         BaseEstimator,
         ClassifierMixin,
         ClassNamePrefixFeaturesOutMixin,
@@ -32,5 +37,30 @@ __all__ = [
     "OneToOneFeatureMixin",
     "OutlierMixin",
     "RegressorMixin",
+    "RequestsMetadata",
     "TransformerMixin",
 ]
+
+
+METHODS = (
+    "fit",
+    "partial_fit",
+    "predict",
+    "predict_proba",
+    "decision_function",
+    "transform",
+    "score",
+)
+METADATA = frozenset({"sample_weight", "groups", "where"})
+
+
+class RequestsMetadata(BaseEstimator):
+    """A base whose subclasses get their metadata with no call to `set_fit_request`."""
+
+    def get_metadata_routing(self) -> Any:
+        """Request weights, groups and filters wherever a method takes them, unless refused."""
+        routing = super().get_metadata_routing()
+        for method in METHODS:
+            request = getattr(routing, method)
+            request.add_auto_request(*METADATA.intersection(request.requests))
+        return routing

@@ -8,25 +8,25 @@ import numpy as np
 from ..core import votes
 from ..core.labels import as_labels, check_comparable
 from ..core.validation import check_lengths, check_option
-from ..devices.places import Array, Place
-from ..manual import FITTED, documented
+from ..devices.device import Array, Device
+from ..docstrings import FITTED, documented
+from ..models.model import Model, Queries
+from ..models.targets import Targets
+from ..models.voting import Prediction, predicting_labels
 from .bases import ClassifierMixin
-from .fitted import Call, Fitted
 from .searches import KSearch, RadiusSearch, to_host
-from .supervised import Prediction, Supervised
-from .target_input import checked_class_weight, label_targets, score_weights
-from .targets import Targets
+from .supervised import Supervised, read_class_weight, read_labels, read_score_weights
 
 
-class Declared(NamedTuple):
+class LabelsWithClasses(NamedTuple):
     """Labels to fit, with classes that belong in `classes_` whether or not a row has them."""
 
     y: Any
     classes: Any
 
 
-def correct(predicted: Array, y: Any, classes: Array) -> Array:
-    """Whether every output of each row is right."""
+def are_correct(predicted: Array, y: Any, classes: Array) -> Array:
+    """Mark the rows whose predicted labels all equal those in a user's y, whose type is checked."""
     truth = as_labels(to_host(y)[0], "y")
     check_lengths(len(predicted), len(truth), "y")
     check_comparable(classes, truth, "y")
@@ -37,6 +37,8 @@ def correct(predicted: Array, y: Any, classes: Array) -> Array:
 
 @dataclass(repr=False, eq=False)
 class Classifier(ClassifierMixin, Supervised):
+    """The parameters and methods that the two classifiers share."""
+
     _: KW_ONLY
     class_weight: Any = None
     tie_break: str = "smallest"
@@ -48,54 +50,62 @@ class Classifier(ClassifierMixin, Supervised):
         super()._check_parameters()
         check_option(self.tie_break, "tie_break", votes.TIE_BREAKS)
 
-    def _targets_from(
-        self, y: Any, sample_weight: Any, count: int, place: Place, adding: bool
+    def _read_targets(
+        self, y: Any, sample_weight: Any, count: int, device: Device, is_partial: bool
     ) -> Targets:
-        y, declared = y if isinstance(y, Declared) else (y, None)
-        targets = label_targets(y, sample_weight, count, place)
+        y, declared = y if isinstance(y, LabelsWithClasses) else (y, None)
+        targets = read_labels(y, sample_weight, count, device)
         if declared is not None:
-            targets = targets.declaring([declared] if targets.flat else declared)
-        targets.class_weight = checked_class_weight(
-            self.class_weight, targets.classes or [], not adding
-        )
+            targets = targets.with_classes([declared] if targets.is_flat else declared)
+        classes = targets.classes or []
+        targets.class_weight = read_class_weight(self.class_weight, classes, not is_partial)
         return targets
 
-    def _attributes(self, fitted: Fitted) -> dict[str, Any]:
-        targets = fitted.targets
+    def _public_attributes(self, model: Model) -> dict[str, Any]:
+        targets = model.targets
         assert targets is not None
         assert targets.classes is not None
-        classes = targets.classes[0] if targets.flat else targets.classes
-        return super()._attributes(fitted) | {"classes_": classes, "outputs_2d_": not targets.flat}
+        return super()._public_attributes(model) | {
+            "classes_": targets.classes[0] if targets.is_flat else targets.classes,
+            "outputs_2d_": not targets.is_flat,
+        }
 
-    def _prediction(self, call: Call, method: str) -> Prediction:
-        (want, voting), targets = self._voting(call), call.targets
-        outliers, classes = call.model.attributes.get("outlier_label_"), targets.classes or []
-        voting = voting._replace(tie_break=self.tie_break, outlier_labels=outliers)
+    def _prediction(self, model: Model, queries: Queries, method: str, where: Any) -> Prediction:
+        params, voting = self._voting(model, queries, where)
+        outlier_labels = model.attributes.get("outlier_label_")
+        voting = voting._replace(tie_break=self.tie_break, outlier_labels=outlier_labels)
         if method == "predict":
-            return Prediction(want, voting.labels, sum(8 + known.itemsize for known in classes))
-        return Prediction(want, voting.probabilities, 8 * sum(map(len, classes)), not targets.flat)
+            return predicting_labels(model, params, voting)
+        assert model.targets is not None
+        result_bytes = 8 * sum(map(len, model.targets.classes or []))
+        return Prediction(params, voting.probabilities, result_bytes, not model.targets.is_flat)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Add rows. The answers equal those of one fit on all of them; new labels are welcome.
+        """Add rows, which may have new labels.
+
+        The answers equal those of one fit on all the rows.
 
         `classes` is optional: it puts labels in `classes_` before any row has them.
         """
         return self._fit(
-            X, y if classes is None else Declared(y, classes), sample_weight, adding=True
+            X,
+            y if classes is None else LabelsWithClasses(y, classes),
+            sample_weight,
+            is_partial=True,
         )
 
     def predict(self, X: Any, *, where: Any = None) -> Array:
-        """Each query's label. With X=None, each fitted row's, with that row left out."""
+        """Return each query's label. With X=None, each fitted row is a query, and is left out."""
         return self._predict(X, "predict", where)
 
     def predict_proba(self, X: Any, *, where: Any = None) -> Any:
-        """Each class's share of the votes, in the order of `classes_`; a list for many outputs."""
+        """Return each class's share of the votes, as in `classes_`. Many outputs give a list."""
         return self._predict(X, "predict_proba", where)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, where: Any = None) -> float:
-        """The share of queries whose label is right."""
-        right = correct(to_host(self.predict(X, where=where))[0], y, self._known_labels())
-        return float(np.average(right, weights=score_weights(sample_weight, len(right))))
+        """Return the share of the queries whose predicted label is right."""
+        right = are_correct(to_host(self.predict(X, where=where))[0], y, self._known_labels())
+        return float(np.average(right, weights=read_score_weights(sample_weight, len(right))))
 
     def _known_labels(self) -> Array:
         attributes = self._model.attributes
@@ -132,15 +142,16 @@ class RadiusNeighborsClassifier(RadiusSearch, Classifier):
 
     outlier_label_: ClassVar[Any]
 
-    def _attributes(self, fitted: Fitted) -> dict[str, Any]:
-        assert fitted.targets is not None
-        return super()._attributes(fitted) | {
-            "outlier_label_": self._outlier_labels(fitted.targets)
-        }
+    def _public_attributes(self, model: Model) -> dict[str, Any]:
+        assert model.targets is not None
+        labels = self._outlier_labels(model.targets)
+        return super()._public_attributes(model) | {"outlier_label_": labels}
 
     def _outlier_labels(self, targets: Targets) -> list[Any] | None:
-        given, classes = self.outlier_label, targets.classes or []
-        if given is None or not all(map(len, classes)):  # or every row has been removed
+        given = self.outlier_label
+        classes = targets.classes or []
+        # There are no classes once every row has been removed.
+        if given is None or not all(map(len, classes)):
             return None
         if isinstance(given, str) and given == "most_frequent":
             return [c[t.argmax()] for c, t in zip(classes, targets.tallies(False), strict=True)]
@@ -148,14 +159,15 @@ class RadiusNeighborsClassifier(RadiusSearch, Classifier):
         if len(labels) != len(classes):
             raise ValueError(f"outlier_label has {len(labels)} labels; pass one for each output.")
         for label, known in zip(labels, classes, strict=True):
-            if np.ndim(label) or not _holds(known.dtype, label):
+            if np.ndim(label) or not _can_hold(known.dtype, label):
                 raise TypeError(
                     f"outlier_label={label!r} does not suit labels of {known.dtype}; use that type."
                 )
         return labels
 
 
-def _holds(dtype: np.dtype[Any], label: Any) -> bool:
+def _can_hold(dtype: np.dtype[Any], label: Any) -> bool:
+    """Return whether an array of labels of that dtype can hold `label` unchanged."""
     if dtype.kind == "O" or isinstance(label, str) or dtype.kind == "U":
         return dtype.kind == "O" or isinstance(label, str) == (dtype.kind == "U")
     return bool(np.array(label).astype(dtype) == label)

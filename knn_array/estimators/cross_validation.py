@@ -14,22 +14,22 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from ..core import votes
-from ..core.frames import batch_as_table, column_names
+from ..core.containers import batch_as_table, column_names
 from ..core.inputs import as_numbers
 from ..core.labels import as_labels, encode
 from ..core.validation import check_k, check_lengths, check_option
+from ..devices.device import HOST, Array, device_of, is_array, is_dask, is_sparse
 from ..devices.origins import unwrap
-from ..devices.places import HOST, Array, is_array, is_dask, is_sparse, place_of
-from ..manual import FEATURES, documented
+from ..docstrings import FEATURES, documented
 from . import storage
-from .bases import ClassifierMixin, MultiOutputMixin, RegressorMixin
-from .classifiers import Declared, KNeighborsClassifier
+from .bases import ClassifierMixin, MultiOutputMixin, RegressorMixin, RequestsMetadata
+from .classifiers import KNeighborsClassifier, LabelsWithClasses
 from .regressors import KNeighborsRegressor
-from .routing import RequestsMetadata
 from .scoring import Candidate, fold_scores, left_out_scores, rows_of, scorer_for, takes_weights
 from .searches import to_host
-from .target_input import row_weights
+from .supervised import read_sample_weight
 
+# By default, every k up to this is a candidate.
 DEFAULT_LARGEST_K = 30
 SETTINGS = "device", "algorithm", "n_jobs", "working_memory", "progress"
 # Mean scores this close, relatively, differ only by the order of their sums.
@@ -39,14 +39,18 @@ CANDIDATES = "The candidates. None is 1 to 30, as far as the folds allow."
 
 
 def _is_single(value: Any) -> bool:
+    """Return whether a parameter is one candidate, and not a list of them."""
     return isinstance(value, str) or callable(value) or not np.iterable(value)
 
 
 def _listed(value: Any) -> list[Any]:
+    """Return a parameter's candidates as a list."""
     return [value] if _is_single(value) else list(value)
 
 
 class _Data(NamedTuple):
+    """What `fit` was given, ready to be split into folds."""
+
     X: Any
     y: Array
     weights: Array | None
@@ -57,8 +61,10 @@ class _Data(NamedTuple):
 
 @dataclass(repr=False, eq=False)
 class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
+    """The search over candidates that the two cross-validated estimators share."""
+
     _plain: ClassVar[type[Any]]
-    _pointwise: ClassVar[str]  # the score of one left-out row
+    _pointwise: ClassVar[str]  # This is the default scoring of a single left-out row.
 
     n_neighbors: Any = None
     _: KW_ONLY
@@ -79,7 +85,7 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
     progress: bool = True
 
     def _metrics(self) -> list[Candidate]:
-        """What needs a search of its own. Only Minkowski takes each p."""
+        """List each metric and p that needs a search of its own. Only Minkowski takes each p."""
         choices = [
             {"metric": metric, "p": p if metric in ("minkowski", "p") or _is_single(self.p) else 2}
             for metric in _listed(self.metric)
@@ -93,7 +99,7 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         return self._plain(**{k: v for k, v in vars(self).items() if k in shared} | first | chosen)
 
     def _candidates(self, fewest: int) -> list[Candidate]:
-        """Those that one search serves. Only softmax takes each temperature."""
+        """List the candidates that one search serves, where a fold trains on `fewest` rows."""
         ks = (
             range(1, min(DEFAULT_LARGEST_K, fewest) + 1)
             if self.n_neighbors is None
@@ -119,7 +125,7 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         return candidates
 
     def _scorings(self, single: bool) -> tuple[dict[str, Any], str]:
-        """Each scoring by name, and the name of the one that chooses."""
+        """Return each scoring by name, and the name of the one that chooses."""
         if self.refit is False:
             raise ValueError(
                 "refit=False is not offered: the winner is always fitted. Leave it out."
@@ -152,13 +158,15 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
             raise TypeError("Cross-validation takes no Dask arrays; pass X.compute(), or a sample.")
         X = batch_as_table(X)
         if is_sparse(X):
-            X = X.tocsr() if place_of(X).is_host else X.get().tocsr()
+            X = X.tocsr() if device_of(X).is_host else X.get().tocsr()
         elif not (is_array(unwrap(X)[0]) or column_names(X) or isinstance(X, list)):
             X = np.asarray(X)
         preprocessor, rows = self._preprocessed(X, y)
         model = self._estimator().fit(rows, y, sample_weight)
-        count, given = model.n_samples_fit_, (y, sample_weight)
-        y, weights = to_host(y)[0], row_weights(to_host(sample_weight)[0], count, HOST)
+        count = model.n_samples_fit_
+        given = (y, sample_weight)
+        y = to_host(y)[0]
+        weights = read_sample_weight(to_host(sample_weight)[0], count, HOST)
         y = as_labels(y, "y") if is_classifier(self) else as_numbers(y, "y")[0]
         y = y.reshape(count) if is_classifier(self) and not model.outputs_2d_ else y
         strata = encode(y, HOST)[1] if y.dtype.kind == "O" and y.ndim == 1 else y
@@ -205,16 +213,17 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         self.best_index_ = self._choose(every, deciding)
         self.best_params_ = dict(shown[self.best_index_])
         self.best_score_ = float(self.cv_results_["mean_test_score"][self.best_index_])
-        self.n_splits_, self.scoring_ = deciding.shape[1], named[choosing]
+        self.n_splits_ = deciding.shape[1]
+        self.scoring_ = named[choosing]
         model.set_params(**every[self.best_index_])
-        if self.best_index_ >= len(candidates):  # it was fitted with the first metric
+        if self.best_index_ >= len(candidates):  # The model was fitted with the first metric.
             model.fit(rows, *given)
         steps = [("preprocessor", preprocessor), ("neighbors", model)]
         self.best_estimator_ = model if preprocessor is None else Pipeline(steps)
         return self
 
     def _takes_one_search(self, splitter: Any, data: _Data) -> bool:
-        """Whether each fold leaves out one group, and nothing must be learnt again without it."""
+        """Return whether each fold leaves out one group, and nothing is learnt for each."""
         learnt = any(metric in ("seuclidean", "mahalanobis") for metric in _listed(self.metric))
         balances = getattr(self, "class_weight", None) == "balanced"
         if self.preprocessor is not None or balances or (learnt and not self.metric_params):
@@ -226,7 +235,8 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
     def _left_out(
         self, first: Any, data: _Data, single: bool
     ) -> tuple[list[Candidate], Array, Array]:
-        (X, y, weights, groups, scorings, _), started = data, time.perf_counter()
+        (X, y, weights, groups, scorings, _) = data
+        started = time.perf_counter()
         codes = None if single else encode(as_labels(groups, "groups").reshape(-1), HOST)[1]
         if codes is not None:
             check_lengths(len(y), len(codes), "groups")
@@ -249,7 +259,8 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
     def _by_folds(
         self, splitter: Any, data: _Data, strata: Array
     ) -> tuple[list[Candidate], Array, Array]:
-        X, positions = data.X, np.arange(len(data.y))
+        X = data.X
+        positions = np.arange(len(data.y))
         rows = X if isinstance(X, np.ndarray) or column_names(X) else np.empty((len(positions), 0))
         folds = [(positions[a], positions[b]) for a, b in splitter.split(rows, strata, data.groups)]
         if not folds:
@@ -261,14 +272,18 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
     def _fold(
         self, candidates: list[Candidate], data: _Data, train: Array, test: Array
     ) -> tuple[Array, tuple[float, float]]:
-        (X, y, weights, _, scorings, classes), started = data, time.perf_counter()
-        known, held, scoring, scores = rows_of(X, train), rows_of(X, test), 0.0, []
+        (X, y, weights, _, scorings, classes) = data
+        started = time.perf_counter()
+        known = rows_of(X, train)
+        held = rows_of(X, test)
+        scoring = 0.0
+        scores = []
         if "precomputed" in _listed(self.metric):
             known, held = (rows_of(part.T, train).T for part in (known, held))
         preprocessor, known = self._preprocessed(known, y[train])
         held = held if preprocessor is None else preprocessor.transform(held)
         for metric in self._metrics():
-            targets = y[train] if classes is None else Declared(y[train], classes)
+            targets = y[train] if classes is None else LabelsWithClasses(y[train], classes)
             model = self._estimator(**metric).fit(known, targets, rows_of(weights, train))
             fitted = time.perf_counter()
             scores.append(
@@ -310,13 +325,14 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         return self._best.feature_names_in_
 
     def predict(self, X: Any, *, where: Any = None) -> Array:
-        """The winner's predictions."""
+        """Return the predictions of the best estimator."""
         winner, queries = self._winner_and_queries(X)
         return winner.predict(queries, where=where)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, where: Any = None) -> float:
-        """The winner's score, by `scoring` where that is given."""
-        best, weights = self._best, to_host(sample_weight)[0]
+        """Return the best estimator's score, by `scoring` where that is given."""
+        best = self._best
+        weights = to_host(sample_weight)[0]
         if self.scoring is None or where is not None:
             winner, queries = self._winner_and_queries(X)
             if self.scoring is None:
@@ -328,7 +344,7 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         return scorer_for(best, self.scoring_)(best, to_host(X)[0], to_host(y)[0], weights)
 
     def set_params(self, **params: Any) -> Self:
-        """As in scikit-learn. Those that never change an answer also apply to a fitted winner."""
+        """Set parameters. Those that never change an answer also apply to the best estimator."""
         settings = {name: value for name, value in params.items() if name in SETTINGS}
         if settings and (best := vars(self).get("best_estimator_")) is not None:
             (best[-1] if isinstance(best, Pipeline) else best).set_params(**settings)
@@ -336,10 +352,10 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"format": storage.FORMAT, "attributes": storage.portable(vars(self))}
+        return {"format": storage.FORMAT, "attributes": storage.with_host_arrays(vars(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"refit": None, **storage.current(state)["attributes"]})
+        self.__dict__.update({"refit": None, **storage.migrated(state)["attributes"]})
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -348,6 +364,7 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
 
 
 def _results(candidates: list[Candidate], named: dict[str, Array], times: Array) -> dict[str, Any]:
+    """Build `cv_results_` from each scoring's (candidates, folds) scores, and (folds, 2) times."""
     results: dict[str, Any] = {}
     for name, column in zip(("fit", "score"), times.T / len(candidates), strict=True):
         results[f"mean_{name}_time"] = np.full(len(candidates), column.mean())
@@ -360,10 +377,8 @@ def _results(candidates: list[Candidate], named: dict[str, Array], times: Array)
     results["params"] = candidates
     for name, scores in named.items():
         results |= {f"split{fold}_test_{name}": column for fold, column in enumerate(scores.T)}
-        results[f"mean_test_{name}"], results[f"std_test_{name}"] = (
-            scores.mean(axis=1),
-            scores.std(axis=1),
-        )
+        results[f"mean_test_{name}"] = scores.mean(axis=1)
+        results[f"std_test_{name}"] = scores.std(axis=1)
         results[f"rank_test_{name}"] = rankdata(-scores.mean(axis=1), method="min").astype(np.int32)
     return results
 
@@ -394,7 +409,7 @@ class KNeighborsClassifierCV(ClassifierMixin, _NeighborsCV):
         return self._best.classes_
 
     def predict_proba(self, X: Any, *, where: Any = None) -> Any:
-        """The winner's probabilities."""
+        """Return the probabilities of the best estimator."""
         winner, queries = self._winner_and_queries(X)
         return winner.predict_proba(queries, where=where)
 

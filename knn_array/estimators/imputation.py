@@ -10,21 +10,23 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 lazy from sklearn.impute import MissingIndicator
 
 from ..core import votes
-from ..core.frames import batch_as_table, column_names
+from ..core.containers import batch_as_table, column_names
 from ..core.inputs import as_matrix, is_missing
 from ..core.selection import Neighbors
 from ..core.validation import Count, check_k, check_option, check_values
-from ..devices.boundary import Boundary
+from ..devices.context import call_context
+from ..devices.device import HOST, Array, is_sparse
 from ..devices.origins import Origin, on_host
-from ..devices.places import HOST, Array, is_sparse
-from ..devices.threads import HOST_MEMORY, MIB, spans
-from ..manual import FEATURES, documented
+from ..devices.threads import HOST_MEMORY, MIB, split
+from ..docstrings import FEATURES, documented
 from .bases import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from .unsupervised import NearestNeighbors
 
-# One search finds this many times the neighbours that a column is likely to need, and a few more.
-SURPLUS, SPARE = 1.5, 6
-# Working bytes for each neighbour of each missing value.
+# One search finds this many times the neighbours that a column is likely to need.
+OVERSAMPLING = 1.5
+# It also finds this many more.
+SPARE = 6
+# Each neighbour of each missing value takes this many working bytes.
 DONOR_BYTES = 96
 
 
@@ -55,7 +57,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     working_memory: float | None = None
 
     def _read(self, X: Any, reset: bool) -> tuple[Array, Origin]:
-        """Floats on the host, with NaN for each missing value."""
+        """Return X as floats on the host with NaN for each missing value, and its origin."""
         if is_sparse(X):
             raise TypeError("KNNImputer takes no sparse input; call .toarray().")
         marks_nan = is_missing(self.missing_values)
@@ -85,7 +87,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         """Keep the rows. y is ignored."""
         self._check_parameters()
         values, origin = self._read(X, reset=True)
-        device = origin.place.name if self.device is None else self.device
+        device = origin.device.name if self.device is None else self.device
         metric = (
             functools.partial(_called, self.metric, self.missing_values)
             if callable(self.metric)
@@ -116,19 +118,20 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return MissingIndicator(missing_values=marker, error_on_new=False).fit(row[None])
 
     def transform(self, X: Any) -> Any:
-        """X with its missing values filled in."""
+        """Return X with its missing values filled in."""
         check_is_fitted(self, "neighbors_")
         self._check_parameters()
         values, origin = self._read(X, reset=False)
-        missing, fitted = np.isnan(values), HOST.put(self.neighbors_._model.rows())
+        missing = np.isnan(values)
+        fitted = HOST.put(self.neighbors_._model.rows())
         wanted = missing & (self.n_present_ > 0)
         receivers = np.flatnonzero(wanted.any(axis=1))
         share = max(
             0.25, self.n_present_[wanted.any(axis=0)].min(initial=len(fitted)) / len(fitted)
         )
-        k = min(len(fitted), int(SURPLUS * self.n_neighbors / share) + SPARE)
+        k = min(len(fitted), int(OVERSAMPLING * self.n_neighbors / share) + SPARE)
         memory = HOST_MEMORY if self.working_memory is None else self.working_memory * MIB
-        for part in spans(
+        for part in split(
             len(receivers), int(memory // 2 // (DONOR_BYTES * k + 16 * values.shape[1]))
         ):
             rows = receivers[part]
@@ -143,22 +146,24 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         values[:, self.n_present_ == 0] = 0
         if not self._kept().all() or self.add_indicator:
             values = np.hstack([values[:, self._kept()], missing[:, self._indicated()]])
-        with Boundary(origin.place):
+        with call_context(origin.device):
             return origin.give(values)
 
     def _filled(
         self, queries: Array, own: Array, found: Neighbors, known: Array, column: int
     ) -> Array:
-        """For the queries `own`, from those of their neighbours that have the column."""
-        k, has = min(self.n_neighbors, self.n_present_[column]), ~np.isnan(known[found.indices])
+        """Return one column's values for the queries `own`, from their neighbours that have it."""
+        k = min(self.n_neighbors, self.n_present_[column])
+        has = ~np.isnan(known[found.indices])
         first = np.argsort(~has, axis=1, stable=True)[:, :k]
         distances, ids = (HOST.pick(array, first) for array in found)
         if (short := np.flatnonzero(np.count_nonzero(has, axis=1) < k)).size:
             distances[short], ids[short] = self.neighbors_.kneighbors(
                 queries[own[short]], k, where=~np.isnan(known)
             )
-        counted, means = np.isfinite(distances), np.full(len(own), self.means_[column])
-        heard = counted.any(axis=1)  # a row with no feature in common has no say
+        counted = np.isfinite(distances)
+        means = np.full(len(own), self.means_[column])
+        heard = counted.any(axis=1)  # A row with no feature in common has no vote.
         weights = votes.neighbour_weights(
             HOST, distances[heard], self.weights, 1.0, counted[heard] * 1.0
         )
@@ -166,7 +171,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return means
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
-        """The names of the columns that are kept, and then of any indicators."""
+        """Return the names of the columns that are kept, and then those of any indicators."""
         names = super().get_feature_names_out(input_features)
         indicators = [f"missingindicator_{name}" for name in names[self._indicated()]]
         return np.array([*names[self._kept()], *indicators], object)
@@ -179,7 +184,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
 
 def _called(metric: Any, marker: Any, a: Array, b: Array) -> float:
-    """A user's metric sees missing values as they were given."""
+    """Call a user's metric with missing values as `marker`. A NaN distance becomes infinite."""
     a, b = (row if is_missing(marker) else np.where(np.isnan(row), marker, row) for row in (a, b))
     distance = float(metric(a, b, missing_values=marker))
     return math.inf if math.isnan(distance) else distance

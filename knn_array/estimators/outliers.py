@@ -11,25 +11,26 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
-from ..core.conditions import Condition, resolved
+from ..core.conditions import Condition, resolve_where
 from ..core.selection import Neighbors
 from ..core.validation import Count, check_k, check_option
-from ..devices.boundary import Boundary
+from ..devices.context import Settings, call_context
+from ..devices.device import HOST, Array
 from ..devices.origins import FROM_HOST
-from ..devices.places import HOST, Array
-from ..manual import FITTED, documented
-from ..search.forms import gathered
-from ..search.request import Want
+from ..docstrings import FITTED, documented
+from ..models.model import Model, Queries
+from ..search.layouts import gather_rows
+from ..search.params import SearchParams
 from .bases import OutlierMixin
-from .fitted import Call, Fitted
 from .searches import KSearch, to_host
 
-# Added to a mean distance, so that a density is always finite. It is scikit-learn's value.
+# This is added to a mean distance, as in scikit-learn, so that a density is always finite.
 LEAST_DISTANCE = 1e-10
+# With contamination="auto", a score below this marks an outlier.
 USUAL_OFFSET = -1.5
 
 
-def _kth_distances(call: Call, found: Neighbors) -> Array:
+def _kth_distances(model: Model, settings: Settings, found: Neighbors) -> Array:
     """Return each fitted row's k-th distance, given its k neighbours among the others.
 
     A row with k copies would have an infinite density. As the paper advises, it gets the distance
@@ -44,12 +45,13 @@ def _kth_distances(call: Call, found: Neighbors) -> Array:
     first_copies = np.where(found.distances[:, 0] == 0, np.minimum(found.indices[:, 0], rows), rows)
     distinct = first_copies == rows
     asking, owners = np.unique_inverse(first_copies[crowded])
-    with call.boundary():
-        queries = gathered(call.model.rows(), asking)
+    with call_context(model.index.device):
+        queries = Queries(gather_rows(model.rows(), asking), FROM_HOST)
     # Each query also finds itself, at 0.
-    want = Want(min(found.indices.shape[1] + 1, int(distinct.sum())), among=distinct)
+    k = min(found.indices.shape[1] + 1, int(distinct.sum()))
+    params = SearchParams(k, settings, mask=distinct)
     try:
-        distances = to_host(*call._replace(queries=queries).answer(want, _both))[0]
+        distances = to_host(*model.answer(queries, params, _unchanged))[0]
     except ValueError as error:  # A precomputed graph may hold too few neighbours.
         raise ValueError(
             "Some rows have n_neighbors or more copies, so their densities need that many distinct "
@@ -60,15 +62,19 @@ def _kth_distances(call: Call, found: Neighbors) -> Array:
 
 
 def _densities(kth: Array, found: Neighbors) -> Array:
+    """Return each query's local reachability density, from the fitted rows' k-th distances."""
     return 1.0 / (np.maximum(found.distances, kth[found.indices]).mean(axis=1) + LEAST_DISTANCE)
 
 
-def _scores(kth: Array, densities: Array, _: None, found: Neighbors) -> tuple[Array]:
+def _scores(kth: Array, densities: Array, found: Neighbors) -> Array:
+    """Return each query's negated outlier factor, from the fitted k-th distances and densities."""
     found = Neighbors(*map(HOST.put, found))
-    return (-(densities[found.indices] / _densities(kth, found)[:, None]).mean(axis=1),)
+    return -(densities[found.indices] / _densities(kth, found)[:, None]).mean(axis=1)
 
 
 def _with_novelty(wanted: bool) -> Any:
+    """Return a decorator that offers a method only while `novelty` equals `wanted`."""
+
     def check(model: LocalOutlierFactor) -> bool:
         if model.novelty != wanted:
             raise AttributeError(
@@ -112,9 +118,10 @@ class LocalOutlierFactor(OutlierMixin, KSearch):
         """Keep the rows, and score each among the others. y is ignored."""
         return self._fit(X)
 
-    def _attributes(self, fitted: Fitted) -> dict[str, Any]:
-        """They follow from the rows that are left, so `remove` finds them again."""
-        fitted, count = fitted.compacted, fitted.roster.count
+    def _public_attributes(self, model: Model) -> dict[str, Any]:
+        """Score the rows that are left. `remove` calls this too, so the scores follow it."""
+        fitted = model.without_removed(keep=True)
+        count = fitted.row_ids.count
         if self.n_neighbors > count:
             warnings.warn(
                 f"n_neighbors ({self.n_neighbors}) is greater than the total number of samples "
@@ -127,10 +134,11 @@ class LocalOutlierFactor(OutlierMixin, KSearch):
             "n_neighbors",
             f"other rows (n_samples = {count})",
         )
-        call = Call(fitted, None, FROM_HOST, self._settings())
-        found = Neighbors(*to_host(*call.answer(Want(k), _both)))
-        kth = _kth_distances(call, found)
-        (scores,) = _scores(kth, densities := _densities(kth, found), None, found)
+        params = SearchParams(k, self._settings())
+        found = Neighbors(*to_host(*fitted.answer(Queries(None, FROM_HOST), params, _unchanged)))
+        kth = _kth_distances(fitted, params.settings, found)
+        densities = _densities(kth, found)
+        scores = _scores(kth, densities, found)
         if scores.min() < -1e7 and not self.novelty:
             warnings.warn(
                 "Some rows are almost equal, which makes the scores near them huge; round the "
@@ -138,7 +146,7 @@ class LocalOutlierFactor(OutlierMixin, KSearch):
                 stacklevel=5,
             )
         auto = self.contamination == "auto"
-        return super()._attributes(fitted) | {
+        return super()._public_attributes(fitted) | {
             "n_neighbors_": k,
             "negative_outlier_factor_": scores,
             "offset_": USUAL_OFFSET
@@ -149,49 +157,57 @@ class LocalOutlierFactor(OutlierMixin, KSearch):
 
     @_with_novelty(False)
     def fit_predict(self, X: Any, y: Any = None) -> Array:
-        """-1 for each of the rows that is an outlier, and 1 for the others."""
+        """Fit, and return -1 for each row that is an outlier and 1 for the others."""
         model = self.fit(X)._model
         outliers = model.attributes["negative_outlier_factor_"] < model.attributes["offset_"]
-        with Boundary(model.origin.place):
+        with call_context(model.origin.device):
             return model.origin.give(np.where(outliers, -1, 1))
 
     def _among(self, where: Any) -> Self:
-        """A row's density depends on which others count, so a mask takes a model of its own."""
+        """Return a copy fitted on only the masked rows, since a density depends on which rows
+        count.
+        """
         if isinstance(where, Condition):
             raise TypeError("Outlier factors take only a mask as where; score each group in turn.")
         twin = copy.copy(self)
-        roster = twin._model.roster
-        mask: Array = resolved(where, 0, roster.by_position)[0]
-        return twin.remove(roster.numbers[~np.delete(mask, roster.removed)])
+        row_ids = twin._model.row_ids
+        mask: Array = resolve_where(where, 0, row_ids.by_position)[0]
+        return twin.remove(row_ids.numbers[~np.delete(mask, row_ids.removed)])
 
     def _scored(self, X: Any, where: Any, finish: Callable[[float, Array], Array]) -> Array:
-        call = (self if where is None else self._among(where))._call(X)
-        call = call._replace(model=call.model.compacted)
-        known = call.model.attributes
-        reduce = functools.partial(_finished, finish, known["offset_"], known["_densities_"])
-        return call.answer(Want(known["n_neighbors_"]), reduce, 64 * known["n_neighbors_"])[0]
+        """Return finish(offset, scores) for new rows."""
+        model, queries = (self if where is None else self._among(where))._read_queries(X)
+        model = model.without_removed(keep=True)
+        known = model.attributes
+        k = known["n_neighbors_"]
+        reduce = functools.partial(_finished_scores, finish, known["offset_"], known["_densities_"])
+        return model.answer(queries, SearchParams(k, self._settings()), reduce, None, 64 * k)[0]
 
     @_with_novelty(True)
     def score_samples(self, X: Any, *, where: Any = None) -> Array:
-        """The negated outlier factor of new rows: about -1 for an inlier, lower for an outlier."""
+        """Return new rows' negated outlier factors: about -1 for an inlier, and lower for an
+        outlier.
+        """
         return self._scored(X, where, lambda offset, scores: scores)
 
     @_with_novelty(True)
     def decision_function(self, X: Any, *, where: Any = None) -> Array:
-        """`score_samples`, shifted so that outliers are below 0."""
+        """Return `score_samples`, shifted so that outliers are below 0."""
         return self._scored(X, where, lambda offset, scores: scores - offset)
 
     @_with_novelty(True)
     def predict(self, X: Any = None, *, where: Any = None) -> Array:
-        """-1 for each new row that is an outlier, and 1 for the others."""
+        """Return -1 for each new row that is an outlier, and 1 for the others."""
         return self._scored(X, where, lambda offset, scores: np.where(scores < offset, -1, 1))
 
 
-def _both(_: None, found: Neighbors) -> Neighbors:
+def _unchanged(targets: None, found: Neighbors) -> Neighbors:
+    """Reduce neighbours to their own distances and positions."""
     return found
 
 
-def _finished(
-    finish: Any, offset: float, known: tuple[Array, Array], _: None, found: Neighbors
+def _finished_scores(
+    finish: Any, offset: float, fitted: tuple[Array, Array], targets: None, found: Neighbors
 ) -> tuple[Array]:
-    return (finish(offset, _scores(*known, None, found)[0]),)
+    """Reduce neighbours to finish(offset, scores). `fitted` is (k-th distances, densities)."""
+    return (finish(offset, _scores(*fitted, found)),)

@@ -6,41 +6,47 @@ from typing import Any, Self
 
 from sklearn.metrics import r2_score
 
-from ..devices.boundary import Boundary
+from ..devices.context import call_context
+from ..devices.device import Array, Device, device_of, is_dask
 from ..devices.origins import unwrap
-from ..devices.places import Array, Place, is_dask, place_of
-from ..manual import FITTED, documented
+from ..docstrings import FITTED, documented
+from ..models.model import Model, Queries
+from ..models.targets import Targets
+from ..models.voting import Prediction
 from .bases import RegressorMixin
-from .fitted import Call
 from .searches import KSearch, RadiusSearch, to_host
-from .supervised import Prediction, Supervised
-from .target_input import number_targets, score_weights
-from .targets import Targets
+from .supervised import Supervised, read_numbers, read_score_weights
 
 
 @dataclass(repr=False, eq=False)
 class Regressor(RegressorMixin, Supervised):
-    def _targets_from(
-        self, y: Any, sample_weight: Any, count: int, place: Place, adding: bool
+    """The methods that the two regressors share."""
+
+    def _read_targets(
+        self, y: Any, sample_weight: Any, count: int, device: Device, is_partial: bool
     ) -> Targets:
-        return number_targets(y, sample_weight, count, place)
+        return read_numbers(y, sample_weight, count, device)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add rows. The answers equal those of one fit on all of them."""
-        return self._fit(X, y, sample_weight, adding=True)
+        return self._fit(X, y, sample_weight, is_partial=True)
 
     def predict(self, X: Any, *, where: Any = None) -> Array:
-        """Each query's float64 estimate. With X=None, each fitted row's, with that row left out."""
+        """Return each query's float64 estimate.
+
+        With X=None, each fitted row is a query, left out.
+        """
         return self._predict(X, "predict", where)
 
-    def _prediction(self, call: Call, method: str) -> Prediction:
-        want, voting = self._voting(call)
-        return Prediction(want, voting.averages, 8 * call.targets.outputs)
+    def _prediction(self, model: Model, queries: Queries, method: str, where: Any) -> Prediction:
+        assert model.targets is not None
+        params, voting = self._voting(model, queries, where)
+        return Prediction(params, voting.averages, 8 * model.targets.outputs)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, where: Any = None) -> float:
-        """The coefficient of determination, R squared."""
+        """Return the coefficient of determination, R squared."""
         truth, predicted = (to_host(values)[0] for values in (y, self.predict(X, where=where)))
-        weights = score_weights(sample_weight, len(predicted))
+        weights = read_score_weights(sample_weight, len(predicted))
         return float(r2_score(truth, predicted, sample_weight=weights))
 
 
@@ -64,7 +70,10 @@ class RadiusNeighborsRegressor(RadiusSearch, Regressor):
     """
 
     def predict(self, X: Any, *, where: Any = None) -> Array:
-        """As in scikit-learn, a query with no neighbour gets NaN, with a warning."""
+        """Return each query's estimate.
+
+        As in scikit-learn, no neighbour gives NaN and a warning.
+        """
         predicted = super().predict(X, where=where)
         if not is_dask(predicted) and _has_nan(unwrap(predicted)[0]):
             warnings.warn(
@@ -76,6 +85,7 @@ class RadiusNeighborsRegressor(RadiusSearch, Regressor):
 
 
 def _has_nan(values: Array) -> bool:
-    place = place_of(values)
-    with Boundary(place):
-        return bool(place.xp.any(place.xp.isnan(values)))
+    """Return whether an array on any device holds a NaN."""
+    device = device_of(values)
+    with call_context(device):
+        return bool(device.xp.any(device.xp.isnan(values)))

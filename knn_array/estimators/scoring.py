@@ -16,70 +16,82 @@ from sklearn.utils import _safe_indexing
 
 from ..core.conditions import different
 from ..core.selection import Neighbors
-from ..devices.boundary import Boundary
+from ..devices.context import call_context
+from ..devices.device import Array
 from ..devices.origins import unwrap
-from ..devices.places import Array
-from ..devices.threads import CALL, MIB, spans
-from .classifiers import correct
-from .fitted import Call
+from ..devices.threads import CALL, MIB, split
+from ..models.targets import Targets
+from .classifiers import are_correct
 from .searches import to_host
-from .supervised import vote_bytes
-from .targets import Targets
 
 type Candidate = dict[str, Any]
 
 
 def rows_of(data: Any, rows: Array) -> Any:
+    """Return some rows of an array, a frame or a list, on its own device. None stays None."""
     array, origin = unwrap(data)
-    if origin.place.is_host and origin.wrap is None:
+    if origin.device.is_host and origin.wrap is None:
         return None if data is None else _safe_indexing(data, rows)
-    with Boundary(origin.place):
-        return origin.place.gather(array, origin.place.put(rows))
+    with call_context(origin.device):
+        return origin.device.gather(array, origin.device.put(rows))
 
 
 class Predictions:
-    """Every candidate's predictions for one set of queries.
+    """Every candidate's predictions for the queries X, under the filter `where`.
 
     One search, at the largest k, serves as many candidates as the working memory holds.
     """
 
-    def __init__(self, model: Any, candidates: Sequence[Candidate], call: Call) -> None:
-        self.call, self.twins = call, [copy.copy(model) for _ in candidates]
-        for twin, candidate in zip(self.twins, candidates, strict=True):
-            vars(twin).update(candidate)
+    def __init__(self, fitted: Any, candidates: Sequence[Candidate], X: Any, where: Any) -> None:
+        self.model, self.queries = fitted._read_queries(X)
+        self.where = where
+        self.estimators = [copy.copy(fitted) for _ in candidates]
+        for estimator, candidate in zip(self.estimators, candidates, strict=True):
+            vars(estimator).update(candidate)
         self.known: dict[str, dict[int, Any]] = {}
 
     def get(self, method: str, position: int) -> Any:
+        """Return in NumPy what `method` gives for the candidate at that position."""
         if position not in self.known.get(method, {}):
-            self.known[method] = {}  # freed before the next are made
-            self.known[method] = dict(enumerate(self._from(method, position), position))
+            self.known[method] = {}  # The last results are freed before the next are made.
+            self.known[method] = dict(enumerate(self._search_from(method, position), position))
         return self.known[method][position]
 
-    def _from(self, method: str, position: int) -> list[Any]:
-        call, first = self.call, self.twins[position]._prediction(self.call, method)
-        with call.boundary():
-            half = CALL.memory // 2
-        twins = self.twins[
-            position : position + max(1, half // max(1, call.size * first.result_bytes))
-        ]
-        steps = [twin._prediction(call, method) for twin in twins]
+    def _search_from(self, method: str, position: int) -> list[Any]:
+        """Return the results of as many candidates from `position` on as one search can serve."""
+        call = self.model, self.queries, method, self.where
+        first = self.estimators[position]._prediction(*call)
+        settings = first.params.settings
+        with self.model.context(self.queries, settings):
+            half_memory = CALL.memory // 2
+        result_bytes = self.model.count_queries(self.queries) * first.result_bytes
+        served = self.estimators[position : position + max(1, half_memory // max(1, result_bytes))]
+        predictions = [estimator._prediction(*call) for estimator in served]
 
-        def reduce(targets: Targets, found: Neighbors) -> tuple[Array, ...]:
-            nearest = (Neighbors(*(array[:, : step.want.k] for array in found)) for step in steps)
-            return tuple(
-                a for s, n in zip(steps, nearest, strict=True) for a in s.reduce(targets, n)
-            )
+        def reduce(targets: Targets, found: Neighbors) -> list[Array]:
+            results = []
+            for prediction in predictions:
+                nearest = Neighbors(*(array[:, : prediction.params.k] for array in found))
+                results += prediction.reduce(targets, nearest)
+            return results
 
-        want = first.want._replace(k=max(step.want.k for step in steps))
-        row_bytes = vote_bytes(want, first.result_bytes) + len(steps) * first.result_bytes
-        halved = call._replace(settings=replace(call.settings, working_memory=half / MIB))
-        results = to_host(*halved.answer(want, reduce, row_bytes))
-        each = len(results) // len(steps)
-        return [results[s] if first.is_list else results[s][0] for s in spans(len(results), each)]
+        params = replace(
+            first.params,
+            k=max(prediction.params.k for prediction in predictions),
+            settings=settings._replace(working_memory=half_memory / MIB),
+        )
+        query_bytes = first._replace(params=params).query_bytes + len(served) * first.result_bytes
+        results = to_host(*self.model.answer(self.queries, params, reduce, self.where, query_bytes))
+        parts = split(len(results), len(results) // len(served))
+        return [results[part] if first.is_list else results[part][0] for part in parts]
 
-    def estimator(self, position: int, queries: Any, rows: slice | Array = slice(None)) -> Any:
-        """A candidate for a scorer, which answers for `queries` from those rows' predictions."""
-        twin, replaying = self.twins[position], copy.copy(self.twins[position])
+    def replaying(self, position: int, queries: Any, rows: slice | Array = slice(None)) -> Any:
+        """Return a candidate for a scorer.
+
+        It answers `queries` from the stored predictions' `rows`.
+        """
+        twin = self.estimators[position]
+        replaying = copy.copy(self.estimators[position])
 
         def replay(method: str) -> Callable[[Any], Any]:
             @functools.wraps(getattr(twin, method))
@@ -99,8 +111,9 @@ class Predictions:
 def top_accuracy(
     count: int, model: Any, X: Any, y: Array, sample_weight: Array | None = None
 ) -> float:
-    """The share of rows whose label has a vote, and is among the `count` with the most."""
-    shares, own = to_host(model.predict_proba(X))[0], np.asarray(y)[:, None] == model.classes_
+    """Return the share of rows whose label has a vote and is among the `count` with the most."""
+    shares = to_host(model.predict_proba(X))[0]
+    own = np.asarray(y)[:, None] == model.classes_
     ranks = np.argsort(np.argsort(-shares, axis=1, stable=True), axis=1)
     return float(
         np.average((own & (ranks < count) & (shares > 0)).any(axis=1), weights=sample_weight)
@@ -108,6 +121,7 @@ def top_accuracy(
 
 
 def _scorer(model: Any, scoring: Any) -> Any:
+    """Return the scorer for a user's `scoring`, as scorer(estimator, X, y, **options)."""
     if scoring is None or (scoring == "accuracy" and is_classifier(model)):
         return lambda twin, X, y, sample_weight=None: twin.score(X, y, sample_weight=sample_weight)
     top = isinstance(scoring, str) and re.fullmatch(r"top_([1-9]\d*)_accuracy", scoring)
@@ -115,13 +129,14 @@ def _scorer(model: Any, scoring: Any) -> Any:
 
 
 def _takes(scorer: Any, argument: str) -> bool:
-    """scikit-learn's scorers accept any argument, and their routing says what the metric takes."""
+    """Return whether a scorer, or the metric inside a scikit-learn scorer, takes that argument."""
     if hasattr(scorer, "set_score_request"):
         return scorer.get_metadata_routing().score.requests.get(argument, False) is not False
     return argument in inspect.signature(scorer).parameters
 
 
 def takes_weights(model: Any, scoring: Any) -> bool:
+    """Return whether the scorer for a user's `scoring` takes sample weights."""
     return _takes(_scorer(model, scoring), "sample_weight")
 
 
@@ -158,27 +173,27 @@ def fold_scores(
     weights: Array | None,
     where: Any = None,
 ) -> Array:
-    """(scorings, candidates), on held-out rows."""
-    predictions, scores = (
-        Predictions(model, candidates, model._call(X, where)),
-        np.empty((len(scorings), len(candidates))),
-    )
-    X = X if scorings == [None] else to_host(X)[0]  # scorers take NumPy
+    """Score each candidate on held-out rows. The result has shape (scorings, candidates)."""
+    predictions = Predictions(model, candidates, X, where)
+    scores = np.empty((len(scorings), len(candidates)))
+    X = X if scorings == [None] else to_host(X)[0]  # Scorers take NumPy.
     for row, scoring in zip(scores, scorings, strict=True):
         score = scorer_for(model, scoring)
-        row[:] = [score(predictions.estimator(i, X), X, y, weights) for i in range(len(candidates))]
+        row[:] = [score(predictions.replaying(i, X), X, y, weights) for i in range(len(candidates))]
     return scores
 
 
 class _Groups:
-    """Scores of every group of rows at once."""
+    """Scores every group of rows at once. Each scoring is a method with scikit-learn's name."""
 
     def __init__(self, codes: Array, y: Array, weights: Array | None) -> None:
-        self.codes, self.y, self.weights = codes, y, 1.0 if weights is None else weights
+        self.codes = codes
+        self.y = y
+        self.weights = 1.0 if weights is None else weights
         self.totals = np.bincount(codes, weights)
 
     def means(self, values: Array) -> Array:
-        """(outputs, groups)."""
+        """Return each group's weighted mean, with shape (outputs, groups)."""
         columns = values.reshape(len(self.codes), -1).T
         with np.errstate(invalid="ignore"):
             return (
@@ -186,7 +201,7 @@ class _Groups:
             )
 
     def accuracy(self, predicted: Array) -> Array:
-        return self.means(correct(predicted, self.y, self.y[:0].astype(object)))[0]
+        return self.means(are_correct(predicted, self.y, self.y[:0].astype(object)))[0]
 
     def neg_mean_squared_error(self, predicted: Array) -> Array:
         return -self.means((predicted - self.y) ** 2).mean(axis=0)
@@ -195,7 +210,8 @@ class _Groups:
         return -self.means(np.abs(predicted - self.y)).mean(axis=0)
 
     def r2(self, predicted: Array) -> Array:
-        errors, centres = self.means((predicted - self.y) ** 2), self.means(self.y).T[self.codes]
+        errors = self.means((predicted - self.y) ** 2)
+        centres = self.means(self.y).T[self.codes]
         spreads = self.means((self.y - centres.reshape(self.y.shape)) ** 2)
         scores = np.where(spreads > 0, 1 - errors / np.where(spreads > 0, spreads, 1), errors == 0)
         return np.where(np.bincount(self.codes) < 2, np.nan, scores.mean(axis=0))
@@ -210,16 +226,16 @@ def left_out_scores(
     weights: Array | None,
     groups: Array | None,
 ) -> Array:
-    """(scorings, candidates, groups), from one search of the fitted rows for those in other groups.
+    """Score each candidate on each left-out group, with one search of the fitted rows.
 
-    `groups` are codes. Without them, each row is a group.
+    The result has shape (scorings, candidates, groups). `groups` are codes. Without them, each row
+    is a group.
     """
-    call = model._call(None, None if groups is None else different(groups))
-    codes, X = np.arange(len(y)) if groups is None else groups, to_host(X)[0]
-    predictions, grouped = (
-        Predictions(model, candidates, call),
-        _Groups(codes, y, None if groups is None else weights),
-    )
+    where = None if groups is None else different(groups)
+    codes = np.arange(len(y)) if groups is None else groups
+    X = to_host(X)[0]
+    predictions = Predictions(model, candidates, None, where)
+    grouped = _Groups(codes, y, None if groups is None else weights)
     scores = np.empty((len(scorings), len(candidates), len(grouped.totals)))
     for rows, scoring in zip(scores, scorings, strict=True):
         name = ("accuracy" if is_classifier(model) else "r2") if scoring is None else scoring
@@ -228,14 +244,10 @@ def left_out_scores(
                 getattr(grouped, name)(predictions.get("predict", i)) for i in range(len(rows))
             ]
             continue
-        score, members = (
-            scorer_for(model, scoring),
-            np.split(np.argsort(codes, stable=True), np.cumsum(np.bincount(codes))[:-1]),
-        )
+        score = scorer_for(model, scoring)
+        members = np.split(np.argsort(codes, stable=True), np.cumsum(np.bincount(codes))[:-1])
         for i, (group, own) in itertools.product(range(len(rows)), enumerate(members)):
-            held, own_weights = (
-                _safe_indexing(X, own),
-                None if groups is None else rows_of(weights, own),
-            )
-            rows[i, group] = score(predictions.estimator(i, held, own), held, y[own], own_weights)
+            held = _safe_indexing(X, own)
+            own_weights = None if groups is None else rows_of(weights, own)
+            rows[i, group] = score(predictions.replaying(i, held, own), held, y[own], own_weights)
     return scores

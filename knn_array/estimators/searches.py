@@ -1,7 +1,5 @@
 """The methods that return neighbours: the k nearest, those within a radius, and their graphs."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, overload
 
@@ -12,63 +10,59 @@ lazy import dask
 
 from ..core.selection import NO_ROW, Neighbors
 from ..core.validation import Count, check_k, check_option
+from ..devices.device import Array, is_dask
 from ..devices.origins import FROM_HOST, on_host
-from ..devices.places import Array, is_dask
-from ..search.ragged import Ragged, by_query, count_within, end_to_end
-from ..search.request import Want, as_radius, check_radius
-from .base import NeighborsBase
-from .fitted import Call
-from .roster import Roster
+from ..models.model import Model, Queries
+from ..search.params import SearchParams, check_radius
+from ..search.results import Ragged, concatenate_ragged, split_by_query
+from .base import NeighborsBase, ParamsFor
 
 MODES = ("connectivity", "distance")
 
 
-def _numbered(
-    roster: Roster | None, with_distances: bool, _: None, found: Neighbors
-) -> tuple[Array, ...]:
-    ids = found.indices if roster is None else roster.numbered(found.indices)
-    return (found.distances, ids) if with_distances else (ids,)
+def to_host(*arrays: Any) -> list[Any]:
+    """Return arrays of any library as NumPy arrays. Dask arrays are computed together."""
+    if is_dask(arrays[0]):
+        arrays = dask.compute(*arrays)
+    return [on_host(array) for array in arrays]
 
 
-def _nearest(call: Call, want: Want, with_distances: bool = True) -> list[Array]:
-    roster = call.model.roster
-    plain = call.where is None and not roster.gone
-    return call.answer(
-        want, functools.partial(_numbered, None if plain else roster, with_distances)
-    )
-
-
-def _counts(_: None, found: Neighbors) -> tuple[Array]:
-    return count_within(found)
-
-
-def _graph(found: Ragged, mode: str, columns: int) -> Any:
-    """Explicit zeros are kept: they are neighbours at distance 0."""
+def _to_graph(found: Ragged, mode: str, columns: int) -> Any:
+    """Return NumPy neighbours as a CSR graph. A neighbour at distance 0 is an explicit zero."""
     data = found.distances if mode == "distance" else np.ones(len(found.indices))
-    arrays = sklearn.get_config().get("sparse_interface") == "sparray"
-    kind = scipy.sparse.csr_array if arrays else scipy.sparse.csr_matrix
+    wants_arrays = sklearn.get_config().get("sparse_interface") == "sparray"
+    kind = scipy.sparse.csr_array if wants_arrays else scipy.sparse.csr_matrix
     pointers = np.cumulative_sum(found.counts, include_initial=True)
     return kind((data, found.indices, pointers), shape=(len(found.counts), columns))
 
 
 @dataclass(repr=False, eq=False)
 class KSearch(NeighborsBase):
+    """The parameter and the methods of the estimators that find the k nearest rows."""
+
     n_neighbors: Count = 5
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
         check_k(self.n_neighbors, name="n_neighbors")
 
-    def _want(self, call: Call, size: Any = None) -> Want:
-        own = call.queries is None
-        k, available = self.n_neighbors if size is None else size, call.model.roster.count - own
-        if type(k) is int and 0 < k <= available:
-            return Want(k)
-        what = f"{'other ' * own}fitted rows (n_samples = {available + own})"
-        return Want(check_k(k, max(0, available), "n_neighbors", what))
+    def _nearest_params(self, model: Model, queries: Queries, k: Any = None) -> SearchParams:
+        """Return the search for `k` neighbours, or by default for `n_neighbors`."""
+        k = self.n_neighbors if k is None else k
+        count = model.row_ids.count
+        if queries.values is None:
+            k = check_k(
+                k, max(0, count - 1), "n_neighbors", f"other fitted rows (n_samples = {count})"
+            )
+        else:
+            k = check_k(k, count, "n_neighbors", f"fitted rows (n_samples = {count})")
+        return SearchParams(k, self._settings())
 
-    def _wants(self) -> dict[str, Callable[[Call], Want]]:
-        return super()._wants() | {"kneighbors": self._want}
+    def _search_params(self, model: Model, queries: Queries) -> SearchParams:
+        return self._nearest_params(model, queries)
+
+    def _searches(self) -> dict[str, ParamsFor]:
+        return super()._searches() | {"kneighbors": self._search_params}
 
     @overload
     def kneighbors(
@@ -98,17 +92,16 @@ class KSearch(NeighborsBase):
         *,
         where: Any = None,
     ) -> Any:
-        """(distances, indices) of each query's nearest rows, ordered by both.
+        """Find each query's nearest rows, ordered by distance and then by index.
 
-        Without X, each fitted row is a query, and is left out of its own neighbours.
-        Where fewer rows pass `where` than are asked for, the rest are at an infinite distance,
-        with the index `NO_ROW`.
+        Returns (distances, indices), each with shape (queries, n_neighbors), or only the indices.
+        Without X, each fitted row is a query, and is left out of its own neighbours. Where fewer
+        rows pass `where` than are asked for, the rest are infinitely far, with the index `NO_ROW`.
         """
-        call = self._call(X, where)
-        want = KSearch._want(self, call, n_neighbors)
-        if return_distance:
-            return Neighbors(*_nearest(call, want))
-        return _nearest(call, want, with_distances=False)[0]
+        model, queries = self._read_queries(X)
+        params = self._nearest_params(model, queries, n_neighbors)
+        found = model.nearest(queries, params, where, with_distances=return_distance)
+        return Neighbors(*found) if return_distance else found[0]
 
     def kneighbors_graph(
         self,
@@ -118,38 +111,41 @@ class KSearch(NeighborsBase):
         *,
         where: Any = None,
     ) -> Any:
-        """The neighbours as a SciPy CSR matrix, (queries, fitted rows), of ones or of distances."""
+        """Return the neighbours as a CSR matrix of ones or distances, (queries, fitted rows)."""
         check_option(mode, "mode", MODES)
-        call = self._call(X, where)
-        distances, indices = to_host(*_nearest(call, KSearch._want(self, call, n_neighbors)))
-        end, counts = call.model.roster.end, np.full(len(indices), indices.shape[1])
+        model, queries = self._read_queries(X)
+        params = self._nearest_params(model, queries, n_neighbors)
+        distances, indices = to_host(*model.nearest(queries, params, where))
         if where is None:
-            return _graph(Ragged(counts, distances.ravel(), indices.ravel()), mode, end)
-        present = indices != NO_ROW
-        return _graph(Ragged(present.sum(axis=1), distances[present], indices[present]), mode, end)
-
-
-def to_host(*arrays: Any) -> list[Any]:
-    """Results of any kind, lazy ones included, as NumPy."""
-    if is_dask(arrays[0]):
-        arrays = dask.compute(*arrays)
-    return [on_host(array) for array in arrays]
+            counts = np.full(len(indices), indices.shape[1])
+            found = Ragged(counts, distances.ravel(), indices.ravel())
+        else:
+            present = indices != NO_ROW
+            found = Ragged(present.sum(axis=1), distances[present], indices[present])
+        return _to_graph(found, mode, model.row_ids.end)
 
 
 @dataclass(repr=False, eq=False)
 class RadiusSearch(NeighborsBase):
+    """The parameter and the methods of the estimators that find the rows within a radius."""
+
     radius: float = 1.0
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
         check_radius(self.radius, self.metric)
 
-    def _want(self, call: Call, size: Any = None) -> Want:
-        radius, metric = self.radius if size is None else size, call.model.metric[0]
-        return Want(None, as_radius(radius, metric, call.size))
+    def _radius_params(self, model: Model, queries: Queries, radius: Any = None) -> SearchParams:
+        """Return the search within `radius`, or by default within the estimator's own."""
+        radius = self.radius if radius is None else radius
+        metric = model.metric_options[0]
+        return SearchParams.within(radius, metric, model.count_queries(queries), self._settings())
 
-    def _wants(self) -> dict[str, Callable[[Call], Want]]:
-        return super()._wants() | {"radius_neighbors": functools.partial(RadiusSearch._want, self)}
+    def _search_params(self, model: Model, queries: Queries) -> SearchParams:
+        return self._radius_params(model, queries)
+
+    def _searches(self) -> dict[str, ParamsFor]:
+        return super()._searches() | {"radius_neighbors": self._radius_params}
 
     def radius_neighbors(
         self,
@@ -161,16 +157,17 @@ class RadiusSearch(NeighborsBase):
         where: Any = None,
         count_only: bool = False,
     ) -> Any:
-        """(distances, indices) within the radius, edge included: an object array of arrays each.
+        """Find the rows within a radius of each query, the edge included.
 
-        `radius` may have a value for each query. They are always ordered by (distance, index),
-        whatever `sort_results` is. With `count_only`, only each query's count is kept.
+        Returns (distances, indices), or only the indices. Each is an object array with an array
+        for each query, ordered by distance and then by index, whatever `sort_results` is. `radius`
+        may have a value for each query. With `count_only`, only the counts are returned.
         """
-        call = self._call(X, where)
-        want = RadiusSearch._want(self, call, radius)
+        model, queries = self._read_queries(X)
+        params = self._radius_params(model, queries, radius)
         if count_only:
-            return call.answer(want, _counts)[0]
-        found = by_query(call.within(want, call.origin))
+            return model.count_within(queries, params, where)
+        found = split_by_query(model.within(queries, params, where))
         return found if return_distance else found.indices
 
     def radius_neighbors_graph(
@@ -182,8 +179,9 @@ class RadiusSearch(NeighborsBase):
         *,
         where: Any = None,
     ) -> Any:
-        """The rows within the radius as a SciPy CSR matrix, each row ordered by distance."""
+        """Return the rows within the radius as a CSR matrix, with each row ordered by distance."""
         check_option(mode, "mode", MODES)
-        call = self._call(X, where)
-        found = call.within(RadiusSearch._want(self, call, radius), FROM_HOST)
-        return _graph(end_to_end(found), mode, call.model.roster.end)
+        model, queries = self._read_queries(X)
+        params = self._radius_params(model, queries, radius)
+        pieces = model.within(queries._replace(origin=FROM_HOST), params, where)
+        return _to_graph(concatenate_ragged(pieces), mode, model.row_ids.end)

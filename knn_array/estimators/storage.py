@@ -4,24 +4,25 @@ from typing import Any
 
 import numpy as np
 
+from ..devices.device import is_from
 from ..devices.origins import on_host
-from ..devices.places import is_from
 
+# Models are stored in this format.
 FORMAT = 2
 
 
-def portable(value: Any) -> Any:
-    """A parameter with its arrays, and a CUDA device object, in forms that load anywhere."""
+def with_host_arrays(value: Any) -> Any:
+    """Return a parameter with its arrays in NumPy and a CUDA device by name, to load anywhere."""
     if isinstance(value, dict):
-        return {key: portable(item) for key, item in value.items()}
+        return {key: with_host_arrays(item) for key, item in value.items()}
     if is_from(value, "cupy.cuda", "Device"):
         return f"cuda:{value.id}"
     return on_host(value)
 
 
-def current(state: dict[str, Any]) -> dict[str, Any]:
-    """The state in today's format."""
-    if state.get("format") == 1:  # no row could be removed
+def migrated(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored state in the current format, or refuse a newer format."""
+    if state.get("format") == 1:  # No row could be removed in format 1.
         state = {**state, "numbers": np.empty(0, np.int64), "gone": 0}
     elif state.get("format") != FORMAT:
         raise ValueError(
@@ -32,7 +33,7 @@ def current(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_tanimoto_of_negatives(state: dict[str, Any]) -> bool:
-    """Such a model was stored when tanimoto was another name for jaccard, which takes any sign."""
+    """Return whether a model was stored with negative values, when tanimoto meant jaccard."""
     if "references" not in state or state["metric"][0] != "tanimoto":
         return False
     rows = state["references"]
@@ -40,5 +41,6 @@ def _is_tanimoto_of_negatives(state: dict[str, Any]) -> bool:
 
 
 def _as_jaccard(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored state with its metric renamed to jaccard."""
     attributes = state["attributes"] | {"metric": "jaccard", "effective_metric_": "jaccard"}
     return state | {"metric": ("jaccard", *state["metric"][1:]), "attributes": attributes}

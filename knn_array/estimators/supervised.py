@@ -1,104 +1,179 @@
-"""What classifiers and regressors share."""
+"""What classifiers and regressors share: reading y and the weights, and predicting."""
 
 import operator
-from collections.abc import Callable
+import warnings
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
+from sklearn.exceptions import DataConversionWarning
 
 from ..core import votes
-from ..core.votes import NONE_ALLOWED
-from ..devices.places import Place
-from ..search.request import Want
-from .base import NeighborsBase
+from ..core.inputs import as_numbers, as_weights
+from ..core.labels import as_labels, encode
+from ..core.validation import check_lengths, check_values
+from ..devices.device import HOST, Array, Device
+from ..models.model import Model, Queries
+from ..models.targets import TargetChunk, Targets
+from ..models.voting import Prediction, Voting, voting_for
+from ..search.params import SearchParams
+from .base import NeighborsBase, ParamsFor
 from .bases import MultiOutputMixin
-from .fitted import Call, Reducer
-from .targets import Targets
-from .voting import NONE_WITHIN, Voting
-
-
-class Prediction(NamedTuple):
-    want: Want
-    reduce: Reducer
-    result_bytes: int  # for each query
-    is_list: bool = False  # of an array for each output
-
-
-def vote_bytes(want: Want, result_bytes: int) -> int:
-    """The working memory of one query's vote."""
-    return 4 * result_bytes + 80 * (want.k or 0) + 1024
+from .searches import to_host
 
 
 @dataclass(repr=False, eq=False)
 class Supervised(MultiOutputMixin, NeighborsBase):
+    """The parameters and methods of the estimators that have targets."""
+
     _: KW_ONLY
     weights: Any = "uniform"
     temperature: float = 1.0
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Keep the rows and their targets. `sample_weight` scales each row's vote."""
+        return self._fit(X, y, sample_weight)
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
         votes.check_weighting(self.weights, self.temperature, self.metric)
 
-    def _targets_from(
-        self, y: Any, sample_weight: Any, count: int, place: Place, adding: bool
+    def _read_targets(
+        self, y: Any, sample_weight: Any, count: int, device: Device, is_partial: bool
     ) -> Targets:
+        """Read y as labels or as numbers."""
+        raise NotImplementedError
+
+    def _prediction(self, model: Model, queries: Queries, method: str, where: Any) -> Prediction:
+        """Return how `method`, which is "predict" or "predict_proba", is to be answered."""
         raise NotImplementedError
 
     def _make_targets(
-        self, y: Any, sample_weight: Any, count: int, place: Place, adding: bool
+        self, y: Any, sample_weight: Any, count: int, device: Device, is_partial: bool
     ) -> Targets:
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        targets = self._targets_from(y, sample_weight, count, place, adding)
+        targets = self._read_targets(y, sample_weight, count, device, is_partial)
         weights = targets.chunks[0].weights
-        if weights is not None and not adding and not place.xp.any(weights > 0):
+        if weights is not None and not is_partial and not device.xp.any(weights > 0):
             raise ValueError("sample_weight is all zero; give some row a weight above zero.")
         return targets
 
-    def _prediction(self, call: Call, method: str) -> Prediction:
-        """How `predict` or `predict_proba` is answered."""
-        raise NotImplementedError
-
-    def _voting(self, call: Call) -> tuple[Want, Voting]:
-        """A row of weight 0 takes none of the k places."""
+    def _voting(self, model: Model, queries: Queries, where: Any) -> tuple[SearchParams, Voting]:
+        """Check the parameters, and return the search for the voters and the rules of the vote."""
         self._check_parameters()
-        if not call.model.roster.count:
+        if not model.row_ids.count:
             raise ValueError("Every row has been removed; add some with partial_fit.")
-        if call.model.metric[0] is not self.metric:
-            votes.check_weighting(self.weights, self.temperature, call.model.metric[0])
-        want, voters = self._want(call), call.targets.voters
-        may_be_infinite = call.model.searcher.metric.may_be_infinite
-        if want.k is None:
-            return want, Voting(self.weights, self.temperature, True, NONE_WITHIN, may_be_infinite)
-        left = call.model.roster.count - (
-            0 if voters is None else len(voters) - int(np.count_nonzero(voters))
-        )
-        ragged = call.where is not None or (voters is not None and left <= want.k)
-        return want.restricted(voters), Voting(
-            self.weights, self.temperature, ragged, NONE_ALLOWED, may_be_infinite
-        )
+        votes.check_weighting(self.weights, self.temperature, model.metric_options[0])
+        params = self._search_params(model, queries)
+        return voting_for(model, params, self.weights, self.temperature, where is not None)
 
-    def _wants(self) -> dict[str, Callable[[Call], Want]]:
-        return super()._wants() | {"predict": lambda call: self._prediction(call, "predict").want}
-
-    def _recalled(self, call: Call, method: str) -> Prediction:
-        """Checking the parameters again would be much of the time of a call with one query."""
-        known, key = call.model.predictions, (method, call.queries is None, call.where is None)
-        parameters = [value for name, value in vars(self).items() if name != "_fitted"]
-        before, prediction = known.get(key, ((), None))
-        if prediction is None or not all(map(operator.is_, before, parameters)):
-            known[key] = parameters, (prediction := self._prediction(call, method))
-        return prediction
+    def _searches(self) -> dict[str, ParamsFor]:
+        return super()._searches() | {
+            "predict": lambda model, queries: self._voting(model, queries, None)[0]
+        }
 
     def _predict(self, X: Any, method: str, where: Any) -> Any:
-        call = self._call(X, where)
-        want, reduce, result_bytes, is_list = self._recalled(call, method)
-        results = call.answer(want, reduce, vote_bytes(want, result_bytes))
+        """Answer `method`. Its Prediction is cached while the parameters stay the same objects."""
+        model, queries = self._read_queries(X)
+        key = method, X is None, where is None
+        parameters = [value for name, value in vars(self).items() if name != "_fitted"]
+        earlier, prediction = model.predictions.get(key, ((), None))
+        if prediction is None or not all(map(operator.is_, earlier, parameters)):
+            prediction = self._prediction(model, queries, method, where)
+            model.predictions[key] = parameters, prediction
+        params, reduce, _, is_list = prediction
+        results = model.answer(queries, params, reduce, where, prediction.query_bytes)
         return results if is_list else results[0]
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Keep the rows and their targets. `sample_weight` scales each row's vote."""
-        return self._fit(X, y, sample_weight)
+
+def read_sample_weight(sample_weight: Any, count: int, device: Device) -> Array | None:
+    """Check the weights of `count` rows, and return a float64 copy on `device`, or None."""
+    if sample_weight is None:
+        return None
+    weights = as_weights(sample_weight, "sample_weight", device)
+    if weights.ndim == 0:
+        return device.full(count, float(weights))
+    if weights.ndim != 1:
+        raise ValueError(f"sample_weight has shape {weights.shape}; pass one weight for each row.")
+    check_lengths(count, weights.shape[0], "sample_weight")
+    return device.xp.asarray(weights, copy=True)
+
+
+def read_score_weights(sample_weight: Any, count: int) -> Array | None:
+    """Check the `sample_weight` of a call to `score`, and return it in NumPy."""
+    weights = read_sample_weight(to_host(sample_weight)[0], count, HOST)
+    if weights is not None and not weights.any():
+        raise ValueError("sample_weight is all zero; give some row a weight above zero.")
+    return weights
+
+
+def _by_output(y: Array, count: int) -> Array:
+    """Check that y has `count` rows, and return a view of it with shape (outputs, rows)."""
+    if y.ndim not in (1, 2) or 0 in y.shape[1:]:
+        raise ValueError(
+            f"y has shape {y.shape}; pass one value, or one row of values, for each row."
+        )
+    check_lengths(count, y.shape[0], "y")
+    return y[None, :] if y.ndim == 1 else y.T
+
+
+def read_labels(y: Any, sample_weight: Any, count: int, device: Device) -> Targets:
+    """Check a classifier's y for `count` rows, and encode each output's labels on `device`."""
+    labels = as_labels(y, "y", device)
+    outputs = _by_output(labels, count)
+    codes = []
+    classes = []
+    for output in range(outputs.shape[0]):
+        found, coded = encode(outputs[output, :], device)
+        kind = found.values.dtype.kind
+        if kind == "c" or (kind == "f" and np.any(found.values != np.rint(found.values))):
+            raise ValueError(
+                "Unknown label type: continuous. y has fractional values; use a regressor, "
+                "or pass the labels as text."
+            )
+        codes.append(coded)
+        classes.append(found.values)
+    is_flat = len(codes) == 1
+    if is_flat and labels.ndim == 2:
+        message = "A column-vector y was passed when a 1d array was expected; use y.ravel()."
+        warnings.warn(message, DataConversionWarning, stacklevel=4)
+    columns = codes[0][None, :] if is_flat else device.xp.stack(codes)
+    weights = read_sample_weight(sample_weight, count, device)
+    return Targets([TargetChunk(columns, classes, weights)], is_flat)
+
+
+def read_numbers(y: Any, sample_weight: Any, count: int, device: Device) -> Targets:
+    """Check a regressor's y for `count` rows, and copy it to `device` as float64."""
+    numbers = device.widen(device.put(as_numbers(y, "y")[0]))
+    check_values(numbers, "y", 1e130)
+    columns = _by_output(device.compact(device.xp.asarray(numbers, copy=True)), count)
+    weights = read_sample_weight(sample_weight, count, device)
+    return Targets([TargetChunk(columns, None, weights)], is_flat=numbers.ndim == 1)
+
+
+def read_class_weight(class_weight: Any, classes: list[Array], is_complete: bool) -> Any:
+    """Check `class_weight`, and return None, "balanced", or a new dict for each output.
+
+    If `classes` is complete, a label that seems misspelt is refused.
+    """
+    if class_weight is None or (isinstance(class_weight, str) and class_weight == "balanced"):
+        return class_weight
+    rules = class_weight if isinstance(class_weight, list) else [class_weight]
+    if len(rules) != len(classes) or not all(isinstance(rule, Mapping) for rule in rules):
+        raise ValueError(
+            f'class_weight={class_weight!r} is not valid; pass "balanced", a dict from label to '
+            "weight, or a list with a dict for each output."
+        )
+    for rule, labels in zip(rules, classes, strict=True):
+        as_weights(list(rule.values()), "class_weight")
+        known = set(labels.tolist())
+        if is_complete and set(rule) - known and known - set(rule):
+            raise ValueError(
+                f"class_weight names {sorted(set(rule) - known, key=repr)}, which y does not hold; "
+                "use the labels of y."
+            )
+    return [dict(rule) for rule in rules]

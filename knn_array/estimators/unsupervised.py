@@ -5,23 +5,25 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 from ..core.validation import Count, check_k, check_option
-from ..manual import FITTED, documented
-from ..search.request import Want, check_radius
+from ..docstrings import FITTED, documented
+from ..models.model import Model, Queries
+from ..search.params import SearchParams, check_radius
 from .base import NeighborsBase
 from .bases import ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from .fitted import Call
 from .searches import MODES, KSearch, RadiusSearch
 
 
 @dataclass(repr=False, eq=False)
 class Unsupervised(NeighborsBase):
+    """The fitting methods of the estimators that have no targets."""
+
     def fit(self, X: Any, y: Any = None) -> Self:
         """Keep the rows. y is ignored."""
         return self._fit(X)
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Add rows, numbered after those already there."""
-        return self._fit(X, adding=True)
+        return self._fit(X, is_partial=True)
 
 
 @documented(*FITTED)
@@ -37,7 +39,7 @@ class NearestNeighbors(KSearch, RadiusSearch, Unsupervised):
     radius: float = field(default=1.0, kw_only=True)
 
     def _check_parameters(self) -> None:
-        """Either default may be None, if every call gives its own."""
+        """Allow either default to be None, for a user who gives one in every call."""
         if self.n_neighbors is not None:
             check_k(self.n_neighbors, name="n_neighbors")
         if self.radius is not None:
@@ -47,6 +49,8 @@ class NearestNeighbors(KSearch, RadiusSearch, Unsupervised):
 
 @dataclass(repr=False, eq=False)
 class GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Unsupervised):
+    """The parameter and the tags that the two graph transformers share."""
+
     _: KW_ONLY
     mode: str = "distance"
 
@@ -56,7 +60,7 @@ class GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Unsupe
 
     @property
     def _n_features_out(self) -> int:
-        return self._model.roster.end
+        return self._model.row_ids.end
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -75,11 +79,11 @@ class KNeighborsTransformer(GraphTransformer, KSearch):
     array([[0., 3., 1.]])
     """
 
-    def _want(self, call: Call, size: Any = None) -> Want:
-        return super()._want(call, self.n_neighbors + (self.mode == "distance"))
+    def _search_params(self, model: Model, queries: Queries) -> SearchParams:
+        return self._nearest_params(model, queries, self.n_neighbors + (self.mode == "distance"))
 
     def transform(self, X: Any, *, where: Any = None) -> Any:
-        """The graph of each query's neighbours."""
+        """Return the sparse graph of each query's neighbours."""
         return self.kneighbors_graph(
             X, self.n_neighbors + (self.mode == "distance"), self.mode, where=where
         )
@@ -95,13 +99,17 @@ class RadiusNeighborsTransformer(GraphTransformer, RadiusSearch):
     """
 
     def transform(self, X: Any, *, where: Any = None) -> Any:
-        """The graph of each query's neighbours."""
+        """Return the sparse graph of each query's neighbours."""
         return self.radius_neighbors_graph(X, mode=self.mode, where=where)
 
 
 def _fitted_with_queries(
     function: str, X: Any, mode: str, include_self: Any, options: dict[str, Any]
 ) -> tuple[Any, Any]:
+    """Return a fitted estimator and its queries for a graph function. X is rows or an estimator.
+
+    The queries are None where each row is to be left out of its own neighbours.
+    """
     check_option(include_self, "include_self", (True, False, "auto"))
     included = mode == "connectivity" if include_self == "auto" else include_self
     if not isinstance(X, NeighborsBase):
@@ -112,8 +120,8 @@ def _fitted_with_queries(
                 f"options are {', '.join(known)}."
             )
         return NearestNeighbors(**{"copy": False, **options}).fit(X), X if included else None
-    model = copy.copy(X)  # so that the queries are this model's rows, whatever is refitted
-    fitted = dict(zip(("metric", "p", "metric_params"), model._model.metric, strict=True))
+    model = copy.copy(X)  # A later fit of X then cannot change the rows.
+    fitted = dict(zip(("metric", "p", "metric_params"), model._model.metric_options, strict=True))
     for name in options.keys() & fitted.keys():
         if repr(options[name]) != repr(fitted[name]):
             raise ValueError(
@@ -134,7 +142,7 @@ def kneighbors_graph(
     where: Any = None,
     **options: Any,
 ) -> Any:
-    """The graph of each row's nearest rows, as a SciPy CSR matrix.
+    """Return the graph of each row's nearest rows, as a SciPy CSR matrix.
 
     >>> ka.kneighbors_graph([[0], [1], [5]], 1).indices.tolist()
     [1, 0, 1]
@@ -153,7 +161,7 @@ def radius_neighbors_graph(
     where: Any = None,
     **options: Any,
 ) -> Any:
-    """The graph of the rows within a radius of each, as a SciPy CSR matrix.
+    """Return the graph of the rows within a radius of each row, as a SciPy CSR matrix.
 
     >>> ka.radius_neighbors_graph([[0], [1], [5]], 1).indices.tolist()
     [1, 0]

@@ -7,24 +7,24 @@ from typing import Any, NamedTuple
 
 lazy from array_api_compat import array_namespace
 
-from ..core.inputs import (
-    as_matrix,
-    as_numbers,
-)
+from ..core.inputs import as_matrix, as_numbers
 from ..core.metrics import asks_for_packed
 from ..core.selection import smallest
 from ..core.validation import Count, check_k, check_option
-from ..devices.boundary import Boundary
+from ..devices.context import call_context
+from ..devices.device import Array, working_device
 from ..devices.origins import computed, has_ml_dtype
-from ..devices.places import Array, work_place
+from ..docstrings import documented
 from ..engines import engine_of
-from ..manual import documented
-from ..search.intake import taken
+from ..models.model import Queries
+from ..search.ingest import ingest
 from ..search.pairwise import all_distances
-from .arguments import Queries, as_queries, metric_for
+from .searches import read_metric, read_queries
 
 
 class TopK(NamedTuple):
+    """The best values, and their indices."""
+
     values: Array
     indices: Array
 
@@ -39,7 +39,7 @@ def pairwise_distances(
     metric_params: Mapping[str, Any] | None = None,
     device: Any = None,
 ) -> Array:
-    """Float64 distances of shape (len(A), len(B)). Without B, between the rows of A.
+    """Return the float64 distances, with shape (len(A), len(B)). Without B, B is A.
 
     The work happens on `device`, or else where B is. The result has A's array type and device.
 
@@ -52,20 +52,21 @@ def pairwise_distances(
     b, home = as_matrix(
         A if B is None else B, "A" if B is None else "B", metric, packed=packed, may_be_empty=True
     )
-    a = Queries(b, home, False) if B is None else as_queries(A, "A", B, b.shape[1], metric, packed)
-    bound, place = metric_for(metric, p, metric_params, b), work_place(device, home.place)
+    a = Queries(b, home) if B is None else read_queries(A, "A", B, b.shape[1], metric, packed)
+    bound = read_metric(metric, p, metric_params, b)
+    working = working_device(device, home.device)
 
     def ready(values: Array, name: str) -> Array:
-        return taken(place, values, functools.partial(bound.check, name=name), copy=False)
+        return ingest(working, values, functools.partial(bound.check, name=name), copy=False)
 
-    with Boundary(place, a.origin.place):
+    with call_context(working, a.origin.device):
         left = ready(a.values, "A")
-        return a.give(all_distances(left, left if B is None else ready(b, "B"), bound, place))
+        return a.give(all_distances(left, left if B is None else ready(b, "B"), bound, working))
 
 
 @documented()
 def top_k(values: Any, k: Count, *, largest: bool = False) -> TopK:
-    """The k smallest, or largest, values on the last axis, and their int64 indices, best first.
+    """Return the k smallest or largest values on the last axis and their int64 indices, best first.
 
     The lower index wins a tie. Values keep their dtype.
 
@@ -74,7 +75,8 @@ def top_k(values: Any, k: Count, *, largest: bool = False) -> TopK:
     """
     values = computed(values)
     array, origin = as_numbers(values, "values")
-    place, xp = engine_of(origin.place).place, origin.place.xp  # the engine brings its overrides
+    working = engine_of(origin.device).device
+    xp = origin.device.xp  # Making the engine registers its overrides.
     if not array.ndim:
         raise ValueError("values is a single number; pass an array with at least one axis.")
     check_option(largest, "largest", (True, False))
@@ -88,17 +90,17 @@ def top_k(values: Any, k: Count, *, largest: bool = False) -> TopK:
             raise ValueError("values contains NaN, which has no rank; replace it, say by infinity.")
         if keys.dtype == xp.bool:
             keys = xp.astype(keys, xp.uint8)
-        elif floating and place.is_cuda:
-            keys = place.widen(keys) + 0.0  # its sort tells -0.0 from 0.0
+        elif floating and working.is_cuda:
+            keys = working.widen(keys) + 0.0  # CuPy's sort tells -0.0 from 0.0.
         if largest:
-            keys = -keys if floating else ~keys  # negation overflows integers
-        return smallest(place, keys, k).indices
+            keys = -keys if floating else ~keys  # Negation would overflow integers.
+        return smallest(working, keys, k).indices
 
-    with Boundary(place):
+    with call_context(working):
         rows = xp.reshape(array, (math.prod(leading), length))
-        blocks = place.map_blocks(select, rows.shape[0], length)
-        indices = xp.concat(blocks) if blocks else place.full((0, k), 0, xp.int64)
-        results = place.pick(rows, indices), indices
+        blocks = working.map_blocks(select, rows.shape[0], length)
+        indices = xp.concat(blocks) if blocks else working.full((0, k), 0, xp.int64)
+        results = working.pick(rows, indices), indices
         best, indices = (origin.give(xp.reshape(result, (*leading, k))) for result in results)
         if has_ml_dtype(values):  # They were ranked as float32.
             best = array_namespace(best).astype(best, values.dtype)

@@ -1,65 +1,85 @@
-"""Search, or classify, in one call."""
+"""Search, or classify, in one call. Each function fits a Model that borrows the references."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..core import votes
-from ..core.conditions import resolved
-from ..core.inputs import (
-    as_matrix,
-)
+from ..core.containers import check_same_columns, column_names
+from ..core.inputs import as_matrix, as_rows, check_shape
 from ..core.labels import as_labels, encode
-from ..core.metrics import asks_for_packed
-from ..core.selection import ABSENT, Neighbors, with_public_padding
+from ..core.metrics import Metric, asks_for_packed, resolve_metric, unused_p
+from ..core.selection import Neighbors
 from ..core.validation import Count, check_k, check_lengths, check_option
-from ..devices.places import Array, work_place
-from ..manual import documented
-from ..search.ragged import by_query, count_within
-from ..search.references import References
-from ..search.request import Settings, Want, as_radius
-from .arguments import Queries, as_queries, metric_for
+from ..devices.context import Settings, call_context
+from ..devices.device import Array, is_sparse, working_device
+from ..docstrings import documented
+from ..models.model import Model, Queries
+from ..models.row_ids import RowIds
+from ..models.targets import TargetChunk, Targets
+from ..models.voting import predicting_labels, voting_for
+from ..search.params import SearchParams, checked_settings
+from ..search.results import split_by_query
+from ..search.segments import Segments
 
 
-@contextlib.contextmanager
-def _searching(
+def read_queries(
+    given: Any, name: str, references: Any, width: int, metric: Any, packed: bool
+) -> Queries:
+    """Check the argument `name` against the user's `references`, which have `width` columns."""
+    check_same_columns(column_names(references), given)
+    values, origin = as_rows(given, name, metric, packed)
+    is_single = (values.ndim == 1 and values.shape[0] > 0) or (is_sparse(given) and given.ndim == 1)
+    if values.ndim == 1:
+        values = origin.device.xp.reshape(values, (1, -1) if is_single else (0, width))
+    check_shape(values.shape, name, may_be_empty=True)
+    if values.shape[1] != width:
+        raise ValueError(
+            f"{name} has {values.shape[1]} features, but the references have {width}; "
+            "pass the same columns, with one row for each query."
+        )
+    return Queries(values, origin, is_single)
+
+
+def read_metric(
+    metric: Any, p: float, params: Mapping[str, Any] | None, references: Array
+) -> Metric:
+    """Check a function's metric arguments, and return the Metric for these references."""
+    if isinstance(metric, str) and metric == "precomputed":
+        raise ValueError('metric="precomputed" is for estimators; use top_k on your distances.')
+    if reason := unused_p(metric, p, params):
+        raise ValueError(reason)
+    return resolve_metric(metric, p, params, references.shape[1]).for_references(references)
+
+
+def _fit(
     references: Any,
     queries: Any,
-    size: Any,
     metric: Any,
     p: float,
-    params: Mapping[str, Any] | None,
+    metric_params: Mapping[str, Any] | None,
     device: Any,
     settings: Settings,
-    where: Any,
-    is_radius: bool = False,
-) -> Iterator[tuple[References, Queries, Want]]:
-    packed = asks_for_packed(params)
-    values, home = as_matrix(references, "references", metric, packed=packed)
-    count, width = values.shape
-    own = queries is None
-    asked = (
-        Queries(None, home, False)
-        if own
-        else as_queries(queries, "queries", references, width, metric, packed)
-    )
-    asking = count if own else asked.values.shape[0]
-    if is_radius:
-        want = Want(None, as_radius(size, metric, asking))
+) -> tuple[Model, Queries]:
+    """Check the arguments that the three functions share, and index the references."""
+    packed = asks_for_packed(metric_params)
+    values, origin = as_matrix(references, "references", metric, packed=packed)
+    asked = Queries(None, origin)
+    if queries is not None:
+        asked = read_queries(queries, "queries", references, values.shape[1], metric, packed)
+    resolved = read_metric(metric, p, metric_params, values)
+    working = working_device(device, origin.device)
+    with call_context(working, origin.device, settings):
+        index = Segments.fit(values, resolved, working, "references", copy=False)
+    return Model(index, RowIds(index.count)), asked
+
+
+def _nearest_params(k: Count, model: Model, queries: Queries, settings: Settings) -> SearchParams:
+    """Check k against the number of rows that a query can find."""
+    if queries.values is None:
+        k = check_k(k, model.index.count - 1, what="other reference rows")
     else:
-        want = Want(check_k(size, count - own, what=f"{'other ' * own}reference rows"))
-    if where is not None:
-
-        def by_position(values: Array, name: str) -> Array:
-            check_lengths(count, len(values), name)
-            return values
-
-        among, filter = resolved(where, asking, by_position)
-        want = want._replace(among=among, filter=filter)
-    bound, place = metric_for(metric, p, params, values), work_place(device, home.place)
-    with settings.boundary(place, asked.origin.place):
-        fitted = References.fit(values, bound, place, settings, "references", copy=False)
-        yield fitted, asked, want
+        k = check_k(k, model.index.count, what="reference rows")
+    return SearchParams(k, settings, total_queries=model.count_queries(queries))
 
 
 @documented()
@@ -78,28 +98,18 @@ def kneighbors(
     working_memory: float | None = None,
     progress: bool = True,
 ) -> Neighbors:
-    """Each query's k nearest references, as (distances, indices), ordered by both.
+    """Find each query's k nearest references, ordered by distance and then by index.
 
-    A 1-D query is one query. With `queries=None`, each reference is a query, and is left out of
-    its own neighbours. Where fewer than k rows pass `where`, the rest of a result is an infinite
-    distance and the index `NO_ROW`.
+    Returns (distances, indices), each with shape (queries, k). A 1-D query is one query. With
+    `queries=None`, each reference is a query, and is left out of its own neighbours. Where fewer
+    than k rows pass `where`, the rest of a result is an infinite distance and the index `NO_ROW`.
 
     >>> ka.kneighbors([[0], [1], [5]], [[4]], 2).indices
     array([[2, 1]])
     """
-    settings = Settings(algorithm, n_jobs, working_memory, progress)
-    job = references, queries, k, metric, p, metric_params, device, settings, where
-    with _searching(*job) as (fitted, asked, want):
-
-        def numbered(found: Neighbors) -> Neighbors:
-            return (
-                found
-                if where is None
-                else found._replace(indices=with_public_padding(found.indices))
-            )
-
-        results = fitted.collect(asked.values, want, settings, numbered, asked.origin.place)
-        return Neighbors(*map(asked.give, results))
+    settings = checked_settings(algorithm, n_jobs, working_memory, progress)
+    model, asked = _fit(references, queries, metric, p, metric_params, device, settings)
+    return Neighbors(*model.nearest(asked, _nearest_params(k, model, asked, settings), where))
 
 
 @documented()
@@ -119,25 +129,21 @@ def radius_neighbors(
     working_memory: float | None = None,
     progress: bool = True,
 ) -> Any:
-    """Each query's references within a radius, edge included, as (distances, indices).
+    """Find the references within a radius of each query, the edge included.
 
-    Both are object arrays, with an ordered array for each query. `radius` may have a value for
-    each query. With `count_only`, only the counts are kept and returned.
+    Returns (distances, indices). Both are object arrays, with an ordered array for each query.
+    `radius` may have a value for each query. With `count_only`, only the counts are returned.
 
     >>> ka.radius_neighbors([[0], [1], [5]], [[0], [9]], 1, count_only=True)
     array([2, 0])
     """
-    settings = Settings(algorithm, n_jobs, working_memory, progress)
-    job = references, queries, radius, metric, p, metric_params, device, settings, where
-    with _searching(*job, is_radius=True) as (fitted, asked, want):
-        origin = asked.origin
-        if count_only:
-            return asked.give(
-                fitted.collect(asked.values, want, settings, count_within, origin.place)[0]
-            )
-        pieces = fitted.collect_ragged(asked.values, want, settings, origin.place)
-        found = by_query([piece.given(origin) for piece in pieces])
-        return Neighbors(*(array[0] for array in found)) if asked.single else found
+    settings = checked_settings(algorithm, n_jobs, working_memory, progress)
+    model, asked = _fit(references, queries, metric, p, metric_params, device, settings)
+    params = SearchParams.within(radius, metric, model.count_queries(asked), settings)
+    if count_only:
+        return model.count_within(asked, params, where)
+    found = split_by_query(model.within(asked, params, where))
+    return Neighbors(found.distances[0], found.indices[0]) if asked.is_single else found
 
 
 @documented()
@@ -160,42 +166,30 @@ def knn_classify(
     working_memory: float | None = None,
     progress: bool = True,
 ) -> Array:
-    """Each query's label, by a vote of its k nearest references. A 1-D query is one query.
+    """Return each query's label, by a vote of its k nearest references. A 1-D query is one query.
 
     >>> ka.knn_classify([[0], [1], [5]], [7, 7, 8], [[4]], 1)
     array([8])
     """
-    settings = Settings(algorithm, n_jobs, working_memory, progress)
+    settings = checked_settings(algorithm, n_jobs, working_memory, progress)
     check_option(tie_break, "tie_break", votes.TIE_BREAKS)
     votes.check_weighting(weights, temperature, metric)
-    job = references, queries, k, metric, p, metric_params, device, settings, where
-    with _searching(*job) as (fitted, asked, want):
-        place, labels = fitted.place, as_labels(labels, "labels", fitted.place)
-        if labels.ndim == 2 and labels.shape[1] == 1:
-            labels = labels[:, 0]
-        if labels.ndim != 1:
-            raise ValueError(f"labels has shape {labels.shape}; pass one label for each reference.")
-        check_lengths(fitted.count, labels.shape[0], "labels")
-        classes, codes = encode(labels, place)
+    model, asked = _fit(references, queries, metric, p, metric_params, device, settings)
+    params = _nearest_params(k, model, asked, settings)
+    with model.context(asked, settings):
+        model = Model(model.index, model.row_ids, _read_labels(labels, model))
+    params, voting = voting_for(model, params, weights, temperature, where is not None)
+    prediction = predicting_labels(model, params, voting._replace(tie_break=tie_break))
+    return model.answer(asked, params, prediction.reduce, where, prediction.query_bytes)[0]
 
-        def classify(found: Neighbors) -> tuple[Array]:
-            ids, present = found.indices, None
-            if where is not None:
-                present = ids != ABSENT
-                votes.require_all(place, present[:, 0], votes.NONE_ALLOWED)
-                ids = place.xp.where(present, ids, 0)
-            counted = None if present is None else place.widen(present)
-            if fitted.metric.may_be_infinite:
-                counted = votes.without_infinitely_far(place, found.distances, counted)
-            weighed = votes.neighbour_weights(
-                place, found.distances, weights, temperature, counted, present
-            )
-            if present is not None:
-                votes.require_weight(place, weighed)
-            ballots = place.gather(codes, ids)
-            return (
-                classes.decode(votes.winners(place, ballots, weighed, len(classes), tie_break)),
-            )
 
-        (results,) = fitted.collect(asked.values, want, settings, classify, asked.origin.place)
-        return asked.give(results)
+def _read_labels(given: Any, model: Model) -> Targets:
+    """Check that there is one label for each of the model's rows, and encode them."""
+    labels = as_labels(given, "labels", model.index.device)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim != 1:
+        raise ValueError(f"labels has shape {labels.shape}; pass one label for each reference.")
+    check_lengths(model.index.count, labels.shape[0], "labels")
+    classes, codes = encode(labels, model.index.device)
+    return Targets([TargetChunk(codes[None, :], [classes.values], None)], is_flat=True)

@@ -6,17 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core import votes
-from ..core.inputs import (
-    as_numbers,
-)
+from ..core.inputs import as_numbers
 from ..core.labels import Classes, as_labels, encode
 from ..core.validation import check_option
-from ..devices.boundary import Boundary
+from ..devices.context import call_context
+from ..devices.device import HOST, Array
 from ..devices.origins import computed, unwrap
-from ..devices.places import HOST, Array
+from ..docstrings import documented
 from ..engines import engine_of
-from ..manual import documented
-from .arguments import Queries
+from ..models.model import Queries
 
 ALL_INFINITE = (
     "No neighbour may vote for {query}: all its distances are infinite. Leave that query out, or "
@@ -25,12 +23,14 @@ ALL_INFINITE = (
 
 
 class Probabilities(NamedTuple):
+    """The classes, and each query's share of the votes for each."""
+
     classes: Array
     probabilities: Array
 
 
 class _Ballots(NamedTuple):
-    """Each array has shape (queries, k)."""
+    """The votes of a call. Each array has shape (queries, k)."""
 
     codes: Queries  # The codes are the labels' positions among the classes.
     classes: Classes
@@ -41,19 +41,20 @@ class _Ballots(NamedTuple):
 def _ballots(labels: Any, distances: Any, weights: Any, temperature: float) -> _Ballots:
     votes.check_weighting(weights, temperature)
     origin = unwrap(labels)[1]
-    array = as_labels(labels, "labels", origin.place)
+    array = as_labels(labels, "labels", origin.device)
     if array.ndim not in (1, 2) or not array.shape[-1]:
         raise ValueError(
             f"labels has shape {array.shape}; pass (queries, k), or (k,) for one query."
         )
-    place, xp = engine_of(origin.place).place, origin.place.xp
-    classes, codes = encode(array, place)
+    device = engine_of(origin.device).device
+    xp = origin.device.xp
+    classes, codes = encode(array, device)
     ballots = Queries(xp.reshape(codes, (-1, array.shape[-1])), origin, array.ndim == 1)
     if distances is None:
         if weights not in ("uniform", None):
             raise ValueError(f"weights={weights!r} needs the neighbours' distances; pass them too.")
         return _Ballots(ballots, classes)
-    distances = place.widen(place.put(as_numbers(distances, "distances")[0]))
+    distances = device.widen(device.put(as_numbers(distances, "distances")[0]))
     if distances.shape != array.shape:
         raise ValueError(
             f"distances has shape {distances.shape}; pass one for each label, {array.shape}."
@@ -64,18 +65,19 @@ def _ballots(labels: Any, distances: Any, weights: Any, temperature: float) -> _
     present = xp.isfinite(distances)
     if xp.all(present):
         return _Ballots(
-            ballots, classes, votes.neighbour_weights(place, distances, weights, temperature)
+            ballots, classes, votes.neighbour_weights(device, distances, weights, temperature)
         )
-    votes.require_all(place, xp.any(present, axis=1), ALL_INFINITE)
+    votes.require_all(device, xp.any(present, axis=1), ALL_INFINITE)
     weighed = votes.neighbour_weights(
-        place, distances, weights, temperature, place.widen(present), present
+        device, distances, weights, temperature, device.widen(present), present
     )
-    return _Ballots(ballots, classes, votes.require_weight(place, weighed), present)
+    return _Ballots(ballots, classes, votes.require_weight(device, weighed), present)
 
 
 def _columns(ballots: _Ballots, listed: Array) -> Array:
     """Return each label's position among the `listed` classes. Padding may have any label."""
-    place, labels = ballots.classes.place, ballots.classes.values.tolist()
+    device = ballots.classes.device
+    labels = ballots.classes.values.tolist()
     codes = ballots.codes.values
     voted: Iterable[int] = range(len(labels))
     if ballots.present is not None:
@@ -86,7 +88,7 @@ def _columns(ballots: _Ballots, listed: Array) -> Array:
         also = f", and lacks {lacking[:5]}" if lacking else ""
         raise ValueError(f"classes must list each label once{also}.")
     table = np.array([columns.get(label, 0) for label in labels], np.int64)
-    return place.gather(place.put(table), codes)
+    return device.gather(device.put(table), codes)
 
 
 @documented()
@@ -98,7 +100,7 @@ def vote(
     temperature: float = 1.0,
     tie_break: str = "smallest",
 ) -> Array:
-    """Each query's winner among its neighbours' labels: shape (queries, k), nearest first.
+    """Return each query's winning label. `labels` has shape (queries, k), nearest first.
 
     A neighbour at an infinite distance, such as the padding of a filtered search, does not vote.
 
@@ -107,10 +109,10 @@ def vote(
     """
     check_option(tie_break, "tie_break", votes.TIE_BREAKS)
     labels = computed(labels)
-    with Boundary(unwrap(labels)[1].place):
+    with call_context(unwrap(labels)[1].device):
         ballots, classes, weighed, _ = _ballots(labels, distances, weights, temperature)
         winners = votes.winners(
-            classes.place, ballots.values, weighed, max(1, len(classes)), tie_break
+            classes.device, ballots.values, weighed, max(1, len(classes)), tie_break
         )
         return ballots.give(classes.decode(winners))
 
@@ -124,7 +126,7 @@ def vote_proba(
     temperature: float = 1.0,
     classes: Any = None,
 ) -> Probabilities:
-    """The classes, and each query's share of the votes for each.
+    """Return the classes, and each query's share of the votes for each.
 
     They are those in `labels`, sorted, unless `classes` lists them, so that batches can be stacked.
     A neighbour at an infinite distance does not vote.
@@ -133,11 +135,12 @@ def vote_proba(
     array([[0.5, 0. , 0.5]])
     """
     labels = computed(labels)
-    with Boundary(unwrap(labels)[1].place):
+    with call_context(unwrap(labels)[1].device):
         ballots = _ballots(labels, distances, weights, temperature)
-        codes, listed = ballots.codes.values, ballots.classes.values
+        codes = ballots.codes.values
+        listed = ballots.classes.values
         if classes is not None:
             listed = as_labels(classes, "classes")
             codes = _columns(ballots, listed)
-        shares = votes.shares(ballots.classes.place, codes, ballots.weights, len(listed))
+        shares = votes.shares(ballots.classes.device, codes, ballots.weights, len(listed))
         return Probabilities(ballots.codes.origin.give(listed), ballots.codes.give(shares))

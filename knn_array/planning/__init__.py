@@ -1,1 +1,4 @@
-"""Choose a route for a job. Nothing here changes a model, or builds or compiles anything."""
+"""Choose how to search: probe the data, list the options, and take the cheapest.
+
+Planning reads no disk, and changes nothing but the Profile that it is given.
+"""

@@ -1,219 +1,311 @@
-"""A plan is a pure function of the job, the data's profile, the machine and what is built."""
+"""List the ways to search a segment, and choose one."""
 
 import math
-from collections.abc import Hashable
-from typing import NamedTuple
+from copy import replace
+from typing import Any, NamedTuple
 
-from ..core.metrics import Metric
-from ..engines.engine import Machine, Needs
-from ..screens import costs
-from ..screens.catalog import SCREENS
-from ..screens.costs import Job
-from ..screens.offers import Offer, Situation
-from ..screens.profile import REPEAT_ROWS, Blur, Profile, blur_of
-from ..screens.spaces import screen_norm
-from .short_cuts import guided, projected
+from ..core.folds import common_folds
+from ..devices.device import HOST
+from ..engines import engine_of
+from ..engines.engine import Kernels
+from ..engines.host.arithmetic import PRODUCTS
+from ..screens import bits, costs, gpu, integer, portable, sparse, tree
+from ..screens.components import predict_candidates
+from ..screens.options import PlanOption, Problem
+from ..screens.profile import DUPLICATE_SAMPLE, Profile, probe_resolution
+from .projections import options_on_components, worthwhile_components
 
-# Waking another thread is worth it for a call that takes this many seconds.
-WORTH_THREADS = 250e-6
+# Each of these modules has `options(problem)`, which needs only the problem's shape.
+SCREENS: tuple[Any, ...] = portable, integer, tree, gpu, sparse, bits
+# These also have `probed_options(problem, profile, rival)`. They probe the data only if the
+# result could beat `rival`, the best option so far.
+PROBING_SCREENS: tuple[Any, ...] = tree, gpu, integer
+
 # A job must take this many seconds to be worth probing the data.
 WORTH_PROBING = 12e-3
+# With fewer rows than this, the dearer probes are not made.
 FEWEST_PROBED_ROWS = 256
 # With so many pairs, a radius could find enough of them to make any job a long one.
 WORTH_COUNTING = 1 << 20
+# Until they have been counted, this many rows are assumed to be within a radius.
+ASSUMED_WITHIN = 32
+# Waking another thread is worth it for a call that takes this many seconds.
+WORTH_THREADS = 250e-6
 # With fewer queries than this for each thread, threads take slices of the references instead.
-QUERIES_PER_THREAD, FEWEST_SLICED_ROWS = 12, 1024
-# Above this share of equal pairs, a sample holds enough copies to go by.
-REPEATING = 1.5e-4
-# Sums of byte products must fit 32 bits, float32 bounds must stay meaningful, and the screens
-# number their padded rows in 31 bits.
-WIDEST_SCREEN, MOST_SCREENED_ROWS = 1 << 16, 1 << 30
-# Off a CPU, pairs times features below which one tile beats a screen's launches.
-SMALL_ON_DEVICE = 1 << 16
-# So few queries mostly wait for memory there, so a screen must first repay its build.
+QUERIES_PER_THREAD = 12
+# A thread's slice has at least this many rows.
+FEWEST_SLICED_ROWS = 1024
+# Above this share of equal pairs, a sample holds enough duplicates to go by.
+DUPLICATED_SHARE = 1.5e-4
+# Off a CPU, this few queries mostly wait for memory, so a screen must first repay its build.
 FEW_ON_DEVICE = 2
-# Assumed where the job is too small to look: the rows within a radius, and the dimension.
-ASSUMED_WITHIN, ASSUMED_DIMENSION = 32, 64
-# Room for a first attempt: so many candidates, and for each neighbour so many more, and so many
-# times the surplus. The candidates of a loose space have a long tail.
-ROOM, ROOM_PER_NEIGHBOUR, ROOM_PER_SURPLUS, LOOSE_ROOM_PER_SURPLUS = 128, 2, 2.5, 6
-# Of one term, where Euclidean is 1: with a division or a branch, with `pow`, and in Python.
-EFFORTS = frozendict({"branching": 3.0, "power": 10.0, "callable": 1000.0})
-
-
-class Task(NamedTuple):
-    """One call's search of one index."""
-
-    metric: Metric
-    references: int
-    width: int
-    queries: int
-    k: int | None
-    radius: float = 0.0  # a typical one, where k is None
-    algorithm: str = "auto"
-    alike: bool = True  # whether equal queries have equal answers
-    exact: Needs = ()  # the engine's kernels for this metric
-    filtered: bool = False
-
-    @property
-    def copies(self) -> int | None:
-        """How many copies of a row can be neighbours, where None is all."""
-        return None if self.filtered else self.k
-
-
-class History(NamedTuple):
-    allowance: float = math.inf  # bytes that a screen may keep
-    served: int = 0  # queries so far
-    built: frozenset[Hashable] = frozenset()
-    distinct: int | None = None  # rows left without surplus copies, once copies have been found
+# A first attempt has capacity for at least this many candidates.
+BASE_CAPACITY = 128
+# It has this many more for each neighbour.
+CAPACITY_PER_NEIGHBOUR = 2
+# It also has this many times the candidates expected.
+CAPACITY_MARGIN = 2.5
+# The candidates of a loose space have a long tail, so they get this margin instead.
+LOOSE_CAPACITY_MARGIN = 6
+# An explanation lists this many routes after the chosen one.
+OTHER_ROUTES = 3
 
 
 class Plan(NamedTuple):
-    offer: Offer
-    tuned: bool  # whether exact distances use a kernel
-    room: int  # candidates allowed for each query at the first attempt
-    entries: int  # candidates that take up memory for each query
-    slices: int  # of the references, one for each thread
-    repeats: bool  # whether to look for copies among the queries
-    finds_copies: bool  # among the references, and then to plan again
-    wish: tuple[Needs, float] | None  # kernels not at hand, and the seconds that they would save
-    estimates: list[tuple[str, float, float]]  # each route's seconds to build, and for this call
+    """The chosen option, and how to run it."""
+
+    option: PlanOption
+    uses_kernels: bool  # A kernel computes the exact distances.
+    capacity: int  # A first attempt may return this many candidates for each query.
+    entries: int  # This many candidates take up memory for each query.
+    slices: int  # The references are cut into this many slices, one for each thread.
+    merges_equal_queries: bool
+    finds_duplicates: bool  # The segment must find its duplicate rows, and then plan again.
+    missing: tuple[Kernels, float] | None  # These absent kernels would save so many seconds.
+    # These are the name, seconds to build and seconds to search of the chosen option, and then of
+    # every option, cheapest first.
+    estimates: list[tuple[str, float, float]]
 
 
-def effort_of(metric: Metric) -> float:
-    if metric.fold is None:
-        return EFFORTS["callable"]
-    if not metric.fold.compilable:
-        return EFFORTS["power"]
-    return 1.0 if metric.norm is not None or metric.form != "dense" else EFFORTS["branching"]
-
-
-def family_of(metric: Metric, machine: Machine) -> str:
-    return machine.family if metric.form == "dense" else metric.form
-
-
-def situation_of(task: Task, profile: Profile, machine: Machine, history: History) -> Situation:
-    metric, size = task.metric, task.queries * task.references * task.width
-    job = Job(*task[1:4], task.k or ASSUMED_WITHIN, effort_of(metric), family_of(metric, machine))
-    tunable = not (machine.untuned or task.algorithm == "portable" or metric.fold is None)
-    small = (
-        size < SMALL_ON_DEVICE
-        and not machine.is_cpu
-        and task.algorithm not in ("portable", "tuned")
+def plan(problem: Problem, profile: Profile, options: list[PlanOption]) -> Plan:
+    """Plan a search. `options` come from `options_by_shape`, and probes may add to them."""
+    best = choose(problem, options)
+    is_long = problem.seconds(best) > WORTH_PROBING
+    finds_duplicates = False
+    if best.build is not None or (is_long and problem.norm is not None):
+        problem, options = probe(problem, profile, best, is_long)
+        best = choose(problem, options)
+        if is_long and best.build is not None and _is_swamped_by_duplicates(problem, profile):
+            direct = _direct_options(problem)
+            best_direct = choose(problem, direct)
+            finds_duplicates = problem.seconds(best_direct) > costs.finding_duplicates(problem)
+            if not finds_duplicates:
+                best, options = best_direct, direct
+    return plan_for(problem, best, options)._replace(
+        finds_duplicates=finds_duplicates,
+        merges_equal_queries=is_long and _has_equal_queries(problem, profile),
     )
-    too_large = task.width >= WIDEST_SCREEN or task.references >= MOST_SCREENED_ROWS
-    unscreened = small or too_large or metric.form != "dense" or math.isinf(task.radius)
-    norm = None if unscreened or metric.norm is None else screen_norm(metric.norm)
-    return Situation(
-        job, metric, task.algorithm, machine, profile, norm, tunable, task.exact if tunable else (),
-        Blur(min(task.width, ASSUMED_DIMENSION)), *history[:3],
-    )  # fmt: skip
 
 
-def _screens(situation: Situation, rival: Offer | None = None) -> list[Offer]:
-    offered = (offer for screen in SCREENS for offer in screen.offers(situation, rival))
-    return [offer for offer in offered if offer.nbytes <= situation.allowance]
+def choose(problem: Problem, options: list[PlanOption]) -> PlanOption:
+    """Return the cheapest option whose kernels are available, or worth waiting for."""
+    ready = choose_ready(problem, options)
+    if problem.algorithm == "tuned":
+        return ready
+    would_load = problem.machine.would_load
+    worthwhile = [it for it in options if would_load(it.kernels, problem.saving(it, ready))]
+    return min(worthwhile, key=problem.seconds)
 
 
-def _direct(situation: Situation) -> list[Offer]:
-    job = situation.job
-    if not situation.machine.is_cpu:  # A device's kernels are compiled when they are launched.
-        return [Offer("direct distances", costs.direct(job, situation.tunable))]
-    ways = dict.fromkeys([(), situation.exact])
-    return [Offer("direct distances", costs.direct(job, bool(needs)), needs) for needs in ways]
+def choose_ready(problem: Problem, options: list[PlanOption]) -> PlanOption:
+    """Return the cheapest option that needs no wait for a compiler.
+
+    With algorithm="tuned", kernels are always waited for, and preferred however small the job is.
+    """
+    would_load = problem.machine.would_load
+    if problem.algorithm == "tuned":
+        usable = [option for option in options if would_load(option.kernels, math.inf)]
+        return min(usable, key=lambda it: (not it.has_kernels, not it.kernels, problem.seconds(it)))
+    return min([it for it in options if would_load(it.kernels, 0.0)], key=problem.seconds)
 
 
-def by_shape(situation: Situation) -> list[Offer]:
-    """Off a CPU, direct distances compete with a screen only for a few queries."""
-    screens = _screens(situation)
-    is_few = situation.tunable and situation.job.queries <= FEW_ON_DEVICE
-    if screens and not situation.machine.is_cpu and not is_few:
+def options_by_shape(problem: Problem) -> list[PlanOption]:
+    """List the options that can be priced without looking at the data."""
+    screens = _screen_options(problem)
+    # Off a CPU, direct distances compete with a screen only for a few queries.
+    is_few = problem.may_use_kernels and problem.queries <= FEW_ON_DEVICE
+    if screens and not problem.machine.is_cpu and not is_few:
         return screens
-    return _direct(situation) + screens
+    return _direct_options(problem) + screens
 
 
-def _informed(situation: Situation, task: Task, best: Offer, long: bool) -> Situation:
-    """With what a first look at the data shows."""
-    profile = situation.profile
-    if not profile.has_space:
-        return situation._replace(norm=None)
-    if task.k is None and (long or task.queries * task.references >= WORTH_COUNTING):
-        k = ASSUMED_WITHIN // 2 + profile.expected_within(task.radius)
-        situation = situation._replace(job=situation.job._replace(k=k))
-        if 2 * k > task.references:  # too few are left to screen out
-            return situation._replace(norm=None)
-    blurred = best.blurred and situation.machine.is_cpu
-    return situation._replace(blur=profile.fact(blur_of)) if blurred else situation
+def _direct_options(problem: Problem) -> list[PlanOption]:
+    """List the ways to measure every pair: with the metric's kernels, and without."""
+    if not problem.machine.is_cpu:  # A GPU's kernels are compiled when they are launched.
+        return [PlanOption("direct distances", costs.direct(problem, problem.may_use_kernels))]
+    return [
+        PlanOption("direct distances", costs.direct(problem, bool(kernels)), kernels)
+        for kernels in dict.fromkeys([(), problem.exact_kernels])
+    ]
 
 
-def with_short_cuts(situation: Situation, offers: list[Offer]) -> list[Offer]:
-    offers = offers + _screens(situation, situation.choose(offers))
-    rivals = offers + guided(situation, offers)
-    offers = projected(situation, offers, situation.choose(rivals))
-    return offers + guided(situation, offers)
+def _screen_options(problem: Problem) -> list[PlanOption]:
+    """List each screen's options for the problem's shape, without any that take too much memory."""
+    options = (option for screen in SCREENS for option in screen.options(problem))
+    return [option for option in options if option.nbytes <= problem.max_screen_bytes]
 
 
-def _is_swamped(situation: Situation, task: Task) -> bool:
-    """Whether a typical row has so many copies that a first attempt could not hold them."""
-    if task.k is None or task.filtered or not situation.machine.is_cpu:
+def probe(
+    problem: Problem, profile: Profile, best: PlanOption, is_long: bool
+) -> tuple[Problem, list[PlanOption]]:
+    """Look at the data, and return the problem and its options as they then stand.
+
+    `best` is the best option by shape. Only a long job gets the dearer probes.
+    """
+    problem = _with_cheap_probes(problem, profile, best, is_long)
+    distinct = problem.distinct_references
+    if problem.norm is not None and distinct is not None and 2 * distinct <= problem.references:
+        # A screen leaves the duplicates out, but direct distances measure them.
+        smaller = replace(problem, references=distinct)
+        return smaller, _direct_options(problem) + _screen_options(smaller)
+    if problem.norm is None or not is_long or profile.screened < FEWEST_PROBED_ROWS:
+        return problem, options_by_shape(problem)
+    options = _probed_options(problem, profile)
+    components = worthwhile_components(problem, profile, choose(problem, options))
+    if components is None:
+        return problem, options
+    fewest_byte_candidates, choices = profile.fact(predict_candidates, problem.k)
+    resolution = problem.resolution._replace(fewest_byte_candidates=fewest_byte_candidates)
+    problem = replace(problem, probed_resolution=resolution)
+    options = _probed_options(problem, profile)
+    rival = choose(problem, options)
+    for choice in choices:
+        options += options_on_components(problem, profile, rival, components, choice)
+    return problem, options
+
+
+def _with_cheap_probes(
+    problem: Problem, profile: Profile, best: PlanOption, is_long: bool
+) -> Problem:
+    """Return the problem with what small samples show: whether to screen, and how finely."""
+    if problem.norm is None:
+        return problem if profile.screened else replace(problem, is_screenable=False)
+    if profile.space is None:
+        return replace(problem, is_screenable=False)
+    has_many_pairs = problem.queries * problem.references >= WORTH_COUNTING
+    if problem.radius is not None and (is_long or has_many_pairs):
+        expected = ASSUMED_WITHIN // 2 + profile.expected_within(problem.radius)
+        # With most rows inside the radius, too few are left to screen out.
+        problem = replace(problem, k=expected, is_screenable=2 * expected <= problem.references)
+    if best.needs_resolution and problem.machine.is_cpu and problem.is_screenable:
+        return replace(problem, probed_resolution=profile.fact(probe_resolution))
+    return problem
+
+
+def _probed_options(problem: Problem, profile: Profile) -> list[PlanOption]:
+    """List the options by shape, and those that the screens find by probing the data."""
+    options = options_by_shape(problem)
+    for screen in PROBING_SCREENS:
+        probed = screen.probed_options(problem, profile, choose(problem, options))
+        options += [option for option in probed if option.nbytes <= problem.max_screen_bytes]
+    return options
+
+
+def _is_swamped_by_duplicates(problem: Problem, profile: Profile) -> bool:
+    """Return whether a typical row has more copies than a first attempt could hold."""
+    is_plain = problem.radius is None and not problem.is_filtered and problem.norm is not None
+    if not is_plain or not problem.machine.is_cpu or problem.distinct_references is not None:
         return False
-    share = situation.profile.equal_references
-    return share > REPEATING and share * task.references > 2 * ROOM_PER_NEIGHBOUR * task.k + ROOM
+    share = profile.equal_references
+    capacity = 2 * CAPACITY_PER_NEIGHBOUR * problem.k + BASE_CAPACITY
+    return share > DUPLICATED_SHARE and share * problem.references > capacity
 
 
-def plan(task: Task, profile: Profile, machine: Machine, history: History) -> Plan:
-    situation = situation_of(task, profile, machine, history)
-    offers = by_shape(situation)
-    best, finds_copies = situation.choose(offers), False
-    long = situation.seconds(best) > WORTH_PROBING
-    if situation.norm is not None and (best.build is not None or long):
-        situation = _informed(situation, task, best, long)
-        direct = _direct(situation)
-        if history.distinct is not None and 2 * history.distinct <= task.references:
-            situation = situation._replace(job=situation.job._replace(references=history.distinct))
-            offers = direct + _screens(situation)
-        else:
-            offers = by_shape(situation)
-            if situation.norm is not None and long and profile.screened >= FEWEST_PROBED_ROWS:
-                offers = with_short_cuts(situation, offers)
-        best = situation.choose(offers)
-        if long and best.build and history.distinct is None and _is_swamped(situation, task):
-            finds_copies = situation.seconds(situation.choose(direct)) > costs.finding_copies(
-                situation.job
-            )
-            best = best if finds_copies else situation.choose(offers := direct)
-    return detailed(situation, task, best, offers, long)._replace(finds_copies=finds_copies)
-
-
-def detailed(
-    situation: Situation, task: Task, best: Offer, offers: list[Offer], long: bool
-) -> Plan:
-    job, machine, profile = situation.job, situation.machine, situation.profile
-    threads = 1
-    if situation.call_seconds(best) > WORTH_THREADS and task.metric.fold:
-        threads = min(machine.threads, max(1, job.references // FEWEST_SLICED_ROWS))
-    spare = (LOOSE_ROOM_PER_SURPLUS if best.loose else ROOM_PER_SURPLUS) * best.surplus
-    room = int(min(job.k * (ROOM_PER_NEIGHBOUR + spare), 2 * job.references)) + ROOM
-    entries = room if task.k is None else job.k if best.build is None else best.held or room
-    many = (
-        long
-        and machine.is_cpu
-        and task.alike
-        and task.metric.form == "dense"
-        and job.queries >= 4 * REPEAT_ROWS
+def _has_equal_queries(problem: Problem, profile: Profile) -> bool:
+    """Return whether enough queries are equal that each distinct one should be searched once."""
+    return (
+        problem.machine.is_cpu
+        and problem.equal_queries_agree
+        and problem.metric.layout == "dense"
+        and problem.queries >= 4 * DUPLICATE_SAMPLE
+        and profile.equal_queries > DUPLICATED_SHARE
     )
-    offers = sorted(offers, key=situation.seconds)
-    saving = situation.saving(offers[0], best)
+
+
+def missing_kernels(
+    problem: Problem, best: PlanOption, options: list[PlanOption]
+) -> tuple[Kernels, float] | None:
+    """Return the kernels of an option cheaper than `best`, and the seconds that it would save."""
+    usable = (option for option in options if problem.machine.would_load(option.kernels, math.inf))
+    cheapest = min(usable, key=problem.seconds)
+    saving = problem.saving(cheapest, best)
+    return (cheapest.kernels, saving) if saving > 0 and problem.algorithm != "tuned" else None
+
+
+def plan_for(problem: Problem, best: PlanOption, options: list[PlanOption]) -> Plan:
+    """Work out the capacity, threads and fallbacks with which the option `best` is to run."""
+    threads = 1
+    if problem.call_seconds(best) > WORTH_THREADS and problem.metric.fold is not None:
+        threads = min(problem.machine.threads, max(1, problem.references // FEWEST_SLICED_ROWS))
+
+    margin = LOOSE_CAPACITY_MARGIN if best.is_loose else CAPACITY_MARGIN
+    per_neighbour = CAPACITY_PER_NEIGHBOUR + margin * best.candidates_per_neighbour
+    capacity = int(min(problem.k * per_neighbour, 2 * problem.references)) + BASE_CAPACITY
+    if problem.radius is not None:
+        entries = capacity
+    elif best.build is None:
+        entries = problem.k
+    else:
+        entries = best.most_candidates or capacity
+
+    fallbacks = best.fallbacks
+    if problem.norm == 2:
+        fallbacks += (
+            (portable.IN_FLOAT32, portable.IN_FLOAT64) if best.is_coarse else (portable.IN_FLOAT64,)
+        )
+
     return Plan(
-        best._replace(rescan=None),  # which would keep the queries alive
-        tuned=bool(best.needs) if machine.is_cpu else situation.tunable,
-        room=room,
+        option=best._replace(fallbacks=fallbacks),
+        uses_kernels=bool(best.kernels) if problem.machine.is_cpu else problem.may_use_kernels,
+        capacity=capacity,
         entries=entries,
-        slices=threads if job.queries < QUERIES_PER_THREAD * threads else 1,
-        repeats=many and profile.equal_queries > REPEATING,
-        finds_copies=False,
-        wish=(offers[0].needs, saving) if saving > 0 and task.algorithm != "tuned" else None,
+        slices=threads if problem.queries < QUERIES_PER_THREAD * threads else 1,
+        merges_equal_queries=False,
+        finds_duplicates=False,
+        missing=missing_kernels(problem, best, options),
         estimates=[
-            (o.name, situation.build_seconds(o), situation.call_seconds(o)) for o in (best, *offers)
+            (option.name, problem.build_seconds(option), problem.call_seconds(option))
+            for option in (best, *sorted(options, key=problem.seconds))
         ],
     )
+
+
+def describe(plan: Plan, is_cpu: bool) -> str:
+    """Put a plan into plain English, with its route's name before the first colon."""
+    (name, build_seconds, call_seconds), *others = plan.estimates
+    means = "compiled kernels" if plan.uses_kernels else "Array API calls"
+    first = f"{name}: with {means}, this call should take about {_duration(call_seconds)}"
+    if is_cpu:
+        first += " of one core"
+    if build_seconds:
+        first += f", after {_duration(build_seconds)} to build the screen"
+    sentences = [f"{first}."]
+    if plan.finds_duplicates:
+        sentences.append("Many references are equal, so it first sets their extra copies aside.")
+    if plan.merges_equal_queries:
+        sentences.append("Equal queries are searched once.")
+    if plan.missing is not None:
+        sentences.append(
+            f"It would take the {others[0][0]} with kernels that this process loads, or compiles, "
+            "only once they would repay the wait."
+        )
+    totals: dict[str, float] = {}
+    for other, *seconds in others:
+        if other != name and len(totals) < OTHER_ROUTES:
+            totals.setdefault(other, sum(seconds))
+    if totals:
+        listed = "; ".join(f"{other}, {_duration(seconds)}" for other, seconds in totals.items())
+        sentences.append(f"The other routes, building included: {listed}.")
+    return " ".join(sentences)
+
+
+def _duration(seconds: float) -> str:
+    """Format a time with its unit."""
+    if seconds < 0.1:
+        return f"{1e3 * seconds:.2g} ms"
+    return f"{seconds:.2g} s" if seconds < 100 else f"{seconds:,.0f} s"
+
+
+def every_kernel() -> Kernels:
+    """List every kernel that this CPU may need, in an order in which they can be compiled.
+
+    The exact distances come first, because the screens' self-tests use them.
+    """
+    engine = engine_of(HOST)
+    kernels = [
+        *engine.exact_kernels(common_folds(), "dense"),
+        *engine.exact_kernels(common_folds(), "sparse"),
+        PRODUCTS,
+        *(kernel for screen in (integer, tree, sparse, bits) for kernel in screen.all_kernels()),
+    ]
+    return tuple(dict.fromkeys(kernels))

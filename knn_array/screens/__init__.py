@@ -1,4 +1,4 @@
-"""The screens. Each has a folder with its offer, its costs and its kernels.
+"""The screens. Each has a module or a folder with its options, their costs and its kernels.
 
 A screen proves lower bounds only. It returns candidates and a horizon: a distance within which
 no row is missing. The search measures the candidates exactly and accepts an answer only if the

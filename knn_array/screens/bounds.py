@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-from ..devices.places import Array
+from ..devices.device import Array
 
+# This is the relative rounding error of float32.
 FLOAT32 = 2.0**-24
+# This is the relative rounding error of float64.
 FLOAT64 = 2.0**-53
 # TF32 keeps 10 bits of each operand. A setting outside the library can turn it on at any time.
 TF32 = 2.0**-10
@@ -14,9 +16,11 @@ TF32 = 2.0**-10
 TENSOR_CORE = 2.0**-22
 # Longer rows are summed in pieces, or the worst case of their rounding would let every row pass.
 LONGEST_SUM = 2048
-# Covers whatever underflows, or is flushed to zero, in a float32 sum of products.
-UNDERFLOW, ROOT_OF_UNDERFLOW = 2.0**-80, 2.0**-40
-# Stands in for an infinite horizon: farther than any two points of the box.
+# This covers whatever underflows, or is flushed to zero, in a float32 sum of products.
+UNDERFLOW = 2.0**-80
+# This covers the same in a distance that is not squared.
+ROOT_OF_UNDERFLOW = 2.0**-40
+# This stands in for an infinite horizon. It is farther than any two points of the box.
 BEYOND = 2.0**60
 # Padding scores infinity, and must pass no threshold. Float32 holds this.
 LARGEST_SCORE = 2.0**127
@@ -26,26 +30,29 @@ class Bound(Protocol):
     """How a batch of queries' scores relate to their distances in the space."""
 
     def horizon(self, scores: Array) -> Array:
-        """A guess at a distance that covers a row with this score."""
+        """Guess a distance that covers a row with this score."""
 
     def threshold(self, horizon: Array) -> Array:
-        """Proven: no row within the horizon scores more than this."""
+        """Return a score that no row within the horizon exceeds, by proof."""
 
 
-def aimed(xp: Any, bound: Bound, kth: Array, reach: Array) -> tuple[Array, Array]:
-    """The horizons, guessed from the k-th scores where there is no reach, and their thresholds."""
+def horizon_and_threshold(xp: Any, bound: Bound, kth: Array, reach: Array) -> tuple[Array, Array]:
+    """Return the horizons and their thresholds.
+
+    Without a reach, the k-th score sets the horizon.
+    """
     guess = bound.horizon(kth)
     horizon = xp.where(reach == math.inf, xp.where(kth == math.inf, kth, guess), reach)
     return horizon, xp.minimum(bound.threshold(horizon), LARGEST_SCORE)
 
 
 def product_error(width: int, rounding: float, operands: float = 0.0) -> float:
-    """The relative error of a dot product, in any order, whose operands were rounded too."""
+    """Return the relative error of a dot product in any order, whose operands were rounded too."""
     return 1.1 * (width + 8) * rounding + 2.1 * operands
 
 
 def summed(pieces: Iterator[Array]) -> Array:
-    """Of a long sum, whose error is then that of one piece and as many more terms."""
+    """Add up the pieces of a long sum. Its error is then one piece's, and a term for each other."""
     total = next(pieces)
     for piece in pieces:
         total += piece
@@ -53,15 +60,17 @@ def summed(pieces: Iterator[Array]) -> Array:
 
 
 class ProductBound:
-    """For scores |x|^2 - 2 q.x that are wrong by at most error * |x| * (|x| + 2 |q|)."""
+    """The bound of scores |x|^2 - 2 q.x that are wrong by at most error * |x| * (|x| + 2 |q|)."""
 
     def __init__(
         self, xp: Any, squares: Array, own_error: float, error: float, longest: float = BEYOND
     ) -> None:
         """`squares` are the queries' |q|^2, with a relative error of `own_error`."""
         self.xp = xp
-        self.squares, self.lengths = squares, self.xp.sqrt(squares)
-        self.error, self.longest = error, longest
+        self.squares = squares
+        self.lengths = self.xp.sqrt(squares)
+        self.error = error
+        self.longest = longest
         self.fine = own_error + 16 * FLOAT64
 
     def _slack(self, horizon: Array) -> Array:
@@ -79,13 +88,13 @@ class ProductBound:
         return horizon * horizon - self.squares + self._slack(horizon)
 
     def floors(self, scores: Array, horizon: Array) -> Array:
-        """Proven: a row within the horizon that has this score is at least this far away."""
+        """Return a floor under the distance of a row within the horizon that has this score."""
         squares = scores + (self.squares - self._slack(horizon))[:, None]
         return self.xp.sqrt(self.xp.where(squares > 0.0, squares, 0.0))
 
 
 class SumBound:
-    """For scores that are the distance itself, from float32 coordinates and float32 sums."""
+    """The bound of scores that are the distance itself, from float32 coordinates and sums."""
 
     def __init__(self, sizes: Array, width: int) -> None:
         """`sizes` are the queries' 1-norms."""
@@ -118,16 +127,17 @@ class Rounding(NamedTuple):
 
 
 def rounding_to_halves(width: int) -> Rounding:
+    """Return the bound's terms for float16 rows of that width."""
     return Rounding(width, 2.0**-9, product_error(width, TENSOR_CORE), 1.0)
 
 
 def rounding_to_bytes(width: int) -> Rounding:
-    """Integer products are exact. The features' roundings mostly cancel, as independent ones do."""
+    """Return the bound's terms for int8. Products are exact, and roundings mostly cancel."""
     return Rounding(width, 2.0**-7, product_error(8, FLOAT32), min(1.0, 3 / math.sqrt(width)))
 
 
 class RoundedBound:
-    """For products of float16 or int8 points: `gain` times the space's coordinates, rounded.
+    """The bound of products of float16 or int8 points, which are `gain` times the coordinates.
 
     `squares` are the rounded queries' squared lengths, and `losses` their squared residuals.
     """

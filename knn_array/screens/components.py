@@ -7,25 +7,53 @@ import numpy as np
 
 from ..core.rows import Rows
 from ..devices.blas import matmul, one_thread
-from ..devices.places import Array
-from ..devices.threads import parallel_map, spans
+from ..devices.device import Array
+from ..devices.threads import parallel_map, split
+from .options import ComponentChoice, Cost, PlanOption, Problem
+from .profile import Profile
 from .spaces import Space
 
-# Enough to sort rows into blocks by, and the most that a screen works on.
-GUIDE_COMPONENTS, MOST_COMPONENTS = 15, 191
+# This many components are enough to sort rows into blocks by.
+PRUNING_COMPONENTS = 15
+# A scan works on at most this many components.
+MOST_COMPONENTS = 191
+# The sample has this many rows for each component.
 ROWS_PER_COMPONENT = 10
-WIDEST_ROTATION = 4096  # its matrix is square
+# The matrix that rotates whole rows is square, so they may be only this wide.
+WIDEST_ROTATION = 4096
+# This many rows show whether components are worth finding.
 FIRST_ROWS = 64
+# Features are assigned to their sums in this many rounds.
 POOLING_ROUNDS = 5
 # Rows whose largest coordinate is this many times their typical one round badly to bytes.
 SPIKY = 8.0
-# A screen's rounding error, as a share of an evenly spread row's length.
+# A screen's rounding error is this share of the length of an evenly spread row.
 EVEN_LOSS = 0.012
 
 
-class Choice(NamedTuple):
-    kept: int | None  # components; None for the space as it is
-    surplus: float  # candidates for each neighbour
+class ProjectionRates(NamedTuple):
+    """The rates of finding components and of projecting rows onto them, in nanoseconds."""
+
+    finding: float = 2e6
+    finding_value: float = 40  # Each value of the sample takes this long.
+    value: float = 1.2  # Each value of a projected row takes this long.
+    product: float = 0.025
+    call: float = 200e3
+    round_call: float = 100e3  # This and the next two are for the refine's second round.
+    round_query: float = 2500
+    round_candidate: float = 40
+
+
+PROJECTION_RATES = {
+    "default": ProjectionRates(),
+    "avx512": ProjectionRates(940e3, 19, 0.63, 0.012, 110e3, 12e3, 690, 9.7),
+}
+# A query is projected for its codes, and then twice more for its reach.
+PROJECTIONS_PER_QUERY = 3
+# Finding components is priced for a sample of this many rows for each.
+PRICED_ROWS_PER_COMPONENT = 8
+# That sample is priced for at most this many rows.
+MOST_PRICED_ROWS = 768
 
 
 def _on_host(space: Space, rows: Rows, as_queries: bool) -> Array:
@@ -37,7 +65,7 @@ def _lengths(points: Array) -> Array:
 
 
 def kth_distances(near: Array, rank: float, width: int) -> tuple[Array, float]:
-    """From each query's 2nd and 16th distances, those at another rank, and the dimension.
+    """From each query's 2nd and 16th distances, estimate those at `rank`, and the dimension.
 
     The rows within r are taken to grow as r ** dimension.
     """
@@ -47,13 +75,18 @@ def kth_distances(near: Array, rank: float, width: int) -> tuple[Array, float]:
 
 
 class Components:
-    """There are no choices where a few rows show that the data is already even and spread out."""
+    """Up to `most` principal components of a sample, and the numbers of them worth a scan.
+
+    There are none where a few rows show that the data is already even and spread out.
+    """
 
     def __init__(
         self, space: Space, references: Rows, members: Array | None, queries: Rows, most: int
     ) -> None:
-        self.width, self.count = space.width, len(references)
-        self.most, self.sizes = 0, list[int]()
+        self.width = space.width
+        self.count = len(references)
+        self.most = 0
+        self.sizes = list[int]()
         few = _on_host(space, references.sample(FIRST_ROWS, members), False)
         few = few / _lengths(few)[:, None]
         crest = float(np.median(np.abs(few).max(axis=1))) * math.sqrt(self.width)
@@ -63,10 +96,12 @@ class Components:
         if not (concentrated or crest > SPIKY):
             return
         sample = references.sample(ROWS_PER_COMPONENT * max(most, 64), members)
-        self.sample, self.queries = _on_host(space, sample, False), _on_host(space, queries, True)
+        self.sample = _on_host(space, sample, False)
+        self.queries = _on_host(space, queries, True)
         with one_thread():
             self.basis = self._leading(max(most, 23))[:, :most] if concentrated else few[:0].T
-        self.crest, self.most = crest, self.basis.shape[1]
+        self.crest = crest
+        self.most = self.basis.shape[1]
         fewer = {
             int((self.most + 1) * share) // 4 * 4 - 1 for share in (1 / 8, 1 / 4, 1 / 2, 3 / 4)
         }
@@ -74,10 +109,11 @@ class Components:
         self.sizes = sorted(size for size in {*fewer, self.most, whole} if size > 0)
 
     def _leading(self, most: int) -> Array:
-        """One step of subspace iteration, from some of the rows, with outliers shortened."""
+        """Find the leading components by one step of subspace iteration on clipped rows."""
         lengths = _lengths(self.sample)
         rows = self.sample / np.maximum(lengths, 2 * np.median(lengths))[:, None].astype(np.float32)
-        start, halves = rows[:most].T, spans(len(rows), -(-len(rows) // 2))
+        start = rows[:most].T
+        halves = split(len(rows), -(-len(rows) // 2))
 
         def step(half: slice) -> tuple[Array, Array]:
             scores = rows[half] @ start
@@ -91,25 +127,25 @@ class Components:
         sound = np.flatnonzero(values > 1e-9 * values[-1])[::-1]
         return spanning @ (vectors[:, sound] / np.sqrt(values[sound]))
 
-    def predict(self, k: int) -> list[Choice]:
-        if not self.sizes:
-            return []
+    def predict(self, k: int) -> tuple[float, list[ComponentChoice]]:
+        """Return the candidates per neighbour of bytes on the plain rows, and of each choice."""
         basis = self.basis.astype(np.float32)
-        rows, queries = matmul(self.sample, basis), matmul(self.queries, basis)
+        rows = matmul(self.sample, basis)
+        queries = matmul(self.queries, basis)
         uneven = max(EVEN_LOSS, self.crest / 90 / math.sqrt(12))
         whole = self._near(self.sample, self.queries)
-        choices = [Choice(None, self._surplus(whole, 0.0, uneven, k))]
+        choices = []
         for size in self.sizes:
             if size == self.width:
-                choices.append(Choice(size, self._surplus(whole, 0.0, EVEN_LOSS, k)))
+                choices.append(ComponentChoice(size, self._candidates(whole, 0.0, EVEN_LOSS, k)))
                 continue
             rests = np.abs(_lengths(self.queries) ** 2 - _lengths(queries[:, :size]) ** 2)
             near = self._near(rows[:, :size], queries[:, :size])
-            choices.append(Choice(size, self._surplus(near, rests, EVEN_LOSS, k)))
-        return choices
+            choices.append(ComponentChoice(size, self._candidates(near, rests, EVEN_LOSS, k)))
+        return self._candidates(whole, 0.0, uneven, k), choices
 
     def pooled(self) -> Array:
-        """A basis that adds up features which rise and fall together, each in one sum only."""
+        """Return a basis that adds up features which vary together, each in one sum only."""
         scores = matmul(self.sample, self.basis.astype(np.float32))
         loadings = matmul(self.sample.T, scores / _lengths(scores.T).astype(np.float32))
         strongest = np.argsort(-_lengths(loadings))[: max(self.most + 1, self.width // 2)]
@@ -123,7 +159,7 @@ class Components:
 
     @staticmethod
     def _near(rows: Array, queries: Array) -> Array:
-        """Each query's 2nd and 16th distances. The first may be to itself."""
+        """Return each query's 2nd and 16th distances. The first may be to itself."""
         squares = (
             np.vecdot(rows, rows)
             - 2 * matmul(queries, rows.T)
@@ -131,16 +167,44 @@ class Components:
         )
         return np.sqrt(np.abs(np.sort(squares, axis=1)[:, [1, 15]]).astype(np.float64)) + 1e-20
 
-    def _surplus(self, near: Array, rests: Array | float, loss: float, k: int) -> float:
+    def _candidates(self, near: Array, rests: Array | float, loss: float, k: int) -> float:
         kth, dimension = kth_distances(near, k * len(self.sample) / self.count, self.width)
         horizon = np.sqrt(kth**2 + rests) + 2.4 * loss * _lengths(self.queries)
         typical = float(np.exp(min(dimension * np.median(np.log(horizon / kth)), 30)))
-        return float(min(typical**1.9, 9 * typical))  # a few queries have far more
+        # A few queries have far more than a typical one.
+        return float(min(typical**1.9, 9 * typical))
 
     def rotated(self, kept: int) -> Array:
-        """The first components, mixed so that each coordinate is about as large as any other."""
+        """Return the first components, mixed so that every coordinate is about equally large."""
         i = np.arange(kept)
-        angles = 2 * np.pi / kept * (np.outer(i, i) % kept)  # the Hartley transform is orthogonal
+        angles = 2 * np.pi / kept * (np.outer(i, i) % kept)  # The Hartley transform is orthogonal.
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (kept, 1))
         mixing = signs * (np.cos(angles) + np.sin(angles)) / math.sqrt(kept)
         return mixing if kept == self.width else matmul(self.basis[:, :kept], mixing)
+
+
+def probe_components(profile: Profile, most: int) -> Components:
+    """Find up to `most` principal components of the profile's rows."""
+    return Components(profile.space, profile.rows, profile.members, profile.queries, most)
+
+
+def predict_candidates(profile: Profile, k: int) -> tuple[float, list[ComponentChoice]]:
+    """Return `Components.predict` for the profile's rows."""
+    return profile.fact(probe_components, MOST_COMPONENTS).predict(k)
+
+
+def projection_cost(problem: Problem, components: int) -> Cost:
+    """Return the cost of finding so many components, and of projecting rows and queries on them."""
+    rates = problem.rates(PROJECTION_RATES)
+    row = problem.width * (components * rates.product + rates.value)
+    sampled = min(PRICED_ROWS_PER_COMPONENT * components, MOST_PRICED_ROWS)
+    finding = rates.finding + problem.width * sampled * rates.finding_value
+    return Cost.of(finding + problem.references * row, rates.call, PROJECTIONS_PER_QUERY * row)
+
+
+def is_worth_projecting(
+    problem: Problem, rival: PlanOption, components: int, margin: float
+) -> bool:
+    """Return whether `rival` takes `margin` times as long as projecting the rows would."""
+    seconds = margin * projection_cost(problem, components).build
+    return problem.max_screen_bytes == math.inf and seconds < problem.seconds(rival)

@@ -1,127 +1,137 @@
-"""Facts about the data that its shape cannot tell, each probed when it is first asked for."""
+"""Facts about the data that its shape cannot tell. Each is probed when it is first asked for."""
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core.measure import Measure
 from ..core.rows import Rows
 from ..devices.blas import matmul
-from ..devices.places import HOST, Array
+from ..devices.device import HOST, Array
 from .bounds import LONGEST_SUM
 from .spaces import Space, sample_rows, space_for
 
+# A probe's sample of the references has about this many values.
 SAMPLE_ELEMENTS = 1 << 16
-PROBE_QUERIES, REPEAT_ROWS = 32, 256
-# Bytes, and words, cannot rank rows whose squared distance is below this share of their squared
-# lengths. For float32 products, the share is this much for each feature.
-BYTE_BLUR, WORD_BLUR, FLOAT_BLUR = 1e-3, 2e-5, 2e-6
+# A probe looks at this many queries.
+PROBED_QUERIES = 32
+# Duplicates are looked for in a sample of this many rows.
+DUPLICATE_SAMPLE = 256
+# Bytes cannot rank two rows whose squared distance is below this share of their squared lengths.
+BYTE_RESOLUTION = 1e-3
+# For 16-bit codes, the share is this.
+WORD_RESOLUTION = 2e-5
+# For float32 products, the share is this much for each feature.
+FLOAT_RESOLUTION = 2e-6
 
 
-class Prepared(Protocol):
-    def measure(self) -> Measure: ...
-    def rows(self) -> Rows: ...
-    def directed(self) -> Array | None:
-        """The rows that are not blank, where None stands for all."""
-
-
+@dataclass
 class Profile:
-    """`draw(n)` gives up to n of the queries. Facts are kept in `known`, for later jobs."""
+    """A segment's rows and a call's queries, and the results of the probes made on them."""
 
-    def __init__(self, data: Prepared, draw: Callable[[int], Array], known: dict[Hashable, Any]):
-        self.data, self.draw, self.known = data, draw, known
+    measure: Measure
+    rows: Rows
+    members: Array | None  # These rows are not zero rows. None stands for all.
+    draw_queries: Callable[[int], Array]  # It returns up to so many of the queries.
+    facts: dict[Hashable, Any]
 
     def fact[T](self, probe: Callable[..., T], *arguments: Hashable) -> T:
-        """probe(self, *arguments), which is called once."""
-        if (probe, arguments) not in self.known:
-            found = probe(self, *arguments)
-            self.rows.place.wait()  # another thread may use it at once, on another stream
-            self.known.setdefault((probe, arguments), found)
-        result: T = self.known[probe, arguments]
+        """Return probe(self, *arguments), which is called only if its result is not known."""
+        if (probe, arguments) not in self.facts:
+            self.facts[probe, arguments] = probe(self, *arguments)
+        result: T = self.facts[probe, arguments]
         return result
-
-    @property
-    def rows(self) -> Rows:
-        return self.data.rows()
 
     @property
     def screened(self) -> int:
         """The number of rows that a screen would hold."""
-        members = self.data.directed()
-        return len(self.rows) if members is None else int(members.shape[0])
+        return len(self.rows) if self.members is None else int(self.members.shape[0])
 
     def sample(self, count: int) -> Rows:
-        return self.rows.sample(count, self.data.directed())
+        """Return up to `count` of the rows that a screen would hold."""
+        return self.rows.sample(count, self.members)
 
     @functools.cached_property
     def queries(self) -> Rows:
-        return self.data.measure().prepare(self.draw(PROBE_QUERIES))
+        """A few of the queries."""
+        return self.measure.prepare(self.draw_queries(PROBED_QUERIES))
 
     @property
-    def has_space(self) -> bool:
-        return self.fact(_space) is not None
-
-    @property
-    def space(self) -> Space:
-        space = self.fact(_space)
-        assert space is not None
-        return space
+    def space(self) -> Any:
+        """The Space of the rows, or None if they have none."""
+        return self.fact(_probe_space)
 
     def expected_within(self, radius: float) -> int:
+        """Estimate how many rows are within `radius` of a query."""
         rows = self.rows
         sample = rows.sample(max(256, min(len(rows) // 16, 4 * SAMPLE_ELEMENTS // rows.width)))
-        within = self.data.measure().dense(self.queries, sample) <= radius
-        return int(rows.place.xp.count_nonzero(within)) * len(rows) // int(within.size)
+        within = self.measure.dense(self.queries, sample) <= radius
+        return int(rows.device.xp.count_nonzero(within)) * len(rows) // int(within.size)
 
     @property
     def equal_references(self) -> float:
-        """The share of their pairs that are equal."""
-        return self.fact(_equal_references)
+        """The share of the pairs of references that are equal."""
+        return self.fact(_probe_equal_references)
 
     @property
     def equal_queries(self) -> float:
-        return _equal_share(self.draw(REPEAT_ROWS))
+        """The share of the pairs of queries that are equal."""
+        return _equal_share(self.draw_queries(DUPLICATE_SAMPLE))
 
 
-def _space(profile: Profile) -> Space | None:
-    metric, members = profile.data.measure().metric, profile.data.directed()
-    return space_for(metric, profile.rows, members) if profile.screened else None
+def _probe_space(profile: Profile) -> Space | None:
+    metric = profile.measure.metric
+    if metric.layout != "dense" or not profile.screened:
+        return None
+    return space_for(metric, profile.rows, profile.members)
 
 
-def _equal_references(profile: Profile) -> float:
-    return _equal_share(profile.rows.sample(REPEAT_ROWS).values)
+def _probe_equal_references(profile: Profile) -> float:
+    return _equal_share(profile.rows.sample(DUPLICATE_SAMPLE).values)
 
 
 def _equal_share(rows: Array) -> float:
-    """As far as some of the columns show."""
+    """Return the share of the pairs of rows that are equal in up to 64 of their columns."""
     narrowed = np.ascontiguousarray(HOST.put(rows)[:, :: 1 + rows.shape[1] // 64])
     copies = np.unique_counts(narrowed.view(f"V{narrowed[0].nbytes}")).counts
     return float(np.vecdot(copies, copies - 1)) / len(narrowed) ** 2
 
 
-class Blur(NamedTuple):
-    """How well each precision can tell the rows apart."""
+class Resolution(NamedTuple):
+    """How much quantisation error matters to these rows.
 
-    dimension: float  # as the angles between rows suggest
-    byte_twins: float = 0.0  # the share of pairs so close that bytes cannot rank them
-    word_twins: float = 0.0  # the same for 16-bit codes
-    float_twins: float = 0.0  # the same for float32 products
+    Each `ties` field is the share of the pairs that are too close for that precision to rank.
+    """
+
+    dimension: float  # The angles between the rows suggest this effective dimension.
+    byte_ties: float = 0.0
+    word_ties: float = 0.0
+    float_ties: float = 0.0
+    # Rows with a few large coordinates give bytes at least this many candidates per neighbour.
+    fewest_byte_candidates: float = 0.0
 
 
-def blur_of(profile: Profile) -> Blur:
+def probe_resolution(profile: Profile) -> Resolution:
+    """Measure the effective dimension and the near ties of a sample of the rows."""
     space = profile.space
     points = space.coordinates(profile.sample(max(24, sample_rows(profile.rows) // 2)), False)
-    products, pairs = matmul(points, points.T), np.tri(len(points), k=-1, dtype=bool)
+    products = matmul(points, points.T)
+    pairs = np.tri(len(points), k=-1, dtype=bool)
     squares = products.diagonal() + 1e-100
-    sums = squares + squares[:, None]
-    gaps = (1 - 2 * products / sums)[pairs]
-    cosines = products / np.sqrt(squares * squares[:, None])
-    means = cosines.mean(axis=0)  # which come of the centre's own error
-    cosines = (cosines - means - means[:, None])[pairs]
+    gaps = (1 - 2 * products / (squares + squares[:, None]))[pairs]
     if len(gaps) < 2:
-        return Blur(1.0)
-    blurs = BYTE_BLUR, WORD_BLUR, FLOAT_BLUR * min(space.width, LONGEST_SUM)
-    shares = (np.count_nonzero((gaps > 1e-14) & (gaps < blur)) / len(gaps) for blur in blurs)
-    return Blur(min(space.width, 1 / (cosines.var() + 1e-100)), *shares)
+        return Resolution(1.0)
+    cosines = products / np.sqrt(squares * squares[:, None])
+    means = cosines.mean(axis=0)  # The error of the space's centre causes these.
+    cosines = (cosines - means - means[:, None])[pairs]
+    limits = BYTE_RESOLUTION, WORD_RESOLUTION, FLOAT_RESOLUTION * min(space.width, LONGEST_SUM)
+    ties = (np.count_nonzero((gaps > 1e-14) & (gaps < limit)) / len(gaps) for limit in limits)
+    return Resolution(min(space.width, 1 / (cosines.var() + 1e-100)), *ties)
+
+
+def known_space(facts: dict[Hashable, Any]) -> Any:
+    """Return the Space among a Profile's facts. Planning a dense screen always probes it."""
+    return facts.get((_probe_space, ()))

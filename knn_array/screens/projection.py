@@ -1,4 +1,4 @@
-"""Spaces of few coordinates, in which no distance is longer than in the space they sketch."""
+"""Spaces of few coordinates, in which no distance is longer than in the space they project."""
 
 import math
 
@@ -6,21 +6,21 @@ import numpy as np
 
 from ..core.rows import Rows
 from ..devices.blas import matmul
-from ..devices.places import Array
-from ..devices.threads import spans
-from ..engines.host.kernels.layout import PADDING
-from ..engines.host.products import PRODUCTS, Products
+from ..devices.device import Array
+from ..devices.threads import split
+from ..engines.host.arguments import PADDING
+from ..engines.host.arithmetic import PRODUCTS, Products
 from .bounds import FLOAT32, product_error, summed
 from .spaces import SAMPLE, Space
 
 # This share of a row's squared length joins the rest, whose square root is then well conditioned.
 BALLAST = 2.0**-7
-# Features in one float32 product. Shorter sums have a smaller worst-case error, which
+# One float32 product sums this many features. Shorter sums have a smaller worst-case error, which
 # matters where there are many components.
 SUMMED_AT_ONCE = 128
 
 
-class Sketch(Space):
+class Projection(Space):
     """Rows of `base` times a basis. Distances grow by `growth` at most, and rounding moves a row
     by at most `error` times its length. The rows are on the host."""
 
@@ -30,12 +30,15 @@ class Sketch(Space):
     def __init__(
         self, base: Space, basis: Array, references: Rows, members: Array | None, tuned: bool = True
     ) -> None:
-        self.base, self.metric, self.place, self.norm = base, base.metric, base.place, base.norm
+        self.base = base
+        self.metric = base.metric
+        self.device = base.device
+        self.norm = base.norm
         width, kept = basis.shape
-        self.pieces = spans(width, SUMMED_AT_ONCE * max(1, 128 // kept))
+        self.pieces = split(width, SUMMED_AT_ONCE * max(1, 128 // kept))
         self.basis = np.ascontiguousarray(basis, np.float32)
         basis = self.basis.astype(np.float64)
-        self.fused = None  # its longer pieces round no more than those do
+        self.fused = None  # The kernel sums longer pieces, which round no more than `pieces` do.
         if tuned and width >= PADDING and not base.lifts:
             self.fused = Products(base.frame, basis.T, 7 * SUMMED_AT_ONCE)
         of_product = product_error(self.pieces[0].stop + len(self.pieces), FLOAT32)
@@ -47,17 +50,17 @@ class Sketch(Space):
         raise NotImplementedError
 
     def _lengths(self, queries: Rows) -> Array:
-        """In the base."""
+        """Return the queries' lengths in the base space."""
         raise NotImplementedError
 
     def _products(self, rows: Rows, as_queries: bool) -> tuple[Array, Array]:
-        """The rows' coordinates in the base times the basis, and their squared lengths."""
-        place = self.place
+        """Return the rows' coordinates in the base times the basis, and their squared lengths."""
+        device = self.device
         if self.fused is not None and PRODUCTS.entry is not None:
             return self.fused.of(rows)
         points = self.base.coordinates(rows, as_queries, dtype=np.float32)
-        pieces = (place.product(points[:, piece], self.basis[piece, :]) for piece in self.pieces)
-        return summed(pieces), place.squares(points)
+        pieces = (device.product(points[:, piece], self.basis[piece, :]) for piece in self.pieces)
+        return summed(pieces), device.squares(points)
 
     def allowance(self, queries: Rows) -> tuple[float, Array]:
         lengths = 1.01 * self._lengths(queries)
@@ -69,7 +72,7 @@ class Sketch(Space):
         return self.base.reach(distances, queries) * stretch + slack
 
 
-class ProjectedSpace(Sketch):
+class ProjectedSpace(Projection):
     """Row y lifts to (y B, sqrt((1 + BALLAST) |y|^2 - |y B|^2)), for orthonormal B."""
 
     growth = math.sqrt(1 + BALLAST)
@@ -86,23 +89,24 @@ class ProjectedSpace(Sketch):
         if self.fused is not None and PRODUCTS.entry is not None:
             squares = self._products(queries, True)[1]
         else:
-            squares = self.place.squares(self.base.coordinates(queries, True, dtype=np.float32))
-        return self.place.xp.sqrt(self.place.widen(squares))
+            squares = self.device.squares(self.base.coordinates(queries, True, dtype=np.float32))
+        return self.device.xp.sqrt(self.device.widen(squares))
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
-        place, xp = self.place, self.place.xp
+        device = self.device
+        xp = self.device.xp
         components, squares = self._products(rows, as_queries)
-        rest = xp.sqrt(xp.abs(squares * (1 + BALLAST) - place.squares(components)))
-        return Rows(place, xp.concat([components, rest[:, None]], axis=1))
+        rest = xp.sqrt(xp.abs(squares * (1 + BALLAST) - device.squares(components)))
+        return Rows(device, xp.concat([components, rest[:, None]], axis=1))
 
     def hidden(self, lifted: Rows) -> Array:
-        """Two rests of about this length, at about right angles, and what `reach` allows for."""
+        """Add up two remainders of about this length at right angles, and the slack of `reach`."""
         points = lifted.read() * self.scale
-        return 2.0 * points[:, -1] ** 2 + 6 * self.error * self.place.squares(points)
+        return 2.0 * points[:, -1] ** 2 + 6 * self.error * self.device.squares(points)
 
 
-class PooledSpace(Sketch):
-    """For the 1-norm. Each feature is added to, or taken from, one of a few sums."""
+class PooledSpace(Projection):
+    """A projection for the 1-norm. Each feature is added to, or taken from, one of a few sums."""
 
     def _error(self, basis: Array, of_product: float) -> float:
         if np.abs(basis).sum(axis=1).max() > 1:
@@ -111,11 +115,12 @@ class PooledSpace(Sketch):
 
     def _lengths(self, queries: Rows) -> Array:
         points = self.base.coordinates(queries, True, dtype=np.float32)
-        return self.place.widen(self.place.xp.sum(self.place.xp.abs(points), axis=1))
+        return self.device.widen(self.device.xp.sum(self.device.xp.abs(points), axis=1))
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
-        return Rows(self.place, self._products(rows, as_queries)[0])
+        return Rows(self.device, self._products(rows, as_queries)[0])
 
 
-def sketch_of(base: Space, basis: Array, references: Rows, members: Array | None) -> Sketch:
+def projection_of(base: Space, basis: Array, references: Rows, members: Array | None) -> Projection:
+    """Return the projection of `base` on this basis that suits its norm."""
     return (PooledSpace if base.norm == 1 else ProjectedSpace)(base, basis, references, members)

@@ -8,30 +8,30 @@ import numpy as np
 
 from ..core.metrics import Metric
 from ..core.rows import Rows
-from ..devices.places import HOST, Array
-from ..engines.host.kernels.layout import Frame
+from ..devices.device import HOST, Array
+from ..engines.host.arguments import Frame
 
 # Coordinates are clipped to this box, so that float32 holds their squares. Clipping never
 # lengthens a distance, so lower bounds stay true.
 BOX = 2.0**32
-# Rows that place the centre and the scale. Neither has to be accurate.
+# This many rows place the centre and the scale. Neither has to be accurate.
 SAMPLE = 108
 # Lengths are raised to this before they divide, because shorter ones may have underflowed.
 SHORTEST = 1e-140
 
 
 def sample_rows(rows: Rows) -> int:
-    """Fewer where they are wide, so that a sample stays cheap."""
+    """Return the size of a sample of these rows. It is smaller for wide ones, to stay cheap."""
     return min(SAMPLE, max(36 if rows.width < 8192 else 12, 256 * SAMPLE // rows.width))
 
 
 def screen_norm(p: float) -> float:
-    """The norm, of the three that screens know, that bounds the p-norm best."""
+    """Return the norm, of the three that screens know, that bounds the p-norm best."""
     return p if p in (1.0, math.inf) else 1.0 if p < 1 else 2.0
 
 
 def _middle(xp: Any, points: Array) -> Array:
-    """Medians of three, of medians of three, and then their mean: outliers do not move it."""
+    """Return a centre that outliers do not move: the mean of repeated medians of three."""
     while (third := points.shape[0] // 3) >= 3:
         a, b, c = (points[i * third : (i + 1) * third, :] for i in range(3))
         points = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
@@ -45,13 +45,15 @@ class Space:
     reach(d) or less from it in the space. Unless it is `loose`, the converse nearly holds too.
     """
 
-    lifts = False  # whether `lift` changes the rows
-    magnification = 1.0  # `reach` is at least this many times that of the space it derives from
-    loose = False  # whether it hides part of each distance
+    lifts = False  # This says whether `lift` changes the rows.
+    magnification = 1.0  # `reach` is at least this many times that of the space it derives from.
+    loose = False  # This says whether the space hides part of each distance.
 
     def __init__(self, metric: Metric, references: Rows, members: Array | None = None) -> None:
         assert metric.norm is not None
-        self.metric, self.place, self.features = metric, references.place, references.width
+        self.metric = metric
+        self.device = references.device
+        self.features = references.width
         p = metric.norm
         self.norm = screen_norm(p)
         self.stretch = self.features ** (1 / self.norm - 1 / p) if p > self.norm else 1.0
@@ -60,7 +62,8 @@ class Space:
         )
 
     def _settle(self, sample: Rows) -> None:
-        xp, metric = self.place.xp, self.metric
+        xp = self.device.xp
+        metric = self.metric
         assert metric.norm is not None
         points = sample.read()
         count, self.width = points.shape
@@ -68,7 +71,7 @@ class Space:
         weights = np.ones(self.width)
         if metric.weights is not None and not self.lifts:
             weights = metric.weights ** (1.0 if math.isinf(metric.norm) else 1 / metric.norm)
-        weights = self.place.put(weights)
+        weights = self.device.put(weights)
         gaps = points - self.centre
         if metric.weights is not None:
             gaps *= weights
@@ -80,18 +83,18 @@ class Space:
         centre = HOST.put(self.centre)
         plain = metric.weights is None and abs(math.log2(self.scale)) < 60
         self.single = (
-            plain and bool(np.abs(centre).max() * self.scale < 2.0**12) and self.place.is_host
+            plain and bool(np.abs(centre).max() * self.scale < 2.0**12) and self.device.is_host
         )
         if self.single:
             self.centre = centre.astype(np.float32).astype(np.float64)
 
     @property
     def frame(self) -> Frame:
-        """For the CPU's kernels."""
+        """The centre and the factors, as the CPU's kernels take them."""
         return Frame(self.centre, self.factors, -BOX, BOX)
 
     def centred_on(self, queries: Rows) -> Space:
-        """The same space about another centre: rounding is finest near it."""
+        """Return the same space centred on these queries, near which rounding is then finest."""
         moved = copy.copy(self)
         moved._settle(self.lift(queries.sample(SAMPLE), as_queries=True))
         return moved
@@ -100,12 +103,12 @@ class Space:
         return rows
 
     def hidden(self, lifted: Rows) -> Array:
-        """For lifted queries, a guess at the squared distance to a neighbour that is not shown."""
-        return self.place.full(len(lifted), 0.0)
+        """Guess the part of each lifted query's squared distance to a neighbour that is hidden."""
+        return self.device.full(len(lifted), 0.0)
 
     def allowance(self, queries: Rows) -> tuple[float, Array]:
-        """(a, b) such that rows within r in the space it derives from are within a * r + b here."""
-        return 1.0, self.place.full(len(queries), 0.0)
+        """Return (a, b) such that rows within r in the base space are within a * r + b here."""
+        return 1.0, self.device.full(len(queries), 0.0)
 
     def coordinates(
         self, rows: Rows, as_queries: bool, box: float = BOX, dtype: Any = None
@@ -113,7 +116,7 @@ class Space:
         return self.framed(self.lift(rows, as_queries), box, dtype)
 
     def framed(self, lifted: Rows, box: float = BOX, dtype: Any = None) -> Array:
-        """The coordinates of lifted rows, as float64 or rounded once to `dtype`."""
+        """Return the coordinates of lifted rows, as float64 or rounded once to `dtype`."""
         fits = (
             self.single and lifted.scaling is None and np.can_cast(lifted.values.dtype, np.float32)
         )
@@ -125,16 +128,16 @@ class Space:
                 points = lifted.read() - self.centre
                 points *= self.factors
                 points = (
-                    points if dtype is None else self.place.xp.astype(points, dtype, copy=False)
+                    points if dtype is None else self.device.xp.astype(points, dtype, copy=False)
                 )
-        return self.place.clip(points, -box, box)
+        return self.device.clip(points, -box, box)
 
     def reach(self, distances: Array, queries: Rows) -> Array:
         with np.errstate(over="ignore"):
-            return self.place.elementwise(self._scaled, self._plain(distances, queries))
+            return self.device.elementwise(self._scaled, self._plain(distances, queries))
 
     def _plain(self, distances: Array, queries: Rows) -> Array:
-        xp = self.place.xp
+        xp = self.device.xp
         if self.metric.lift == "sphere":
             return xp.where(distances < 3.14, 2.0 * xp.sin(xp.minimum(distances, 4.0) / 2), 4.0)
         return distances
@@ -147,7 +150,9 @@ class Space:
 
 
 def radius_of(xp: Any, metric: Metric, distances: Array, terms: int) -> Array:
-    """The norm of the difference that a distance allows, with the contract's own rounding."""
+    """Return the largest norm of a difference that a distance allows, after the contract's
+    rounding.
+    """
     assert metric.norm is not None
     if metric.exponent == 2.0:
         distances = xp.sqrt(distances / metric.unit)
@@ -167,22 +172,23 @@ class InnerProductSpace(Space):
     lifts = True
 
     def __init__(self, metric: Metric, references: Rows, members: Array | None = None) -> None:
-        place = references.place
+        device = references.device
 
         def longest(block: slice) -> float:
-            return float(place.xp.max(_lengths(references[block])))
+            return float(device.xp.max(_lengths(references[block])))
 
-        self.longest = max(place.map_blocks(longest, len(references), references.width))
+        self.longest = max(device.map_blocks(longest, len(references), references.width))
         super().__init__(metric, references, members)
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
-        xp = self.place.xp
+        xp = self.device.xp
         if as_queries:
-            points, rest = rows.read() / _lengths(rows)[:, None], self.place.full(len(rows), 0.0)
+            points = rows.read() / _lengths(rows)[:, None]
+            rest = self.device.full(len(rows), 0.0)
         else:
             points = rows.read() / self.longest
-            rest = xp.sqrt(xp.abs(1.0 - self.place.squares(points)))
-        return Rows(self.place, xp.concat([points, rest[:, None]], axis=1))
+            rest = xp.sqrt(xp.abs(1.0 - self.device.squares(points)))
+        return Rows(self.device, xp.concat([points, rest[:, None]], axis=1))
 
     def _plain(self, distances: Array, queries: Rows) -> Array:
         return distances / _lengths(queries)
@@ -193,30 +199,30 @@ class InnerProductSpace(Space):
 
 
 def _lengths(rows: Rows) -> Array:
-    xp = rows.place.xp
-    return xp.maximum(xp.sqrt(rows.place.squares(rows.read())), SHORTEST)
+    xp = rows.device.xp
+    return xp.maximum(xp.sqrt(rows.device.squares(rows.read())), SHORTEST)
 
 
 class BinarySpace(Space):
-    """For the Hamming distance. Values clipped to [0, 1] differ by at most 1 where they differ."""
+    """The space of the Hamming distance. Values clipped to [0, 1] differ by at most 1."""
 
     lifts = True
 
     def lift(self, rows: Rows, as_queries: bool) -> Rows:
-        return Rows(self.place, self.place.clip(rows.read() + 0.0, 0.0, 1.0))
+        return Rows(self.device, self.device.clip(rows.read() + 0.0, 0.0, 1.0))
 
     def _radius(self, xp: Any, distances: Array) -> Array:
         return xp.sqrt(distances * float(self.features)) * (1 + 1e-12)
 
 
 def space_for(metric: Metric, references: Rows, members: Array | None) -> Space | None:
-    """The space for a metric, or None where none bounds it usefully."""
+    """Return the space for a metric, or None where none bounds it usefully."""
     if metric.norm is None:
         return None
     if metric.lift == "inner_product":
         return InnerProductSpace(metric, references, members)
     if metric.lift == "binary":
         sample = references.sample(SAMPLE).read()
-        binary = references.place.xp.all((sample == 0.0) | (sample == 1.0))
+        binary = references.device.xp.all((sample == 0.0) | (sample == 1.0))
         return BinarySpace(metric, references, members) if binary else None
     return Space(metric, references, members)

@@ -1,64 +1,69 @@
-"""How many queries go in a batch, and how many batches run side by side."""
+"""How many queries go in a batch, and how many batches are searched side by side."""
 
 from collections.abc import Sequence
 
-from ..devices.threads import thread_count
+from ..devices.threads import CALL, thread_count
 from ..planning.planner import WORTH_THREADS, Plan
+from .cache import SegmentCache
 from .direct import CACHED_TILE
-from .index import Index
-from .request import ENTRY_BYTES, VOTED_ENTRY_BYTES, Want
+from .index import Batching
+from .params import ENTRY_BYTES, RADIUS_ENTRY_BYTES, SearchParams
 
-# A batch should take this long: far above its overhead, and short enough to balance threads.
+# A batch should take this many seconds: far above its overhead, yet short enough to share out.
 BATCH_SECONDS = 0.04
-# It grows to the size that its screen likes, unless it would take this long, and delay Ctrl-C.
+# A batch grows to the size that its screen prefers, unless it would delay Ctrl-C this long.
 LONGEST_BATCH_SECONDS = 0.4
+# A batch is never cut below this many queries for the sake of time.
 FEWEST_QUERIES = 24
-# References this small stay in the cache, so it pays to keep a batch's queries there too.
-CACHED_ELEMENTS, FEWEST_CACHED_QUERIES = 1 << 21, 128
-# A batch on a device may always have this many queries, however long they take.
+# References with fewer values than this stay in the CPU's cache, so a batch is kept there too.
+CACHED_REFERENCES = 1 << 21
+# A batch is never cut below this many queries for the sake of the cache.
+FEWEST_CACHED_QUERIES = 128
+# A batch on a GPU may always have this many queries, however long they take.
 DEVICE_BATCH = 1 << 14
+# One value of a query, with its temporaries, takes this many bytes.
 QUERY_VALUE_BYTES = 32
 
 
-def batching(
-    indexes: Sequence[Index],
-    plans: Sequence[Plan],
-    want: Want,
-    count: int,
-    memory: int,
-    row_bytes: int,
-) -> tuple[int, int]:
-    """The queries in a batch, and the threads. Each query's result takes `row_bytes`."""
+def choose_batching(
+    caches: Sequence[SegmentCache], plans: Sequence[Plan], params: SearchParams, query_bytes: int
+) -> Batching:
+    """Size the batches of a call that searches each of these segments by its plan.
+
+    The caller needs `query_bytes` of working memory for each query.
+    """
+    count = params.total_queries
     if count == 1:
-        return 1, 1
-    first, seconds = indexes[0], sum(plan.offer.cost.query for plan in plans)
-    threaded = seconds * count > 2 * WORTH_THREADS and all(plan.slices == 1 for plan in plans)
-    threads = (
-        thread_count() if threaded and first.place.is_host and first.metric.function is None else 1
-    )
-    entries = max(plan.entries for plan in plans) + (want.k or 0) * len(plans)
-    size = (
-        memory
-        // threads
-        // (
-            row_bytes
-            + QUERY_VALUE_BYTES * first.stored_width
-            + (ENTRY_BYTES if want.k else VOTED_ENTRY_BYTES) * entries
-        )
-    )
-    if first.place.is_host:
-        efficient = min(plans[0].offer.batch, max(FEWEST_QUERIES, LONGEST_BATCH_SECONDS / seconds))
-        if (
-            first.metric.form == "dense"
-            and sum(index.count for index in indexes) * first.stored_width < CACHED_ELEMENTS
-        ):
+        return Batching(1, 1)
+    first = caches[0]
+    query_seconds = 0.0
+    most_entries = 0
+    has_slices = False
+    for plan in plans:
+        query_seconds += plan.option.cost.query
+        most_entries = max(most_entries, plan.entries)
+        has_slices |= plan.slices > 1
+
+    may_use_threads = first.device.is_host and first.metric.function is None and not has_slices
+    threads = thread_count() if may_use_threads and query_seconds * count > 2 * WORTH_THREADS else 1
+    entries = most_entries + (params.k or 0) * len(plans)
+    query_bytes += QUERY_VALUE_BYTES * first.width
+    query_bytes += entries * (ENTRY_BYTES if params.k else RADIUS_ENTRY_BYTES)
+    size = CALL.memory // threads // query_bytes
+
+    if first.device.is_host:
+        option = plans[0].option
+        efficient = min(option.batch, max(FEWEST_QUERIES, LONGEST_BATCH_SECONDS / query_seconds))
+        values = first.width * sum([cache.count for cache in caches])
+        if first.metric.layout == "dense" and values < CACHED_REFERENCES:
             efficient = FEWEST_QUERIES
-            size = min(size, max(FEWEST_CACHED_QUERIES, CACHED_ELEMENTS // 4 // first.stored_width))
-        if want.k is None and plans[0].offer.build is None:  # its neighbours should stay cached
+            size = min(size, max(FEWEST_CACHED_QUERIES, CACHED_REFERENCES // 4 // first.width))
+        if params.k is None and option.build is None:  # The neighbours should stay in the cache.
             size = min(size, max(FEWEST_QUERIES, CACHED_TILE // entries))
-        size = min(size, int(max(BATCH_SECONDS / seconds, efficient)))
+        size = min(size, int(max(BATCH_SECONDS / query_seconds, efficient)))
     else:
-        size = min(size, max(DEVICE_BATCH, int(BATCH_SECONDS / seconds)))
+        size = min(size, max(DEVICE_BATCH, int(BATCH_SECONDS / query_seconds)))
+
     batches = -(-count // max(1, size))
-    batches += -batches % threads
-    return -(-count // batches), threads
+    batches += -batches % threads  # Every thread gets as many batches.
+    return Batching(-(-count // batches), threads)

@@ -1,292 +1,318 @@
-"""Screen, refine, check. What is left goes to a wider or finer screen, or to direct search."""
+"""Answer one batch from one segment: screen, refine, verify, and retry what is not proved."""
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-import numpy as np
-
-from ..core.duplicates import distinct
-from ..core.filters import Filter, Listing
+from ..core.filters import RowsByKey
 from ..core.rows import Rows
 from ..core.selection import (
     ABSENT,
     Neighbors,
-    kept,
-    least,
-    nobody,
-    ordered,
-    padded,
-    replaced,
+    all_padding,
+    keep_marked,
+    pad_to,
+    partition_smallest,
+    replace_queries,
     smallest,
-    stacked,
+    sort_neighbors,
+    stack_queries,
 )
-from ..devices.hoping import assumed, confirmed, holds
-from ..devices.places import Array
-from ..devices.threads import spans
+from ..devices.context import all_true, assume_all_true, confirm_all_true
+from ..devices.device import Array
+from ..devices.threads import CALL, split
 from ..planning.planner import Plan
-from ..screens.protocol import Request, Screen
-from .direct import search_directly, search_listed
-from .index import Index
-from .request import ENTRY_BYTES, VOTED_ENTRY_BYTES, Want
+from ..screens.screen import Screen, ScreenRequest
+from .cache import SegmentCache
+from .direct import search_directly, search_passing_rows
+from .params import ENTRY_BYTES, RADIUS_ENTRY_BYTES, SearchParams
 
-# A retry is first tried on this many queries, and skipped if most of them fail.
-PILOT = 8
+# A retry is first tried on this many queries, and is skipped if most of them fail.
+PILOT_QUERIES = 8
 # Past this share of the references, measuring candidates one by one is slower than tiles.
 WIDEST_SHARE = 1 / 12
-# A search for copies costs about as much as retries with room for this many candidates a row.
-WASTE_PER_ROW = 8
-# So do this many queries that a retry has not settled.
+# Look for duplicate rows once retries have had capacity for this many candidates for each row.
+CANDIDATES_PER_ROW = 8
+# Also look for duplicate rows once this many queries have failed a retry.
 FAILED_RETRIES = 16
-# Queries that justify a finer screen, with portable and with compiled direct distances.
-WORTH_FINER = frozendict({False: 4, True: 48})
-# A query is not screened if this share of the rows pass for it, or fewer; with no screen, more.
-LISTED_SHARE = frozendict({False: 1 / 100, True: 1 / 4})
-# A crowd of queries is within this share of its distance from the centre. So many of them repay a
-# screen of their own, and after so many crowds that do not, no more are sought.
-CROWD, WORTH_RECENTRING, MOST_MISSES = 2.0**-8, 16, 4
+# This many unproved queries repay a finer screen, where direct distances have no kernel.
+WORTH_FINER = 4
+# Where direct distances have a kernel, it takes this many.
+WORTH_FINER_WITH_KERNELS = 48
+# If at most this share of the rows pass a query's filter, those are measured without a screen.
+FEW_PASSING = 1 / 100
+# Where the plan has no screen, the share is larger.
+FEW_PASSING_UNSCREENED = 1 / 4
+
+type Search = Callable[[Rows, SearchParams], Neighbors]
 
 
 class Retry(NamedTuple):
+    """Another attempt at the queries that are not proved."""
+
     screen: Screen
-    room: int
-    fresh: bool = False  # whether to forget the distances found so far
-    chosen: Array | None = None  # marks the queries that it is for, if not all that are unsure
+    capacity: int
+    starts_afresh: bool = False  # The screen is to ignore the distances found so far.
+    queries: Array | None = None  # It is only for these marked queries. None stands for all.
 
 
 class Cascade:
-    """Answers one batch of queries from one index."""
+    """The search of one batch, by one plan. `rows_by_key` serves a filter, if there is one."""
 
     def __init__(
-        self, index: Index, plan: Plan, want: Want, memory: int, listing: Listing | None = None,
-    ) -> None:  # fmt: skip
-        # A copy of a row cannot stand in for it under a filter.
-        self.listing, self.copies = listing, None if want.filter else want.k
-        self.index, self.plan, self.want, self.memory = index, plan, want, memory
-        self.place, self.measure, self.references = (
-            index.place,
-            index.measure(plan.tuned),
-            index.rows(),
-        )
+        self, cache: SegmentCache, plan: Plan, params: SearchParams, rows_by_key: RowsByKey | None
+    ) -> None:
+        assert cache.prepared is not None
+        self.cache = cache
+        self.plan = plan
+        self.rows_by_key = rows_by_key
+        self.device = cache.device
+        self.measure = cache.measure(plan.uses_kernels)
+        self.references = cache.prepared.rows
+        self.zero_rows = cache.prepared.zero
+        self.memory = CALL.memory
+        # Only this many copies of a row can be neighbours. Under a filter, any copy can.
+        self.copies = params.k if params.filter is None else None
 
-    def search(self, values: Array) -> Neighbors:
-        if not self.plan.repeats:
-            return self._search(values, self.want)
-        gather, compact = self.place.gather, self.place.compact
-        chosen, owners = distinct(Rows(self.place, values))
-        found = self._search(gather(values, chosen), self.want.of(self.place, chosen))
-        self.want.check_width(values.shape[0], found.indices.shape[1], self.memory)
-        return type(found)(
-            *(gather(compact(array), owners) for array in found if array is not None)
-        )
+    def prepare(self, values: Array) -> Rows:
+        """Prepare a batch of queries for the metric."""
+        queries = self.measure.prepare(values, assume_all_true)
+        if not self.device.is_host and self.references.is_clear:
+            self.measure.mark_if_clear(queries, math.inf, assume_all_true)
+        return queries
 
-    def _search(self, values: Array, want: Want) -> Neighbors:
-        queries = self.measure.prepare(values, assumed)
-        if not self.place.is_host and self.references.is_clear:
-            self.measure.cleared(queries, math.inf, assumed)
-        if want.filter is None or self.listing is None:
-            return self._prepared(queries, want)
-        xp, (starts, counts) = self.place.xp, self.listing.runs(want.filter, len(queries))
-        few = counts <= int(self.index.count * LISTED_SHARE[self.plan.offer.build is None])
-        chosen, others = xp.nonzero(few)[0], xp.nonzero(~few)[0]
-        if not chosen.shape[0]:
-            return self._prepared(queries, want)
-        found = nobody(self.place, len(queries), 1)
-        if others.shape[0]:
-            rest: Any = self._prepared(queries[others], want.of(self.place, others))
-            want.check_width(len(queries), rest.indices.shape[1], self.memory)
-            found = replaced(self.place, found, ~few, rest)
-        listed = (
-            queries[chosen],
-            self.references,
-            want.of(self.place, chosen),
-            self.memory,
-            self.listing,
-        )
-        better = search_listed(self.measure, *listed, (starts[few], counts[few]))
-        want.check_width(len(queries), better.indices.shape[1], self.memory)
-        return replaced(self.place, found, few, better)
+    def search(self, queries: Rows, params: SearchParams) -> Neighbors:
+        """Return the neighbours of prepared queries."""
+        xp = self.device.xp
+        option = self.plan.option
+        if self.rows_by_key is not None and xp.any(few := self._have_few_passing(queries, params)):
+            return self._in_two_parts(queries, params, few, self._search_passing)
+        if option.build is None:
+            return self._search_directly(queries, params)
+        # A zero row is at distance 1 from every row, and no screen holds one.
+        has_zero_rows = queries.is_zero is not None or self.zero_rows is not None
+        if has_zero_rows and params.k is None and not all_true(params.edge < 1):
+            return self._search_directly(queries, params)
+        if queries.is_zero is not None and xp.any(queries.is_zero):
+            return self._in_two_parts(queries, params, queries.is_zero, self._search_zero_queries)
 
-    def _prepared(self, queries: Rows, want: Want) -> Neighbors:
-        xp = self.place.xp
-        blanks = queries.blank is not None or self.references.blank is not None
-        reaches_blanks = blanks and want.k is None and not holds(want.radius < 1)
-        if self.plan.offer.build is None or reaches_blanks:
-            return self._directly(queries, want)
-        if queries.blank is None or not xp.any(queries.blank):
-            return self._screened(queries, want)
-        # A blank query is at distance 1 from every row, so the first that pass are its answer.
-        blank, others = xp.nonzero(queries.blank)[0], xp.nonzero(~queries.blank)[0]
-        first = self.references if want.filter else self.references[0 : want.k or 1]
-        better = search_directly(
-            self.measure, queries[blank], first, want.of(self.place, blank), self.memory
-        )
-        found = replaced(self.place, nobody(self.place, len(queries), 1), queries.blank, better)
-        if not others.shape[0]:
+        radii = None
+        if params.radii is not None:
+            radii = params.radii[:, 0]
+        elif params.k is None:
+            radii = self.device.full(len(queries), params.radius)
+        screen = self.cache.screen(option.key, option.build, self.copies)
+        found, proved = self._attempt(screen, queries, params, radii, self.plan.capacity)
+        if confirm_all_true(proved):
             return found
-        return replaced(
-            self.place,
-            found,
-            ~queries.blank,
-            self._screened(queries[others], want.of(self.place, others)),
-        )
-
-    def _directly(self, queries: Rows, want: Want) -> Neighbors:
-        slices, tuned = self.plan.slices, self.plan.tuned
-        memory = self.memory if want.k else self.memory // 2  # a tile, and all that is kept so far
-        return search_directly(self.measure, queries, self.references, want, memory, slices, tuned)
-
-    def _primary(self) -> Screen:
-        assert self.plan.offer.build is not None
-        return self.index.screen(self.plan.offer.key, self.plan.offer.build, self.copies)
-
-    def _request(self, reach: Array | None, room: int, filter: Filter | None) -> Request:
-        slices = self.plan.slices
-        return Request(self.want.k or 0, reach, room, self.memory // slices, slices, filter)
-
-    def _screened(self, queries: Rows, want: Want) -> Neighbors:
-        xp, bound = self.place.xp, None
-        if want.k is None:
-            bound = (
-                self.place.full(len(queries), want.radius)
-                if want.has_one_radius
-                else want.radius[:, 0]
-            )
-        screen = self._primary()
-        found, sure = self._attempt_at_once(screen, queries, bound, self.plan.room, want)
-        if confirmed(sure):
-            return found
-        bound = xp.asarray(found.distances[:, -1], copy=True) if bound is None else bound
-        return self._retried(queries, found, sure, bound, want)
-
-    def _retried(
-        self, queries: Rows, found: Neighbors, sure: Array, bound: Array, want: Want
-    ) -> Neighbors:
-        place, xp, k = self.place, self.place.xp, self.want.k
-        for screen, room, fresh, chosen in self._retries(queries, sure):
-            unsure = ~sure if chosen is None else chosen
-            left, known = queries[xp.nonzero(unsure)[0]], None if fresh and k else bound[unsure]
-            theirs = want.of(place, xp.nonzero(unsure)[0])
-            if len(left) > 4 * PILOT:
-                few = slice(0, len(left), len(left) // PILOT)
-                settled = self._attempt(
-                    screen,
-                    left[few],
-                    None if known is None else known[few],
-                    room,
-                    theirs.of(place, few),
-                )[1]
-                if 2 * int(xp.count_nonzero(settled)) < PILOT:
-                    continue
-            better, sure[unsure] = self._attempt(screen, left, known, room, theirs)
-            self.want.check_width(len(queries), better.indices.shape[1], self.memory)
-            found = replaced(place, found, unsure, better)
-            if xp.all(sure):
-                return found
-            if k is not None:
-                bound = xp.minimum(bound, found.distances[:, -1])
-        rest = xp.nonzero(~sure)[0]
-        better = self._directly(queries[rest], want.of(place, rest))
-        self.want.check_width(len(queries), better.indices.shape[1], self.memory)
-        return replaced(place, found, ~sure, better)
-
-    def _retries(self, queries: Rows, sure: Array) -> Iterator[Retry]:
-        """Cheapest first. `sure` is kept up to date between them."""
-
-        def unsettled() -> Rows:
-            return queries[self.place.xp.nonzero(~sure)[0]]
-
-        index, plan, k = self.index, self.plan, self.copies
-        room, widest = 2 * plan.room, int(index.count * WIDEST_SHARE)
-        if k is None and self.want.k is not None:
-            yield Retry(self._primary(), room)
-        elif k is not None:
-            self._note_waste(len(unsettled()) * plan.room)
-            known = index.copies_for(k)
-            yield Retry(self._primary(), room)
-            self._note_waste(len(unsettled()) * WASTE_PER_ROW * index.count // FAILED_RETRIES)
-            if index.copies_for(k) != known:
-                yield Retry(self._primary(), room)
-        if plan.offer.recentres:
-            yield from self._recentred(queries, sure, room)
-        while room < widest:
-            room = min(16 * room, widest)
-            yield Retry(self._primary(), room)
-        for key, build in plan.offer.fallbacks:
-            if len(left := unsettled()) >= WORTH_FINER[plan.tuned]:
-                finer = functools.partial(build, queries=left)
-                screen = index.screen(key, finer, k) if key else finer(index.material(k))
-                yield Retry(screen, room, fresh=True)
-
-    def _recentred(self, queries: Rows, sure: Array, room: int) -> Iterator[Retry]:
-        """Float32 cannot tell apart the rows of a tight crowd far from the centre, on the host."""
-        material, build = self.index.material(self.copies), self.plan.offer.build
-        assert build is not None
-        left, misses = np.flatnonzero(~sure), 0
-        points = material.space.coordinates(queries[left], as_queries=True, box=math.inf)
-        while len(left) >= WORTH_RECENTRING and misses < MOST_MISSES:
-            near = np.abs(points - points[0]).max(axis=1) <= CROWD * np.abs(points[0]).max()
-            crowd, left, points = left[near], left[~near], points[~near]
-            if len(crowd) >= WORTH_RECENTRING:
-                space = material.space.centred_on(queries[crowd])
-                chosen = np.isin(np.arange(len(queries)), crowd)
-                yield Retry(build(material._replace(space=space)), room, True, chosen)
-            misses += int(np.count_nonzero(sure[crowd])) < WORTH_RECENTRING
-
-    def _note_waste(self, candidates: int) -> None:
-        self.index.wasted += candidates
-        if self.index.wasted >= WASTE_PER_ROW * self.index.count:
-            self.index.find_copies(self.plan.tuned)
+        limits = xp.asarray(found.distances[:, -1], copy=True) if radii is None else radii
+        return self._retry(queries, params, found, proved, limits)
 
     def _attempt(
-        self, screen: Screen, queries: Rows, bound: Array | None, room: int, want: Want
+        self,
+        screen: Screen,
+        queries: Rows,
+        params: SearchParams,
+        limits: Array | None,
+        capacity: int,
     ) -> tuple[Neighbors, Array]:
-        """An answer for each query, and whether it is proven. `bound` caps the distances wanted."""
-        size = max(
-            1, self.memory // (room * (ENTRY_BYTES if self.want.k else 2 * VOTED_ENTRY_BYTES))
-        )
-        if len(queries) <= size:
-            return self._attempt_at_once(screen, queries, bound, room, want)
-        answers = []
-        for rows in spans(len(queries), size):
-            known = None if bound is None else bound[rows]
-            answers.append(
-                self._attempt_at_once(screen, queries[rows], known, room, want.of(self.place, rows))
-            )
-            self.want.check_width(len(queries), answers[-1][0].indices.shape[1], self.memory)
-        found, sure = zip(*answers, strict=True)
-        return stacked(self.place, found), self.place.xp.concat(list(sure))
+        """Screen and refine. Return each query's answer, and whether its horizon proves it.
 
-    def _attempt_at_once(
-        self, screen: Screen, queries: Rows, bound: Array | None, room: int, want: Want
-    ) -> tuple[Neighbors, Array]:
-        place, xp, k, space = self.place, self.place.xp, self.want.k, screen.space
-        reach = None if bound is None else space.reach(bound, queries)
-        ids, horizon, floors = screen.candidates(queries, self._request(reach, room, want.filter))
-        if k is None:
-            assert bound is not None
-            distances = self.measure.pairs(queries, self.references, ids)
-            within = kept(place, distances, ids, (distances <= bound[:, None]) & (ids != ABSENT))
-            return ordered(place, *within, ids.shape[1]), reach <= horizon
-        limit = None
-        if floors is not None and ids.shape[1] > 2 * k:
-            # The most promising few give a distance that rules most of the others out.
-            first = place.pick(ids, smallest(place, floors, 2 * k).indices)
-            limit = least(place, self.measure.pairs(queries, self.references, first), k)[:, -1]
-            highest = xp.astype(
-                xp.minimum(space.reach(limit, queries) * (1 + 1e-6), 1e38), floors.dtype
-            )
-            ids = kept(place, floors, ids, floors <= highest[:, None]).indices
-        blank = self.index.blanks()
-        if blank is not None and want.filter is None:
-            first = blank[: min(k, blank.shape[0])]
-            ids = xp.concat([ids, xp.broadcast_to(first, (len(queries), first.shape[0]))], axis=1)
-        distances = self.measure.pairs(queries, self.references, ids)
-        if limit is not None:
-            distances, ids = kept(place, distances, ids, distances <= limit[:, None])
-        found = padded(place, ordered(place, distances, ids, k), k)
-        sure = space.reach(found.distances[:, -1], queries) <= horizon
-        return found, sure if blank is None or want.filter is None else sure & (
-            found.distances[:, -1] < 1.0
+        No neighbour is wanted beyond the distances `limits`, if they are given.
+        """
+        device = self.device
+        k = params.k
+        slices = self.plan.slices
+        reach = None if limits is None else screen.space.reach(limits, queries)
+        request = ScreenRequest(
+            k or 0, reach, capacity, self.memory // slices, slices, params.filter
         )
+        ids, horizon, floors = screen.candidates(queries, request)
+        if k is None:
+            assert limits is not None
+            distances = self.measure.pairs(queries, self.references, ids)
+            is_within = (distances <= limits[:, None]) & (ids != ABSENT)
+            within = keep_marked(device, distances, ids, is_within)
+            return sort_neighbors(device, *within, ids.shape[1]), reach <= horizon
+
+        kth = None
+        if floors is not None and ids.shape[1] > 2 * k:
+            ids, kth = self._narrow_by_floors(screen, queries, ids, floors, k)
+        if self.zero_rows is not None and params.filter is None:
+            first = self.zero_rows[: min(k, self.zero_rows.shape[0])]
+            shared = device.xp.broadcast_to(first, (len(queries), first.shape[0]))
+            ids = device.xp.concat([ids, shared], axis=1)
+        distances = self.measure.pairs(queries, self.references, ids)
+        if kth is not None:
+            distances, ids = keep_marked(device, distances, ids, distances <= kth[:, None])
+        found = pad_to(device, sort_neighbors(device, distances, ids, k), k)
+        farthest = found.distances[:, -1]
+        proved = screen.space.reach(farthest, queries) <= horizon
+        if self.zero_rows is not None and params.filter is not None:
+            proved &= farthest < 1.0  # Otherwise a zero row that passes could be nearer.
+        return found, proved
+
+    def _narrow_by_floors(
+        self, screen: Screen, queries: Rows, ids: Array, floors: Array, k: int
+    ) -> tuple[Array, Array]:
+        """Measure the 2k most promising candidates, and drop those that cannot beat their k-th.
+
+        Returns the candidates that are left, and that k-th distance.
+        """
+        device = self.device
+        promising = device.pick(ids, smallest(device, floors, 2 * k).indices)
+        distances = self.measure.pairs(queries, self.references, promising)
+        kth = partition_smallest(device, distances, k)[:, -1]
+        reach = device.xp.minimum(screen.space.reach(kth, queries) * (1 + 1e-6), 1e38)
+        could_be_nearer = floors <= device.xp.astype(reach, floors.dtype)[:, None]
+        return keep_marked(device, floors, ids, could_be_nearer).indices, kth
+
+    def _retries(self, queries: Rows, params: SearchParams, proved: Array) -> Iterator[Retry]:
+        """Yield the retries, cheapest first. The caller updates `proved` after each."""
+        cache = self.cache
+        option = self.plan.option
+        assert option.build is not None
+        first_screen = functools.partial(cache.screen, option.key, option.build, self.copies)
+        capacity = 2 * self.plan.capacity
+
+        # 1. The same screen runs again, now that a k-th distance is known.
+        if params.k is not None:
+            self._note_retried(proved, self.plan.capacity)
+            copies_before = cache.copies_to_keep(self.copies)
+            yield Retry(first_screen(), capacity)
+            # 2. It runs without the extra copies of rows, if those have just been found.
+            self._note_retried(proved, CANDIDATES_PER_ROW * cache.count / FAILED_RETRIES)
+            if cache.copies_to_keep(self.copies) != copies_before:
+                yield Retry(first_screen(), capacity)
+
+        # 3. The screen makes any retries of its own.
+        if option.own_retries is not None:
+            source = cache.screen_input(self.copies)
+            for screen, marks in option.own_retries(source, queries, proved):
+                yield Retry(screen, capacity, starts_afresh=True, queries=marks)
+
+        # 4. It runs with more and more capacity.
+        widest = int(cache.count * WIDEST_SHARE)
+        while capacity < widest:
+            capacity = min(16 * capacity, widest)
+            yield Retry(first_screen(), capacity)
+
+        # 5. Finer screens run, if enough queries are left to repay them.
+        for key, build in option.fallbacks:
+            left = queries[self.device.xp.nonzero(~proved)[0]]
+            if len(left) >= (WORTH_FINER_WITH_KERNELS if self.plan.uses_kernels else WORTH_FINER):
+                if key is None:
+                    screen = build(cache.screen_input(self.copies), left)
+                else:
+                    finer = functools.partial(build, queries=left)
+                    screen = cache.screen(key, finer, self.copies)
+                yield Retry(screen, capacity, starts_afresh=True)
+
+    def _note_retried(self, proved: Array, candidates_each: float) -> None:
+        """Add to the cost of retries so far, and look for duplicate rows once that pays."""
+        if self.copies is None:
+            return
+        unproved = self.device.xp.nonzero(~proved)[0].shape[0]
+        self.cache.retried_candidates += int(unproved * candidates_each)
+        if self.cache.retried_candidates >= CANDIDATES_PER_ROW * self.cache.count:
+            self.cache.find_duplicates(self.plan.uses_kernels)
+
+    def _retry(
+        self, queries: Rows, params: SearchParams, found: Neighbors, proved: Array, limits: Array
+    ) -> Neighbors:
+        """Run the retries until every query is proved, and measure every pair for any that is not.
+
+        `limits` are the radii, or the k-th distances found so far.
+        """
+        device = self.device
+        xp = device.xp
+        for retry in self._retries(queries, params, proved):
+            marks = ~proved if retry.queries is None else retry.queries
+            chosen = xp.nonzero(marks)[0]
+            known = None if retry.starts_afresh and params.k else limits[marks]
+            attempt = retry, queries[chosen], params.for_queries(device, chosen), known
+            if chosen.shape[0] > 4 * PILOT_QUERIES and not self._is_promising(*attempt):
+                continue
+            better, proved[marks] = self._attempt_in_parts(*attempt)
+            params.check_batch(len(queries), better.indices.shape[1], self.memory)
+            found = replace_queries(device, found, marks, better)
+            if xp.all(proved):
+                return found
+            if params.k is not None:
+                limits = xp.minimum(limits, found.distances[:, -1])
+        return self._replace_marked(found, ~proved, queries, params, self._search_directly)
+
+    def _is_promising(
+        self, retry: Retry, queries: Rows, params: SearchParams, limits: Array | None
+    ) -> bool:
+        """Return whether a retry proves at least half of a few of the queries."""
+        few = slice(0, len(queries), len(queries) // PILOT_QUERIES)
+        own_limits = None if limits is None else limits[few]
+        own_params = params.for_queries(self.device, few)
+        proved = self._attempt_in_parts(retry, queries[few], own_params, own_limits)[1]
+        return 2 * int(self.device.xp.count_nonzero(proved)) >= PILOT_QUERIES
+
+    def _attempt_in_parts(
+        self, retry: Retry, queries: Rows, params: SearchParams, limits: Array | None
+    ) -> tuple[Neighbors, Array]:
+        """Like `_attempt`, for as many queries at a time as fit in the working memory."""
+        entry_bytes = ENTRY_BYTES if params.k else 2 * RADIUS_ENTRY_BYTES
+        answers = []
+        marks = []
+        for rows in split(len(queries), self.memory // (retry.capacity * entry_bytes)):
+            own_limits = None if limits is None else limits[rows]
+            own_params = params.for_queries(self.device, rows)
+            found, proved = self._attempt(
+                retry.screen, queries[rows], own_params, own_limits, retry.capacity
+            )
+            params.check_batch(len(queries), found.indices.shape[1], self.memory)
+            answers.append(found)
+            marks.append(proved)
+        return stack_queries(self.device, answers), self.device.xp.concat(marks)
+
+    def _search_directly(self, queries: Rows, params: SearchParams) -> Neighbors:
+        # A radius search holds a tile and also all that it has kept so far.
+        memory = self.memory if params.k else self.memory // 2
+        plan = self.plan
+        return search_directly(
+            self.measure, queries, self.references, params, memory, plan.slices, plan.uses_kernels
+        )
+
+    def _search_zero_queries(self, queries: Rows, params: SearchParams) -> Neighbors:
+        """A zero query is equally far from every row, so the first that pass are its answer."""
+        first = self.references if params.filter else self.references[0 : params.k or 1]
+        return search_directly(self.measure, queries, first, params, self.memory)
+
+    def _have_few_passing(self, queries: Rows, params: SearchParams) -> Array:
+        """Mark the queries whose filter passes so few rows that measuring those is the fastest."""
+        assert self.rows_by_key is not None
+        assert params.filter is not None
+        share = FEW_PASSING_UNSCREENED if self.plan.option.build is None else FEW_PASSING
+        counts = self.rows_by_key.runs(params.filter, len(queries))[1]
+        return counts <= int(self.cache.count * share)
+
+    def _search_passing(self, queries: Rows, params: SearchParams) -> Neighbors:
+        assert self.rows_by_key is not None
+        return search_passing_rows(
+            self.measure, queries, self.references, params, self.memory, self.rows_by_key
+        )
+
+    def _in_two_parts(
+        self, queries: Rows, params: SearchParams, marks: Array, search_marked: Search
+    ) -> Neighbors:
+        """Answer the marked queries by `search_marked`, and the others by `search`."""
+        found = all_padding(self.device, len(queries), 1)
+        found = self._replace_marked(found, ~marks, queries, params, self.search)
+        return self._replace_marked(found, marks, queries, params, search_marked)
+
+    def _replace_marked(
+        self, found: Neighbors, marks: Array, queries: Rows, params: SearchParams, search: Search
+    ) -> Neighbors:
+        """Return `found`, with the marked queries answered anew by `search`."""
+        chosen = self.device.xp.nonzero(marks)[0]
+        if not chosen.shape[0]:
+            return found
+        better = search(queries[chosen], params.for_queries(self.device, chosen))
+        params.check_batch(len(queries), better.indices.shape[1], self.memory)
+        return replace_queries(self.device, found, marks, better)

@@ -1,154 +1,179 @@
-"""Search by measuring every pair, a tile at a time. It needs no screen, and cannot fail."""
+"""Search by measuring every pair, a tile at a time. It needs no screen, and is always right."""
 
 import functools
 import sys
 from collections.abc import Callable
 
-from ..core.filters import Filter, Listing
+from ..core.filters import Filter, RowsByKey
 from ..core.measure import Measure
 from ..core.rows import Rows
 from ..core.selection import (
     ABSENT,
     MOST_SELECTED,
     Neighbors,
-    kept,
-    marked,
-    merged,
-    ordered,
-    renumbered,
+    keep_marked,
+    merge_neighbors,
+    renumber,
+    select_marked,
     smallest,
-    split_and_merge,
-    stacked,
+    sort_neighbors,
+    stack_queries,
 )
-from ..devices.places import Array, Place
-from ..devices.threads import checkpoint, parallel_map, spans
-from .request import ENTRY_BYTES, VOTED_ENTRY_BYTES, Want
+from ..devices.device import Array, Device
+from ..devices.threads import parallel_map, split, stop_if_cancelled
+from .params import ENTRY_BYTES, RADIUS_ENTRY_BYTES, SearchParams
 
-# Distances in a tile on the host: selection reads them again, so they should stay in the cache.
+# A tile on the host has this many distances. Selection reads them again, from the CPU's cache.
 CACHED_TILE = 1 << 18
-# Queries in a tile, where there are that many: they share each read of the references.
+# A tile has this many queries, where there are that many, which share each read of the references.
 TILE_QUERIES = 64
-LARGEST = sys.float_info.max
-# Working bytes for each distance, where a GPU's kernel selects the nearest.
+# Where a GPU's kernel selects the nearest, each distance takes this many bytes of working memory.
 SELECTED_BYTES = 20
+LARGEST_FINITE = sys.float_info.max
 
 
-def select(place: Place, distances: Array, want: Want) -> Neighbors:
-    """The wanted neighbours, from whole rows of distances."""
-    if want.k is not None:
-        return smallest(place, distances, min(want.k, distances.shape[1]))
-    return ordered(place, *_within(place, distances, want), distances.shape[1])
+def select_neighbors(device: Device, distances: Array, params: SearchParams) -> Neighbors:
+    """Select from (queries, rows) distances the k nearest, or those within the radius, in order."""
+    if params.k is not None:
+        return smallest(device, distances, min(params.k, distances.shape[1]))
+    return sort_neighbors(device, *_within_radius(device, distances, params), distances.shape[1])
 
 
-def _within(place: Place, distances: Array, want: Want) -> Neighbors:
-    """Where most are, padding the rest in place is cheaper than moving those to the front."""
-    xp, near = place.xp, distances <= want.radius
-    found, columns = int(xp.count_nonzero(near)), place.arange(0, distances.shape[1])
-    if 2 * found <= near.size:
-        return marked(place, distances, near)
+def _within_radius(device: Device, distances: Array, params: SearchParams) -> Neighbors:
+    """Select from (queries, rows) distances those within the radius, in no order."""
+    xp = device.xp
+    near = distances <= params.edge
+    if 2 * int(xp.count_nonzero(near)) <= near.size:
+        return select_marked(device, distances, near)
+    # Most are near, so padding the others where they stand is cheaper than moving those.
+    columns = device.arange(0, distances.shape[1])
     return Neighbors(xp.where(near, distances, xp.inf), xp.where(near, columns, ABSENT))
 
 
-def hidden(place: Place, distances: Array, filter: Filter, keys: Array) -> Array:
-    """Rows that do not pass go last. Only they are then infinitely far."""
-    xp = place.xp
-    return xp.where(filter.passes(keys[None, :]), xp.minimum(distances, LARGEST), xp.inf)
+def hide_refused(device: Device, distances: Array, filter: Filter, keys: Array) -> Array:
+    """Make the rows that the filter refuses infinitely far, and every other distance finite.
+
+    `keys` has one key for each column of `distances`. `pad_hidden` finishes the selected result.
+    """
+    xp = device.xp
+    return xp.where(filter.passes(keys[None, :]), xp.minimum(distances, LARGEST_FINITE), xp.inf)
 
 
-def shown(place: Place, found: Neighbors) -> Neighbors:
-    """Undo `hidden`, with padding for the rows that do not pass."""
-    xp, (distances, ids) = place.xp, found
+def pad_hidden(device: Device, found: Neighbors) -> Neighbors:
+    """Turn the rows hidden by `hide_refused` into padding, and restore truly infinite distances."""
+    xp = device.xp
+    distances, ids = found
     return Neighbors(
-        xp.where(distances == LARGEST, xp.inf, distances),
+        xp.where(distances == LARGEST_FINITE, xp.inf, distances),
         xp.where(distances == xp.inf, ABSENT, ids),
     )
 
 
-def search_listed(
-    measure: Measure, queries: Rows, references: Rows, want: Want, memory: int, listing: Listing,
-    runs: tuple[Array, Array],
-) -> Neighbors:  # fmt: skip
-    """Measure just the few rows that pass for each query."""
-    place, (starts, counts), answers = measure.place, runs, []
-    for rows in spans(
-        len(queries),
-        min(memory // VOTED_ENTRY_BYTES, place.block_elements())
-        // max(1, int(place.xp.max(counts))),
-    ):
-        ids, own = listing.ids(starts[rows], counts[rows]), want.of(place, rows)
+def search_passing_rows(
+    measure: Measure,
+    queries: Rows,
+    references: Rows,
+    params: SearchParams,
+    memory: int,
+    rows_by_key: RowsByKey,
+) -> Neighbors:
+    """Search by measuring, for each query, only the few rows that pass its filter."""
+    assert params.filter is not None
+    device = measure.device
+    starts, counts = rows_by_key.runs(params.filter, len(queries))
+    most_pairs = min(memory // RADIUS_ENTRY_BYTES, device.block_elements())
+    answers = []
+    for rows in split(len(queries), most_pairs // max(1, int(device.xp.max(counts)))):
+        ids = rows_by_key.ids(starts[rows], counts[rows])
         distances = measure.pairs(queries[rows], references, ids)
-        if want.k is None:
-            distances, ids = kept(
-                place, distances, ids, (distances <= own.radius) & (ids != ABSENT)
-            )
-            want.check_width(len(queries), ids.shape[1], memory)
-        answers.append(ordered(place, distances, ids, want.k or ids.shape[1]))
-    return stacked(place, answers)
+        if params.k is None:
+            is_within = (distances <= params.for_queries(device, rows).edge) & (ids != ABSENT)
+            distances, ids = keep_marked(device, distances, ids, is_within)
+            params.check_batch(len(queries), ids.shape[1], memory)
+        answers.append(sort_neighbors(device, distances, ids, params.k or ids.shape[1]))
+    return stack_queries(device, answers)
 
 
 def search_directly(
     measure: Measure,
     queries: Rows,
     references: Rows,
-    want: Want,
+    params: SearchParams,
     memory: int,
     slices: int = 1,
-    tuned: bool = False,
+    with_kernels: bool = False,
 ) -> Neighbors:
-    place, count, total = measure.place, len(queries), len(references)
-    tile = max(1, min(memory // VOTED_ENTRY_BYTES // slices, place.block_elements(CACHED_TILE)))
-    if tuned and place.is_cuda and 0 < (want.k or 0) <= MOST_SELECTED and want.filter is None:
+    """Search by measuring every pair, within `memory` bytes.
+
+    The references are cut into `slices`, which threads search side by side.
+    """
+    device = measure.device
+    count, total = len(queries), len(references)
+    k = params.k
+    filter = params.filter
+    tile = max(1, min(memory // RADIUS_ENTRY_BYTES // slices, device.block_elements(CACHED_TILE)))
+    if with_kernels and device.is_cuda and 0 < (k or 0) <= MOST_SELECTED and filter is None:
         tile = max(1, memory // SELECTED_BYTES)
-    if count * total <= tile and slices == 1 and want.filter is None:
-        return select(place, measure.dense(queries, references), want)
-    least = min(total, 4 * (want.k or 1))
-    height = max(1, min(count, max(TILE_QUERIES, tile // total), memory // ENTRY_BYTES // least))
-    length = max(tile // height, least)
+    if count * total <= tile and slices == 1 and filter is None:
+        return select_neighbors(device, measure.dense(queries, references), params)
+    fewest_rows = min(total, 4 * (k or 1))
+    height = min(count, max(TILE_QUERIES, tile // total), memory // ENTRY_BYTES // fewest_rows)
+    length = max(tile // max(1, height), fewest_rows)
 
-    def answer(rows: slice) -> Neighbors:
-        def sweep(own: slice) -> Neighbors:
-            tiles = [
-                slice(i, min(i + length, own.stop)) for i in range(own.start, own.stop, length)
-            ]
-            return _sweep(place, distances_in, tiles, want.of(place, rows), count, memory)
+    def search_slice(rows: slice, own: slice) -> Neighbors:
+        own_params = params.for_queries(device, rows)
 
-        def distances_in(columns: slice) -> Array:
-            distances, filter = measure.dense(queries[rows], references[columns]), want.filter
-            return (
-                distances
-                if filter is None
-                else hidden(place, distances, filter.of(place, rows), filter.keys[columns])
-            )
+        def measure_tile(columns: slice) -> Array:
+            distances = measure.dense(queries[rows], references[columns])
+            if own_params.filter is None:
+                return distances
+            keys = own_params.filter.keys[columns]
+            return hide_refused(device, distances, own_params.filter, keys)
 
-        merge = functools.partial(merged, place, k=want.k)
-        return split_and_merge(sweep, spans(total, -(-total // slices)), merge, parallel_map)
+        starts = range(own.start, own.stop, length)
+        tiles = [slice(start, min(start + length, own.stop)) for start in starts]
+        return _select_over_tiles(device, measure_tile, tiles, own_params, count, memory)
 
-    found = stacked(place, [answer(rows) for rows in spans(count, height)])
-    return found if want.filter is None else shown(place, found)
+    parts = split(total, -(-total // slices))
+    answers = [
+        merge_neighbors(device, parallel_map(functools.partial(search_slice, rows), parts), k)
+        for rows in split(count, height)
+    ]
+    found = stack_queries(device, answers)
+    return found if filter is None else pad_hidden(device, found)
 
 
-def _sweep(
-    place: Place, distances_in: Callable[[slice], Array], tiles: list[slice], want: Want,
-    batch: int, memory: int,
-) -> Neighbors:  # fmt: skip
-    k, parts, held = want.k, list[Neighbors](), 0
+def _select_over_tiles(
+    device: Device,
+    measure_tile: Callable[[slice], Array],
+    tiles: list[slice],
+    params: SearchParams,
+    batch_size: int,
+    memory: int,
+) -> Neighbors:
+    """Measure successive slices of the references, and keep only the wanted neighbours of each."""
+    k = params.k
+    parts: list[Neighbors] = []
+    held = 0
     for columns in tiles:
-        checkpoint()
-        distances = distances_in(columns)
+        stop_if_cancelled()
+        distances = measure_tile(columns)
+        found = None
         if k is None:
-            found = _within(place, distances, want)
-        elif place.is_host and parts and parts[0].indices.shape[1] == k:
-            better = distances < parts[0].distances[:, -1:]  # a later row loses a tie
-            few = int(place.xp.count_nonzero(better)) <= 4 * k * distances.shape[0]
-            found = marked(place, distances, better) if few else select(place, distances, want)
-        else:
-            found = select(place, distances, want)
-        parts.append(Neighbors(found.distances, renumbered(place, found.indices, columns.start)))
+            found = _within_radius(device, distances, params)
+        elif device.is_host and parts and parts[0].indices.shape[1] == k:
+            is_nearer = distances < parts[0].distances[:, -1:]  # A later row loses a tie.
+            if int(device.xp.count_nonzero(is_nearer)) <= 4 * k * distances.shape[0]:
+                found = select_marked(device, distances, is_nearer)
+        if found is None:
+            found = select_neighbors(device, distances, params)
+        parts.append(Neighbors(found.distances, renumber(device, found.indices, columns.start)))
         held += found.indices.shape[1]
         if k is None:
-            want.check_width(batch, held, memory)
+            params.check_batch(batch_size, held, memory)
         elif held >= 3 * k:
-            parts, held = [merged(place, parts, k)], k
+            parts = [merge_neighbors(device, parts, k)]
+            held = k
     if k is None and len(parts) == 1:
-        return ordered(place, *parts[0], held)
-    return merged(place, parts, k)
+        return sort_neighbors(device, *parts[0], held)
+    return merge_neighbors(device, parts, k)

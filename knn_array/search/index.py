@@ -1,196 +1,287 @@
-"""One block of references on one device, and whatever has been built from it so far."""
+"""The interface of fitted references, and the loop that searches them batch by batch."""
 
-import copy
-import math
-from collections.abc import Callable, Hashable
-from typing import Any
+import itertools
+import sys
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from copy import replace
+from typing import Any, NamedTuple
 
 import numpy as np
+lazy from tqdm import tqdm
 
-from ..core.distances import PortableArithmetic
-from ..core.duplicates import copy_numbers
-from ..core.folds import fold_named
-from ..core.measure import Measure
 from ..core.metrics import Metric
-from ..core.rows import Rows
-from ..core.underflow import CHEAP_VALUES
-from ..devices.places import Array, is_sparse, place_of
-from ..devices.threads import CALL, Lock
-from ..engines import engine_of
-from ..planning import planner
-from ..planning.planner import History, Plan, Task
-from ..screens import costs
-from ..screens.offers import Material
-from ..screens.profile import Profile
-from ..screens.protocol import Screen
-from .forms import stored_width
+from ..core.selection import Neighbors, all_padding, pad_to, without_self
+from ..core.votes import QueryError
+from ..devices.context import (
+    DeferredCheckFailed,
+    FlagCheck,
+    all_true,
+    assume_all_true,
+    deferred_checks,
+)
+from ..devices.device import Array, Device, is_sparse
+from ..devices.threads import parallel_map, prefetched, split
+from .layouts import sample_of_rows, stored_width
+from .params import BatchTooLargeError, SearchParams
 
-# All of an index's screens together may keep this much for each value, and for each row.
-VALUE_BYTES, ROW_BYTES = 6, 64
-MOST_PLANS = 64
+# A call shows a progress bar once it has lasted this many seconds.
+PROGRESS_DELAY = 1.5
+# Converting one value of a query to another layout takes this many bytes.
+CONVERSION_BYTES = 16
+
+# This function returns up to so many of a call's queries, ready to be searched.
+type DrawQueries = Callable[[int], Array]
+# This function is given each batch's slice of the queries, and their neighbours.
+type Consumer = Callable[[slice, Neighbors], None]
 
 
-class Index:
-    """Everything is built on first use. `allowance` caps the bytes of any one screen."""
+class Batching(NamedTuple):
+    """How a call's queries are split."""
 
-    def __init__(
-        self,
-        values: Array,
-        metric: Metric,
-        allowance: float = math.inf,
-    ) -> None:
-        self.values, self.metric, self.allowance = values, metric, allowance
-        self.place, (self.count, self.width) = place_of(values), values.shape
-        self.engine, self.lock = engine_of(self.place), Lock()
-        self.exact = self.engine.exact_needs(metric.folds, metric.form)
-        self.stored_width = stored_width(values)
-        self.budget = min(
-            allowance,
-            self.count
-            * (VALUE_BYTES * self.stored_width * (1 + 2 * is_sparse(values)) + ROW_BYTES),
-        )
-        self.made: dict[Hashable, Any] = {}
-        self.facts: dict[Hashable, Any] = {}  # the profile's
-        self.screens: dict[tuple[Hashable, int | None], Screen] = {}  # the oldest first
-        self.plans: dict[Hashable, tuple[Hashable, Plan]] = {}
-        self.served = 0  # queries so far, over which a screen's cost can be spread
-        self.wasted = 0  # candidates that retries have had room for
+    size: int  # A batch has at most this many queries.
+    threads: int  # This many batches are searched side by side.
 
-    def _once[T](self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self.made:
-            with self.lock:
-                if key not in self.made:
-                    made = make()
-                    self.place.wait()  # another thread may use it at once, on another stream
-                    self.made[key] = made
-        result: T = self.made[key]
-        return result
 
-    def measure(self, tuned: bool = True) -> Measure:
-        """Tuned, it uses whichever kernels are at hand. The bits are the same."""
-        backend = self.engine.backend(self.metric.form) if tuned else None
-        stamp, measure = self.made.get(("measure", tuned), (None, None))
-        if stamp != self.engine.changes:
-            stamp, measure = self.engine.changes, Measure(self.metric, self.place, backend)
-            self.place.wait()
-            self.made["measure", tuned] = stamp, measure
-        assert isinstance(measure, Measure)
-        return measure
+class Index(ABC):
+    """Fitted references in one process. A call takes three steps: restrict, prepare and search."""
 
-    def rows(self, tuned: bool = True) -> Rows:
-        def prepare() -> Rows:
-            measure, most = (
-                self.measure(tuned),
-                CHEAP_VALUES if isinstance(self.values, np.ndarray) else math.inf,
-            )
-            return measure.cleared(measure.prepare(self.values), most)
+    device: Device
+    metric: Metric
+    count: int  # This is the number of rows.
+    width: int  # The user's rows have this many columns.
 
-        return self.made.get("rows") or self._once("rows", prepare)
+    @abstractmethod
+    def restrict(self, queries: Any, params: SearchParams, keep: bool = True) -> Index:
+        """Return an index for one call, with the mask and the row keys of `params` applied.
 
-    def _marked(self, blank: bool) -> Array | None:
-        marks = self.rows().blank
-        return (
-            None
-            if marks is None
-            else self._once(blank, lambda: self.place.xp.nonzero(marks == blank)[0])
-        )
+        It may copy the rows that pass. With `keep`, later calls with that mask use the same copy.
+        """
 
-    def directed(self) -> Array | None:
-        return self._marked(blank=False)
+    @abstractmethod
+    def prepare(self, draw: DrawQueries, params: SearchParams, query_bytes: int) -> Batching:
+        """Plan a call and size its batches. The caller needs `query_bytes` for each query."""
 
-    def blanks(self) -> Array | None:
-        return self._marked(blank=True)
+    @abstractmethod
+    def search(self, queries: Array, params: SearchParams) -> Neighbors:
+        """Return the neighbours of one loaded batch of queries, ordered by (distance, index).
 
-    def find_copies(self, tuned: bool) -> None:
-        backend = self.engine.arithmetic if tuned else PortableArithmetic
-        if tuned and "copies" not in self.made and self.metric.form != "sparse":
-            hashing = self.engine.exact_needs([fold_named("inner_product")])
-            job = costs.Job(self.count, self.width, 1, 1, 1.0, self.engine.machine().family)
-            self.engine.prefer(
-                hashing, costs.direct(job, False).query - costs.direct(job, True).query
-            )
-        self._once("copies", lambda: copy_numbers(self.rows(), backend))
+        They have shape (queries, any width), and are padded with ABSENT at infinity.
+        """
 
-    def copies_for(self, k: int | None) -> int | None:
-        """How many copies of a row a search must keep, or None if that is no known gain."""
-        if k is None or "copies" not in self.made:
-            return None
-        step = 1 << max(0, k.bit_length() - 3)  # similar values of k use one screen
-        copies = -(-k // step) * step
-        most = self._once("most copies", lambda: int(self.place.xp.max(self.made["copies"])))
-        return copies if most >= 2 * copies + 16 else None
+    @abstractmethod
+    def explain(self, draw: DrawQueries, params: SearchParams) -> str:
+        """Describe the route that a call would take, and change nothing."""
 
-    def members(self, copies: int | None) -> Array | None:
-        """The rows that a screen holds: none that is blank, and at most `copies` of any one."""
-        if copies is None:
-            return self.directed()
-        keep, blank = self.made["copies"] < copies, self.rows().blank
-        return self.place.xp.nonzero(keep if blank is None else keep & ~blank)[0]
+    @abstractmethod
+    def check_queries(self, queries: Any, check_flags: FlagCheck = all_true) -> None:
+        """Refuse a block of the user's queries if its values cannot be searched."""
 
-    def material(self, k: int | None) -> Material:
-        dense = self.metric.form == "dense"
-        space: Any = Profile(self, lambda _: None, self.facts).space if dense else None
-        return Material(space, self.rows(), self.members(self.copies_for(k)), self.allowance)
+    @abstractmethod
+    def convert_queries(self, queries: Any, are_stored_rows: bool) -> Any:
+        """Return a block of the user's queries, or of the stored rows, in the searched layout."""
 
-    def screen(self, key: Hashable, build: Callable[[Material], Screen], k: int | None) -> Screen:
-        """Older screens give way to a new one, so that all stay within the budget."""
-        full = key, self.copies_for(k)
-        if (screen := self.screens.get(full)) is None:
-            with self.lock:
-                if (screen := self.screens.get(full)) is None:
-                    screen = build(self.material(k))
-                    self.place.wait()
-                    kept = [*self.screens.items(), (full, screen)]
-                    while len(kept) > 1 and sum(it.nbytes for _, it in kept) > self.budget:
-                        del kept[0]
-                    self.screens = dict(kept)
-        return screen
+    @abstractmethod
+    def stored_arrays(self) -> list[Any]:
+        """Return the rows as they are stored, in one array or in several successive ones."""
 
-    def _history(self, k: int | None) -> History:
-        copies, distinct = self.copies_for(k), None
-        if "copies" in self.made:
-            members = self.members(copies)
-            distinct = self.count if members is None else members.shape[0]
-        built = frozenset(key for key, kept in self.screens if kept == copies)
-        return History(self.allowance, self.served, built, distinct)
+    @abstractmethod
+    def rows(self) -> Any:
+        """Return all the rows in one array, in the layout that the user gave."""
 
-    def preview(self, task: Task, draw: Callable[[int], Array]) -> Plan:
-        """The plan, made on a twin of this index, so that nothing is kept."""
-        twin = copy.copy(self)
-        twin.made = dict(self.made)
-        twin.rows(task.algorithm != "portable")
-        profile = Profile(twin, draw, dict(self.facts))
-        return planner.plan(task, profile, self.engine.machine(), twin._history(task.copies))
+    @abstractmethod
+    def moved(self, device: Device) -> Index:
+        """Return the same references on `device`, stored to suit the current working memory."""
 
-    def ready(self, task: Task, draw: Callable[[int], Array]) -> Plan:
-        """The plan, with its kernels loaded and its screen built. Like calls share one."""
-        key = task.queries.bit_length(), task[4:], CALL.n_jobs
-        stamp, plan = self.plans.get(key, (None, None))
-        if plan is None or stamp != self._stamp():
-            plan = self._planned(task, Profile(self, draw, self.facts))
-            if len(self.plans) >= MOST_PLANS:
-                self.plans.clear()
-            self.plans[key] = self._stamp(), plan
-        if plan.offer.build is not None:
-            self.screen(plan.offer.key, plan.offer.build, task.copies)
-        return plan
+    def load_queries(self, queries: Any, are_stored_rows: bool, prefetch: bool = False) -> Any:
+        """Check a block of queries, convert it, and bring it to the index's device.
 
-    def _stamp(self) -> Hashable:
-        return self.served.bit_length(), self.engine.changes, "copies" in self.made, *self.screens
+        With `prefetch`, the copy may overlap other work on the device.
+        """
+        is_on_host = isinstance(queries, np.ndarray) or is_sparse(queries)
+        if not is_on_host:
+            queries = self.device.put(queries)
+        if not are_stored_rows:
+            self.check_queries(queries, all_true if is_on_host else assume_all_true)
+        queries = self.convert_queries(queries, are_stored_rows)
+        if not isinstance(queries, np.ndarray) or self.device.is_host:
+            return queries
+        return self.device.upload(queries) if prefetch else self.device.put(queries)
 
-    def _planned(self, task: Task, profile: Profile) -> Plan:
-        machine, history = self.engine.machine(), self._history(task.copies)
-        if "rows" not in self.made:  # preparing and probing them is faster with kernels
-            situation = planner.situation_of(task, profile, machine, history)
-            if situation.exact and not machine.would_obtain(situation.exact, -math.inf):
-                needs = situation.choose(planner.by_shape(situation)).needs
-                self.engine.obtain(situation.exact if needs else ())
-            self.rows(situation.tunable)
-        plan = planner.plan(task, profile, machine, history)
-        if plan.finds_copies:
-            self.find_copies(plan.tuned)
-            return self._planned(task, profile)
-        self.engine.obtain(plan.offer.needs)
-        if plan.offer.build is not None:
-            self.screen(plan.offer.key, plan.offer.build, task.copies)
-        return plan
+
+class Batch(NamedTuple):
+    """Some successive queries of a call."""
+
+    array: Any  # This array holds them, among others.
+    first: int  # The array's first row is this query of the call.
+    rows: slice  # They are these queries of the call.
+
+    def values(self) -> Any:
+        """Return the batch's queries, which may be a view."""
+        if self.rows.stop - self.rows.start == self.array.shape[0]:
+            return self.array
+        return self.array[self.rows.start - self.first : self.rows.stop - self.first, :]
+
+
+class Progress:
+    """A bar on a terminal or in a notebook, which appears once a call has proved to be long."""
+
+    def __init__(self, total: int, enabled: bool) -> None:
+        is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        self.enabled = enabled and is_watched
+        self.total = total
+        self.done = 0
+        self.started = time.monotonic()
+        self.lock = threading.Lock()
+        self.bar: Any = None
+
+    def advance(self, count: int) -> None:
+        """Record that `count` more queries are answered."""
+        if not self.enabled:
+            return
+        with self.lock:
+            self.done += count
+            if self.bar is not None:
+                self.bar.update(count)
+            elif time.monotonic() - self.started >= PROGRESS_DELAY and self.done < self.total:
+                self.bar = tqdm(
+                    total=self.total, initial=self.done, unit=" queries", unit_scale=True
+                )
+
+    def close(self) -> None:
+        """Finish the bar, if one was shown."""
+        with self.lock:
+            self.enabled = False
+            if self.bar is not None:
+                self.bar.close()
+
+
+def _start_call(
+    index: Index, queries: Any, params: SearchParams, keep: bool = True
+) -> tuple[Index, SearchParams, list[Any], DrawQueries]:
+    """Return a call's restricted index, full parameters, arrays of queries, and their sampler."""
+    are_stored_rows = queries is None
+    arrays = index.stored_arrays() if are_stored_rows else [queries]
+    count = index.count if are_stored_rows else queries.shape[0]
+    if params.total_queries != count:
+        params = replace(params, total_queries=count)
+    if are_stored_rows:
+        params = params.with_one_more()
+    restricted = index.restrict(queries, params, keep)
+
+    def draw(most: int) -> Array:
+        return restricted.load_queries(sample_of_rows(arrays[0], most), are_stored_rows)
+
+    return restricted, params, arrays, draw
+
+
+def explain_search(index: Index, queries: Any, params: SearchParams) -> str:
+    """Describe the route that `search_in_batches` would take with these arguments."""
+    index, params, _, draw = _start_call(index, queries, params, keep=False)
+    return index.explain(draw, params)
+
+
+def search_in_batches(
+    index: Index, queries: Any, params: SearchParams, consume: Consumer, query_bytes: int = 0
+) -> None:
+    """Search any number of queries in bounded memory, and pass each batch's result to `consume`.
+
+    With `queries=None`, each row of the index is a query, and is left out of its own neighbours.
+    `consume` may use `query_bytes` for each query, and may be called from several threads.
+    """
+    device = index.device
+    k = params.k
+    are_stored_rows = queries is None
+    if not (index.count if are_stored_rows else queries.shape[0]):
+        consume(slice(0, 0), all_padding(device, 0, k or 1))
+        return
+    index, params, arrays, draw = _start_call(index, queries, params)
+    if index.metric.layout != "dense" or is_sparse(arrays[0]):
+        query_bytes += CONVERSION_BYTES * stored_width(arrays[0])
+    size, threads = index.prepare(draw, params, query_bytes)
+    progress = None
+
+    def search(batch: Batch, loaded: Any = None) -> None:
+        rows = batch.rows
+        if loaded is None:
+            loaded = index.load_queries(batch.values(), are_stored_rows)
+        try:
+            found = index.search(loaded, params.for_queries(device, rows))
+        except BatchTooLargeError:
+            found = None  # The halves are searched below, once the error's arrays are freed.
+        if found is None:
+            middle = (rows.start + rows.stop + 1) // 2
+            search(batch._replace(rows=slice(rows.start, middle)))
+            search(batch._replace(rows=slice(middle, rows.stop)))
+            return
+        if params.k is not None:
+            found = pad_to(device, found, params.k)
+        if are_stored_rows:
+            found = without_self(device, found, device.arange(rows.start, rows.stop), k)
+        try:
+            consume(rows, found)
+        except QueryError as error:
+            error.row += rows.start
+            raise
+        if progress is not None:
+            progress.advance(rows.stop - rows.start)
+
+    run = _deferring_checks(search) if device.is_cuda and k is not None else search
+    if len(arrays) == 1 and params.total_queries <= size:
+        run(Batch(arrays[0], 0, slice(0, params.total_queries)), None)
+        return
+    batches = _split_into_batches(arrays, size)
+    progress = Progress(params.total_queries, params.settings.progress)
+    try:
+        if threads > 1:
+            parallel_map(search, batches)
+        elif device.is_host or not isinstance(arrays[0], np.ndarray):
+            for batch in batches:
+                run(batch, None)
+        else:  # The next batch is copied from the host while the device works on this one.
+            for batch, loaded in prefetched(
+                lambda batch: index.load_queries(batch.values(), are_stored_rows, prefetch=True),
+                batches,
+            ):
+                run(batch, loaded)
+                device.wait()
+    finally:
+        progress.close()
+
+
+def _deferring_checks(search: Callable[[Batch, Any], None]) -> Callable[[Batch, Any], None]:
+    """Wrap the search of a batch in `deferred_checks`, until a deferred check has once failed."""
+    has_failed = False
+
+    def run(batch: Batch, loaded: Any) -> None:
+        nonlocal has_failed
+        if not has_failed:
+            try:
+                with deferred_checks():
+                    search(batch, loaded)
+            except DeferredCheckFailed:
+                has_failed = True
+        if has_failed:
+            search(batch, loaded)
+
+    return run
+
+
+def _split_into_batches(arrays: list[Any], size: int) -> list[Batch]:
+    """Split the arrays into batches of `size`, or fewer where sparse rows are unusually long."""
+    batches = []
+    first = 0
+    for array in arrays:
+        count = array.shape[0]
+        edges = {*range(0, count, size), count}
+        if is_sparse(array):
+            most_entries = 2 * size * stored_width(array)
+            for rows in split(count, size):
+                cuts = np.arange(array.indptr[rows.start], array.indptr[rows.stop], most_entries)
+                edges.update(np.searchsorted(array.indptr, cuts[1:]).tolist())
+        for start, stop in itertools.pairwise(sorted(edges)):
+            batches.append(Batch(array, first, slice(first + start, first + stop)))
+        first += count
+    return batches

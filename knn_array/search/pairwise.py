@@ -1,85 +1,97 @@
 """The whole matrix of distances, filled tile by tile."""
 
 import functools
+import itertools
 from copy import replace
 from typing import Any
 
 from ..core.measure import Measure
 from ..core.metrics import Metric
 from ..core.underflow import CHEAP_VALUES
-from ..core.validation import require_room
-from ..devices.places import Array, Place, is_sparse
-from ..devices.threads import CALL, parallel_map, spans, using
+from ..core.validation import require_memory
+from ..devices.device import Array, Device, is_sparse
+from ..devices.threads import CALL, parallel_map, split, thread_limit
 from ..engines import engine_of
-from ..planning.planner import WORTH_THREADS, effort_of, family_of
+from ..planning.planner import WORTH_THREADS
 from ..screens import costs
-from .forms import converted, form_for, stored_width
+from ..screens.options import Problem
+from .layouts import choose_layout, stored_width, to_layout
 
-# Pairs times features in a tile: a few hundredths of a second on one core.
+# A tile on the host has this many pairs times features, a few hundredths of a second on one core.
 HOST_TILE = 1 << 27
-# Rows in a tile, where there are that many: they share each read of the other side.
+# A tile has this many rows, where there are that many, which share each read of the other side.
 TILE_ROWS = 256
+# One value of a sparse row that is made dense takes this many bytes, with its temporaries.
+EXPANDED_VALUE_BYTES = 64
 
 
-def all_distances(a: Any, b: Any, metric: Metric, place: Place) -> Array:
+def all_distances(a: Any, b: Any, metric: Metric, device: Device) -> Array:
+    """Return the float64 distances between checked rows, with shape (rows of a, rows of b)."""
     count, total = a.shape[0], b.shape[0]
     what = f"{count:,} x {total:,} distances"
-    require_room(place, 8 * count * total, what, "pass fewer rows at a time, or use kneighbors")
-    held = form_for(b, metric, place)[0]
-    if held.form == "bits":
-        both = converted(a, held), converted(b, held)
-        if all(packed is not None for packed in both):
-            (a, b), metric = both, replace(held, packed=True, word_bytes=1)
-    metric, place = form_for(b, metric, place, may_pack=False)
-    out = place.empty((count, total))
+    require_memory(device, 8 * count * total, what, "pass fewer rows at a time, or use kneighbors")
+    on_bits = choose_layout(b, metric, device)[0]
+    if on_bits.layout == "bits":
+        packed = to_layout(a, on_bits), to_layout(b, on_bits)
+        if all(side is not None for side in packed):
+            a, b = packed
+            metric = replace(on_bits, packed=True, word_bytes=1)
+    metric, device = choose_layout(b, metric, device, may_pack=False)
+    out = device.empty((count, total))
 
     def blocks(values: Any) -> list[slice]:
-        """Sparse rows are made dense a block at a time."""
-        expands = is_sparse(values) and metric.form != "sparse"
-        return spans(
-            values.shape[0], CALL.memory // (64 * values.shape[1]) if expands else values.shape[0]
-        )
+        if is_sparse(values) and metric.layout != "sparse":  # They are made dense in blocks.
+            return split(values.shape[0], CALL.memory // (EXPANDED_VALUE_BYTES * values.shape[1]))
+        return split(values.shape[0], values.shape[0])
 
     for columns in blocks(b):
-        right = place.put(converted(b[columns, :], metric))
+        right = device.put(to_layout(b[columns, :], metric))
         for rows in blocks(a):
-            left = right if a is b and rows == columns else place.put(converted(a[rows, :], metric))
-            fill = functools.partial(
-                _fill, left, right, metric, place, out, (rows.start, columns.start)
-            )
-            engine_of(place).guarded(fill)
+            is_same = a is b and rows == columns
+            left = right if is_same else device.put(to_layout(a[rows, :], metric))
+            corner = rows.start, columns.start
+            fill = functools.partial(_fill_block, left, right, metric, device, out, corner)
+            engine_of(device).retrying(fill)
     return out
 
 
-def _fill(
-    a: Any, b: Any, metric: Metric, place: Place, out: Array, corner: tuple[int, int]
+def _fill_block(
+    a: Any, b: Any, metric: Metric, device: Device, out: Array, corner: tuple[int, int]
 ) -> None:
-    count, total, width, engine = a.shape[0], b.shape[0], stored_width(b), engine_of(place)
-    engine.refresh()
-    machine = engine.machine()
-    job = costs.Job(total, width, count, 0, effort_of(metric), family_of(metric, machine))
-    slow, fast = (count * costs.direct(job, tuned).query for tuned in (False, True))
-    engine.prefer(engine.exact_needs(metric.folds, metric.form), (slow - fast) / machine.threads)
-    measure = Measure(metric, place, engine.backend(metric.form))
-    references = measure.cleared(measure.prepare(b), CHEAP_VALUES)
-    queries = references if a is b else measure.cleared(measure.prepare(a), CHEAP_VALUES)
+    """Write the distances between `a` and `b` into `out`, from the cell `corner` on."""
+    count, total = a.shape[0], b.shape[0]
+    width = stored_width(b)
+    engine = engine_of(device)
+    engine.poll()
+    problem = Problem(metric, total, width, count, 0, engine.machine())
+    portable_seconds = count * costs.direct(problem, with_kernels=False).query
+    compiled_seconds = count * costs.direct(problem, with_kernels=True).query
+    threads = problem.machine.threads
+    kernels = engine.exact_kernels(metric.folds, metric.layout)
+    engine.prefer(kernels, (portable_seconds - compiled_seconds) / threads)
+    measure = Measure(metric, device, engine.backend(metric.layout))
+    references = measure.mark_if_clear(measure.prepare(b), CHEAP_VALUES)
+    queries = references if a is b else measure.mark_if_clear(measure.prepare(a), CHEAP_VALUES)
 
-    threads = machine.threads if metric.function is None and fast > 4 * WORTH_THREADS else 1
-    pairs = place.block_elements(HOST_TILE // max(width, 128))
-    pairs = pairs if metric.form == "dense" else min(pairs, place.block_elements())
+    if metric.function is not None or compiled_seconds <= 4 * WORTH_THREADS:
+        threads = 1
+    pairs = device.block_elements(HOST_TILE // max(width, 128))
+    if metric.layout != "dense":
+        pairs = min(pairs, device.block_elements())
     pairs = max(1, min(pairs, -(-count * total // threads)))
     height = min(count, max(pairs // total, min(TILE_ROWS, pairs // 64), 1))
 
     def fill(tile: tuple[slice, slice]) -> None:
-        cells = tuple(
-            slice(first + it.start, first + it.stop) for first, it in zip(corner, tile, strict=True)
+        rows, columns = tile
+        cells = (
+            slice(corner[0] + rows.start, corner[0] + rows.stop),
+            slice(corner[1] + columns.start, corner[1] + columns.stop),
         )
-        offered = out[cells] if place.is_host else None
-        distances = measure.dense(queries[tile[0]], references[tile[1]], offered)
-        if distances is not offered:
+        view = out[cells] if device.is_host else None
+        distances = measure.dense(queries[rows], references[columns], view)
+        if distances is not view:
             out[cells] = distances
 
-    with using(threads):
-        parallel_map(
-            fill, [(r, c) for r in spans(count, height) for c in spans(total, -(-pairs // height))]
-        )
+    tiles = itertools.product(split(count, height), split(total, -(-pairs // height)))
+    with thread_limit(threads):
+        parallel_map(fill, list(tiles))

@@ -1,96 +1,110 @@
-"""Search where the user has measured the distances: a dense matrix, or a sparse graph."""
+"""Search where the user has measured the distances, as a dense matrix or a sparse graph."""
 
+import copy
 from typing import Any
 
 import numpy as np
 
-from ..core.filters import masked
-from ..core.maps import MappedFile
+from ..core.filters import Filter, masked_keys
 from ..core.metrics import Metric
-from ..core.selection import ABSENT, Neighbors, kept, ordered, rectangle
+from ..core.selection import ABSENT, Neighbors, keep_marked, sort_neighbors, to_rectangle
 from ..core.validation import check_values
-from ..devices.hoping import Test, holds
-from ..devices.places import HOST, Array, Place, is_sparse, place_of
+from ..devices.context import FlagCheck, all_true
+from ..devices.device import HOST, Array, Device, device_of, is_sparse
 from ..devices.threads import CALL, thread_count
-from .direct import CACHED_TILE, hidden, select, shown
-from .intake import taken
-from .request import VOTED_ENTRY_BYTES, Settings, Want
-from .searcher import Schedule, Searcher
+from .direct import CACHED_TILE, hide_refused, pad_hidden, select_neighbors
+from .index import Batching, DrawQueries, Index
+from .ingest import MappedFile, ingest
+from .params import RADIUS_ENTRY_BYTES, SearchParams
 
 
-class Precomputed(Searcher):
-    def __init__(self, matrix: Any, metric: Metric, place: Place, *, copy: bool) -> None:
+class Precomputed(Index):
+    """The distances between the fitted rows. A query is a row of distances to each of them."""
+
+    def __init__(self, matrix: Any, metric: Metric, device: Device, *, copy: bool) -> None:
         if matrix.shape[0] != matrix.shape[1]:
             raise ValueError(
                 f"A precomputed matrix must be square, but has shape {matrix.shape}; "
                 "pass the distances between the training rows."
             )
-        self.metric, self.place, (self.count, self.width) = metric, place, matrix.shape
-        if is_sparse(matrix):
-            self.check(matrix)
-            self.matrix = matrix.copy() if copy else matrix
-        else:
-            self.matrix = taken(place, matrix, self.check, copy=copy)
+        self.metric = metric
+        self.device = device
+        self.count, self.width = matrix.shape
+        self.matrix = ingest(device, matrix, self.check_queries, copy=copy)
         self.file = MappedFile(self.matrix)
+        # During one call, these are the rows' filter keys, and the most distances in a query.
+        self.keys: Array | None = None
+        self.longest_query = self.width
 
-    @property
-    def values(self) -> Any:
+    def restrict(self, queries: Any, params: SearchParams, keep: bool = True) -> Precomputed:
+        self.file.check()
+        view = copy.copy(self)
+        view.keys = None if params.filter is None else params.filter.keys
+        if params.mask is not None:
+            view.keys = masked_keys(view.keys, params.mask)
+        queries = self.matrix if queries is None else queries
+        if is_sparse(queries):
+            view.longest_query = max(1, int(np.diff(queries.indptr).max()))
+        return view
+
+    def prepare(self, draw: DrawQueries, params: SearchParams, query_bytes: int) -> Batching:
+        threads = thread_count() if self.device.is_host else 1
+        size = CALL.memory // threads // (query_bytes + RADIUS_ENTRY_BYTES * self.longest_query)
+        cached = self.device.block_elements(CACHED_TILE) // self.longest_query
+        return Batching(max(1, min(size, cached)), threads)
+
+    def search(self, queries: Any, params: SearchParams) -> Neighbors:
+        device = self.device
+        filter = None
+        if self.keys is not None:
+            filter = (params.filter or Filter(self.keys))._replace(keys=self.keys)
+        if is_sparse(queries):
+            return Neighbors(*map(device.put, self._search_graph(queries, params, filter)))
+        distances = device.widen(queries)
+        if filter is None:
+            return select_neighbors(device, distances, params)
+        filter = filter.on(device)
+        distances = hide_refused(device, distances, filter, filter.keys)
+        return pad_hidden(device, select_neighbors(device, distances, params))
+
+    def _search_graph(self, graph: Any, params: SearchParams, filter: Filter | None) -> Neighbors:
+        found = to_rectangle(HOST, np.diff(graph.indptr), graph.data, graph.indices)
+        if filter is not None:
+            present = found.indices != ABSENT
+            passes = filter.passes(filter.keys[found.indices * present])
+            found = keep_marked(HOST, *found, present & passes)
+        present = found.indices != ABSENT
+        if params.k is None:
+            edge = params.radius if params.radii is None else HOST.put(params.radii)
+            within = keep_marked(HOST, *found, present & (found.distances <= edge))
+            return sort_neighbors(HOST, *within, self.count)
+        fewest = int(np.count_nonzero(present, axis=1).min())
+        if fewest < params.k:
+            raise ValueError(
+                f"{params.k} neighbors per sample are required, but a row of the graph has "
+                f"{fewest} that may be found; build it with more neighbours, or lower n_neighbors."
+            )
+        return sort_neighbors(HOST, *found, params.k)
+
+    def explain(self, draw: DrawQueries, params: SearchParams) -> str:
+        return "precomputed distances: the nearest are selected from those given."
+
+    def check_queries(self, queries: Any, check_flags: FlagCheck = all_true) -> None:
+        distances = queries.data if is_sparse(queries) else queries
+        device = device_of(distances)
+        check_values(distances, "The distance matrix", np.inf)
+        if device.xp.any(device.widen(distances) < 0):
+            raise ValueError("Negative values in data passed as distances; they must be 0 or more.")
+
+    def convert_queries(self, queries: Any, are_stored_rows: bool) -> Any:
+        return queries
+
+    def stored_arrays(self) -> list[Any]:
+        return [self.matrix]
+
+    def rows(self) -> Any:
         self.file.check()
         return self.matrix
 
-    def check(self, block: Any, test: Test = holds) -> None:
-        distances = block.data if is_sparse(block) else block
-        place = place_of(distances)
-        check_values(distances, "The distance matrix", np.inf)
-        if place.xp.any(place.widen(distances) < 0):
-            raise ValueError("Negative values in data passed as distances; they must be 0 or more.")
-
-    def moved(self, place: Place) -> Precomputed:
-        return Precomputed(self.values, self.metric, place, copy=False)
-
-    def explain(self, queries: Any, want: Want, settings: Settings) -> str:
-        return "precomputed distances: the nearest are selected from those given."
-
-    def schedule(self, queries: Any, want: Want, settings: Settings, row_bytes: int) -> Schedule:
-        self.file.check()
-        place, sparse = self.place, is_sparse(queries)
-        length = max(1, int(np.diff(queries.indptr).max())) if sparse else self.width
-        threads = thread_count() if place.is_host else 1
-        size = CALL.memory // threads // (row_bytes + VOTED_ENTRY_BYTES * length)
-        size = max(1, min(size, place.block_elements(CACHED_TILE) // length))
-        return Schedule(size, place.is_host, self._from_graph if sparse else self._from_matrix)
-
-    def _from_matrix(self, block: Array, want: Want) -> Neighbors:
-        filter = want.filter if want.among is None else masked(want.filter, want.among)
-        if filter is None:
-            return select(self.place, self.place.widen(block), want)
-        filter = filter.on(self.place)
-        return shown(
-            self.place,
-            select(
-                self.place, hidden(self.place, self.place.widen(block), filter, filter.keys), want
-            ),
-        )
-
-    def _from_graph(self, graph: Any, want: Want) -> Neighbors:
-        found = rectangle(HOST, np.diff(graph.indptr), graph.data, graph.indices)
-        if filter := want.filter if want.among is None else masked(want.filter, want.among):
-            present = found.indices != ABSENT
-            found = kept(
-                HOST, *found, present & filter.passes(filter.keys[found.indices * present])
-            )
-        if want.k is None:
-            within = (
-                found.distances <= (want.radius if want.has_one_radius else HOST.put(want.radius))
-            ) & (found.indices != ABSENT)
-            found = ordered(HOST, *kept(HOST, *found, within), self.count)
-        else:
-            fewest = int(np.count_nonzero(found.indices != ABSENT, axis=1).min())
-            if fewest < want.k:
-                raise ValueError(
-                    f"{want.k} neighbors per sample are required, but a row of the graph has "
-                    f"{fewest} that may be found; build it with more neighbours, or lower "
-                    "n_neighbors."
-                )
-            found = ordered(HOST, *found, want.k)
-        return Neighbors(*map(self.place.put, found))
+    def moved(self, device: Device) -> Precomputed:
+        return Precomputed(self.rows(), self.metric, device, copy=False)

@@ -1,4 +1,4 @@
-"""Dask: lazy queries, and references that stay on the workers.
+"""Search on Dask: lazy queries, and references that stay on the workers.
 
 Everything on a worker has a recipe in the task graph, so Dask can rebuild it if the worker dies.
 """
@@ -8,310 +8,297 @@ import itertools
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask
 import dask.array
 import numpy as np
+from dask.delayed import Delayed
 
 from ..core.inputs import as_matrix, check_shape
 from ..core.metrics import Metric
-from ..core.selection import (
-    Neighbors,
-    merged,
-    nobody,
-    padded,
-    renumbered,
-    split_and_merge,
-    stacked,
-    without_self,
-)
+from ..core.selection import Neighbors, all_padding, merge_neighbors, pad_to, renumber, without_self
 from ..core.votes import QueryError
-from ..devices.boundary import Boundary
+from ..devices.context import Settings, call_context
+from ..devices.device import HOST, Array, device_of, is_sparse, working_device
 from ..devices.origins import Origin
-from ..devices.places import HOST, Array, is_sparse, place_of, work_place
-from ..devices.threads import spans
-from .ragged import Ragged, end_to_end, flattened
-from .references import References
-from .request import Settings, Want
-from .room import NEIGHBOUR_BYTES, RadiusWatch
-from .searcher import Searcher
+from ..devices.threads import split
+from .index import Index, search_in_batches
+from .params import SearchParams
+from .results import (
+    NEIGHBOUR_BYTES,
+    MemoryGuard,
+    Ragged,
+    ResultArrays,
+    all_neighbors,
+    concatenate_ragged,
+    to_ragged,
+)
+from .segments import Segments
 
-# Queries in a task, where they do not come in Dask chunks.
+# A task has this many queries, where they do not come in Dask chunks.
 TASK_QUERIES = 8192
-_sent: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
+# Each object that has been sent to a cluster has its client's id and its future here.
+_SENT: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
+
+# This function turns a model's targets and a batch's neighbours into arrays with a row per query.
+type Reducer = Callable[[Any, Neighbors], Sequence[Array]]
 
 
-def _row_blocks(array: Any) -> tuple[list[Any], list[int]]:
-    """A delayed block for each chunk of whole rows, and the rows in each."""
+class _Shard(Segments):
+    """The index of one chunk, on a worker."""
+
+    def __sizeof__(self) -> int:
+        """Report the rows' size, so that Dask brings tasks to the shard and does not copy it."""
+        return sum(
+            int(
+                it.data.nbytes + it.indices.nbytes + it.indptr.nbytes
+                if is_sparse(it)
+                else it.nbytes
+            )
+            for it in self.stored_arrays()
+        )
+
+
+class Shards:
+    """One index for each chunk of a Dask array. `device` is the user's option, for the workers."""
+
+    def __init__(self, array: Any, metric: Metric, device: Any, settings: Settings) -> None:
+        if metric.name == "precomputed":
+            raise TypeError("Precomputed distances cannot be a Dask array; pass X.compute().")
+        blocks, sizes = _row_blocks(array)
+        self.metric = metric
+        self.device = HOST
+        self.count = sum(sizes)
+        self.width = array.shape[1]
+        check_shape((self.count, self.width), "X")
+        self.sizes = [size for size in sizes if size]
+        self.meta = array._meta
+        fit = functools.partial(_fit_shard, metric=metric, device=device, settings=settings)
+        filled = (block for block, size in zip(blocks, sizes, strict=True) if size)
+        self.shards = dask.persist(*map(dask.delayed(fit), filled))
+        dask.compute(*(shard.count for shard in self.shards))  # This refuses bad values now.
+
+    def search(self, queries: Delayed, params: SearchParams) -> Delayed:
+        """Return the delayed neighbours of one delayed block of queries, merged over the shards."""
+        search = dask.delayed(functools.partial(_search_shard, params=params))
+        found = [
+            search(shard, queries, rows.start)
+            for shard, rows in zip(self.shards, _slices_of(self.sizes), strict=True)
+        ]
+        # In a list, Dask would drop the futures that keep the shards alive.
+        return dask.delayed(functools.partial(_merge_shards, k=params.k))(*found)
+
+    def rows(self) -> Any:
+        """Return all the rows as a lazy Dask array."""
+        blocks = [
+            dask.array.from_delayed(
+                dask.delayed(_rows_like)(shard, self.meta), (size, self.width), meta=self.meta
+            )
+            for shard, size in zip(self.shards, self.sizes, strict=True)
+        ]
+        return dask.array.concatenate(blocks)
+
+
+def reduce_lazily(
+    index: Index | Shards,
+    targets: Any,
+    queries: Any,
+    origin: Origin,
+    params: SearchParams,
+    reduce: Reducer,
+) -> list[Any]:
+    """Search on Dask, and return the arrays that `reduce` makes from `targets` and the neighbours.
+
+    They are lazy Dask arrays, unless the queries are an ordinary array, from `origin`. With
+    `queries=None`, each fitted row is a query and is left out of its own neighbours.
+    """
+    blocks, sizes, meta = _query_blocks(index, queries)
+    origin.device.wait()  # Dask's threads have streams of their own.
+    sent_targets = _send_once(targets)
+    sent_index = None if isinstance(index, Shards) else _send_once(index)
+    answers = []
+    for block, rows in zip(blocks, _slices_of(sizes), strict=True):
+        if isinstance(index, Shards):
+            task = functools.partial(_reduce_neighbors, reduce, params.k)
+            inputs = [_search_lazily(index, block, rows, params, queries is None)]
+        else:
+            task = functools.partial(_search_and_reduce, reduce, params.for_queries(HOST, rows))
+            inputs = [sent_index, block]
+        numbered = functools.partial(_with_query_numbers_from, rows.start, task)
+        answers.append(dask.delayed(numbered)(sent_targets, *inputs))
+
+    with call_context(device := device_of(meta)):
+        empties = reduce(targets, all_padding(device, 0, params.k or 1))
+    results = []
+    for i, empty in enumerate(empties):
+        chunks = [
+            dask.array.from_delayed(answer[i], (size, *empty.shape[1:]), meta=empty)
+            for answer, size in zip(answers, sizes, strict=True)
+        ]
+        results.append(dask.array.concatenate(chunks))
+    if queries is None or isinstance(queries, dask.array.Array):
+        return results
+    with call_context(origin.device):
+        return [origin.give(result) for result in dask.compute(*results)]
+
+
+def compute_ragged(index: Index | Shards, queries: Any, params: SearchParams) -> Ragged:
+    """Run a radius search on Dask now, since its size is unknown, and return it in NumPy."""
+
+    def compute(queries: Any, params: SearchParams) -> Ragged:
+        blocks, sizes, _ = _query_blocks(index, queries)
+        found = [
+            _search_lazily(index, block, rows, params, queries is None)
+            for block, rows in zip(blocks, _slices_of(sizes), strict=True)
+        ]
+        return concatenate_ragged(dask.compute(*map(dask.delayed(_ragged_on_host), found)))
+
+    asking = index.rows() if queries is None else queries
+
+    def count_at(positions: Array) -> int:
+        return len(compute(asking[positions], params.for_queries(HOST, positions)).indices)
+
+    if asking.shape[0] * index.count * NEIGHBOUR_BYTES > HOST.available_bytes():
+        MemoryGuard(HOST, asking.shape[0], params, count_at).check_sample()
+    return compute(queries, params)
+
+
+def _search_lazily(
+    index: Index | Shards, block: Delayed, rows: slice, params: SearchParams, leaves_out_self: bool
+) -> Delayed:
+    """Return the delayed neighbours of a block, which holds the call's queries `rows`."""
+    asked = (params.with_one_more() if leaves_out_self else params).for_queries(HOST, rows)
+    if isinstance(index, Shards):
+        found = index.search(block, asked)
+    else:
+        search = dask.delayed(functools.partial(_search_shard, params=asked))
+        found = search(_send_once(index), block, 0)
+    return dask.delayed(_leave_out_self)(found, rows.start, params.k) if leaves_out_self else found
+
+
+def _row_blocks(array: Any) -> tuple[list[Delayed], list[int]]:
+    """Return a Dask array as delayed blocks of whole rows, and the number of rows in each."""
     if np.isnan(array.shape).any():
         array = array.copy().compute_chunk_sizes()
     array = array.rechunk({1: -1})
     return list(array.to_delayed().ravel()), list(array.chunks[0])
 
 
-class _Shard(References):
-    def __sizeof__(self) -> int:
-        """Tells Dask to bring tasks to a shard. A whole model says nothing, so it is copied."""
-        return sum(
-            int(a.nbytes)
-            for p in self.parts
-            for a in (
-                (p.values.data, p.values.indices, p.values.indptr)
-                if is_sparse(p.values)
-                else [p.values]
-            )
-        )
+def _query_blocks(index: Index | Shards, queries: Any) -> tuple[list[Delayed], list[int], Array]:
+    """Return the queries as delayed blocks, their sizes, and an empty array of the blocks' kind."""
+    array = index.rows() if queries is None else queries
+    if is_sparse(array):  # Dask cannot slice SciPy's sparse arrays, only its matrices.
+        parts = split(array.shape[0], TASK_QUERIES) or [slice(0, 0)]
+        blocks = [dask.delayed(array[rows], traverse=False) for rows in parts]
+        return blocks, [rows.stop - rows.start for rows in parts], np.empty((0, 0))
+    if not isinstance(array, dask.array.Array):
+        array = dask.array.from_array(array, chunks=(TASK_QUERIES, -1), name=False, asarray=False)
+    return *_row_blocks(array), array._meta
 
 
-def _fit_shard(block: Array, metric: Metric, device: Any, settings: Settings) -> References:
-    values, home = as_matrix(block, "X", metric.name, packed=metric.packed)
-    place = work_place(device, home.place)
-    with settings.boundary(place, home.place):
-        return _Shard.fit(values, metric, place, settings, "X", copy=True)
+def _slices_of(sizes: list[int]) -> list[slice]:
+    """Return successive slices from 0 on, with these lengths."""
+    return list(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(sizes)])))
 
 
-class Shards:
-    """One References for each chunk of a Dask array. Searching them goes through the task graph."""
-
-    def __init__(self, array: Any, metric: Metric, device: Any, settings: Settings) -> None:
-        if metric.name == "precomputed":
-            raise TypeError("Precomputed distances cannot be a Dask array; pass X.compute().")
-        blocks, sizes = _row_blocks(array)
-        self.metric, self.place, self.count, self.width = metric, HOST, sum(sizes), array.shape[1]
-        check_shape((self.count, self.width), "X")
-        self.sizes, self.meta = [size for size in sizes if size], array._meta
-        fit = dask.delayed(
-            functools.partial(_fit_shard, metric=metric, device=device, settings=settings)
-        )
-        self.shards = dask.persist(
-            *(fit(block) for block, size in zip(blocks, sizes, strict=True) if size)
-        )
-        dask.compute(*(shard.count for shard in self.shards))  # bad values are refused now
-
-    @property
-    def values(self) -> Any:
-        blocks = (
-            dask.array.from_delayed(
-                dask.delayed(_values_like)(shard, self.meta), (size, self.width), meta=self.meta
-            )
-            for shard, size in zip(self.shards, self.sizes, strict=True)
-        )
-        return dask.array.concatenate(list(blocks))
-
-
-def _values_like(shard: References, meta: Array) -> Array:
-    with Boundary(shard.place, place_of(meta)):
-        values = shard.values
-        if is_sparse(meta):
-            return type(meta)(HOST.put(values))
-        return place_of(meta).put(values.toarray() if is_sparse(values) else values)
-
-
-def _on_workers(value: Any) -> Any:
-    """A handle on `value`, which is sent to a cluster once and then to each worker once."""
+def _send_once(value: Any) -> Any:
+    """Return a delayed handle on `value`, which is sent once to a cluster and each worker."""
     if value is None:
         return None
-    scheduler = dask.base.get_scheduler()
-    client = getattr(scheduler, "__self__", None)
+    client = getattr(dask.base.get_scheduler(), "__self__", None)
     if client is None:
         return dask.delayed(value, name=f"model-{uuid.uuid4().hex}", traverse=False)
-    if _sent.get(value, (None,))[0] != client.id:
-        with warnings.catch_warnings():  # the advice is to scatter, which a dead worker would undo
+    if _SENT.get(value, (None,))[0] != client.id:
+        with warnings.catch_warnings():  # Dask advises scattering, which a dead worker would undo.
             warnings.filterwarnings("ignore", "Sending large graph")
-            _sent[value] = client.id, client.submit(_same, value, pure=False)
-    return dask.delayed(_sent[value][1])
+            _SENT[value] = client.id, client.submit(_identity, value, pure=False)
+    return dask.delayed(_SENT[value][1])
 
 
-def _same(value: Any) -> Any:
+# The functions below are tasks, which run on the workers.
+
+
+def _identity(value: Any) -> Any:
+    """Return the value, so that a task can hold it on a worker."""
     return value
 
 
-def _search_shard(
-    shard: Searcher, block: Array, offset: int, want: Want, settings: Settings
-) -> Neighbors:
-    queries, origin = as_matrix(
-        block, "X", shard.metric.name, packed=shard.metric.packed, may_be_empty=True
-    )
-    asked = want.for_rows(slice(offset, offset + shard.count))
-    batches: dict[int, Neighbors] = {}
-    with settings.boundary(shard.place, origin.place):
-        shard.run(
-            queries,
-            asked.at_most(shard.count),
-            settings,
-            lambda rows, found: batches.update({rows.start: found}),
-        )
-        distances, ids = stacked(shard.place, [batches[start] for start in sorted(batches)])
-        return Neighbors(origin.give(distances), origin.give(renumbered(shard.place, ids, offset)))
+def _fit_shard(block: Any, metric: Metric, device: Any, settings: Settings) -> Segments:
+    """Check one chunk of the references, and make an index of a copy of it."""
+    values, origin = as_matrix(block, "X", metric.name, packed=metric.packed)
+    working = working_device(device, origin.device)
+    with call_context(working, origin.device, settings):
+        return _Shard.fit(values, metric, working, "X", copy=True)
 
 
-def _merge(*parts: Neighbors, k: int | None) -> Neighbors:
-    place = place_of(parts[0][0])
-    with Boundary(place):
-        return merged(place, [Neighbors(*map(place.put, part)) for part in parts], k)
+def _rows_like(shard: Segments, meta: Any) -> Any:
+    """Return a shard's rows as the same kind of array as `meta`."""
+    with call_context(shard.device, device_of(meta)):
+        values = shard.rows()
+        if is_sparse(meta):
+            return type(meta)(HOST.put(values))
+        return device_of(meta).put(values.toarray() if is_sparse(values) else values)
 
 
-def _left_out(found: Neighbors, first: int, k: int | None) -> Neighbors:
-    """`first` is the row number of the first query, where the queries are the references."""
-    place = place_of(found[0])
-    with Boundary(place):
-        return without_self(
-            place, Neighbors(*found), place.arange(first, first + found[0].shape[0]), k
-        )
+def _read_queries(index: Index, block: Any) -> tuple[Any, Origin]:
+    """Return a chunk of the user's queries as a matrix, and the kind of array that it came as."""
+    return as_matrix(block, "X", index.metric.name, packed=index.metric.packed, may_be_empty=True)
 
 
-def _answer_whole(
-    searcher: Searcher,
-    targets: Any,
-    block: Array,
-    want: Want,
-    settings: Settings,
-    reduce: Callable[..., Any],
+def _search_shard(shard: Index, block: Any, first_row: int, params: SearchParams) -> Neighbors:
+    """Search a block of queries in one shard, whose rows are numbered from `first_row` on."""
+    queries, origin = _read_queries(shard, block)
+    params = params.for_rows(slice(first_row, first_row + shard.count)).at_most(shard.count)
+    with call_context(shard.device, origin.device, params.settings):
+        distances, ids = all_neighbors(shard, queries, params)
+        ids = renumber(shard.device, ids, first_row)
+        return Neighbors(origin.give(distances), origin.give(ids))
+
+
+def _merge_shards(*parts: Neighbors, k: int | None) -> Neighbors:
+    """Merge one block's neighbours in each shard by (distance, index)."""
+    device = device_of(parts[0][0])
+    with call_context(device):
+        return merge_neighbors(device, [Neighbors(*map(device.put, part)) for part in parts], k)
+
+
+def _leave_out_self(found: Neighbors, first_row: int, k: int | None) -> Neighbors:
+    """Drop each query's own row, where the queries are the fitted rows from `first_row` on."""
+    device = device_of(found[0])
+    with call_context(device):
+        own = device.arange(first_row, first_row + found[0].shape[0])
+        return without_self(device, Neighbors(*found), own, k)
+
+
+def _reduce_neighbors(reduce: Reducer, k: int | None, targets: Any, found: Neighbors) -> Any:
+    """Pad one block's merged neighbours to k, and pass them to `reduce`."""
+    with call_context(device := device_of(found[0])):
+        return reduce(targets, pad_to(device, Neighbors(*found), k or 1))
+
+
+def _search_and_reduce(
+    reduce: Reducer, params: SearchParams, targets: Any, index: Index, block: Any
 ) -> list[Array]:
-    queries, origin = as_matrix(
-        block, "X", searcher.metric.name, packed=searcher.metric.packed, may_be_empty=True
-    )
-    with settings.boundary(searcher.place, origin.place):
-        reducer = functools.partial(reduce, targets)
-        return list(
-            map(origin.give, searcher.collect(queries, want, settings, reducer, origin.place))
-        )
+    """Search a block of queries in a whole index, and pass each batch's neighbours to `reduce`."""
+    queries, origin = _read_queries(index, block)
+    with call_context(index.device, origin.device, params.settings):
+        device = HOST if origin.device.is_host else index.device
+        results = ResultArrays(functools.partial(reduce, targets), queries.shape[0], device)
+        search_in_batches(index, queries, params, results)
+        return list(map(origin.give, results.arrays))
 
 
-def _numbered(first: int, task: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """An error names its query among all, not within the chunk."""
+def _with_query_numbers_from(first: int, task: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a block's task. An error then numbers its query within the call, from `first` on."""
     try:
-        return task(*arguments, **options)
+        return task(*arguments)
     except QueryError as error:
         error.row += first
         raise
 
 
-def _reduced(reduce: Callable[..., Any], k: int | None, targets: Any, found: Neighbors) -> Any:
-    with Boundary(place := place_of(found[0])):
-        return reduce(targets, padded(place, Neighbors(*found), k or 1))
-
-
-def _blocks(searcher: Searcher | Shards, queries: Any) -> tuple[list[Any], list[int], Array]:
-    array = searcher.values if queries is None else queries
-    if is_sparse(array):  # Dask's own slicing wants SciPy's matrices
-        runs = spans(array.shape[0], TASK_QUERIES) or [slice(0, 0)]
-        return (
-            [dask.delayed(array[rows], traverse=False) for rows in runs],
-            [r.stop - r.start for r in runs],
-            np.empty((0, 0)),
-        )
-    if not isinstance(array, dask.array.Array):
-        array = dask.array.from_array(array, chunks=(TASK_QUERIES, -1), name=False, asarray=False)
-    return (*_row_blocks(array), array._meta)
-
-
-def _neighbours(
-    searcher: Searcher | Shards,
-    blocks: list[Any],
-    sizes: list[int],
-    own: bool,
-    want: Want,
-    settings: Settings,
-) -> list[Any]:
-    """Delayed neighbours for each block of queries."""
-    if isinstance(searcher, Shards):
-        shards, offsets = searcher.shards, np.cumsum([0, *searcher.sizes[:-1]]).tolist()
-    else:
-        shards, offsets = [_on_workers(searcher)], [0]
-    asked = want.with_self() if own else want
-    merge = dask.delayed(functools.partial(_merge, k=asked.k))
-
-    def answer(block: Any, rows: slice) -> Any:
-        search = dask.delayed(
-            functools.partial(_search_shard, want=asked.of(HOST, rows), settings=settings)
-        )
-        # Not as a list: Dask would drop the futures in it, which keep the shards alive.
-        found = split_and_merge(
-            lambda it: search(it[0], block, it[1]),
-            list(zip(shards, offsets, strict=True)),
-            lambda parts: merge(*parts),
-            map,
-        )
-        return dask.delayed(_left_out)(found, rows.start, want.k) if own else found
-
-    return list(map(answer, blocks, _runs(sizes)))
-
-
-def _runs(sizes: list[int]) -> list[slice]:
-    return list(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(sizes)])))
-
-
-def answer_lazily(
-    searcher: Searcher | Shards,
-    targets: Any,
-    queries: Any,
-    origin: Origin,
-    want: Want,
-    settings: Settings,
-    reduce: Callable[..., Any],
-) -> list[Any]:
-    """Like Searcher.collect. The results are Dask arrays, unless the queries are ordinary ones."""
-    blocks, sizes, meta = _blocks(searcher, queries)
-    origin.place.wait()  # Dask's threads have streams of their own
-    if isinstance(searcher, Shards):
-        found = _neighbours(searcher, blocks, sizes, queries is None, want, settings)
-        handle, reducer = _on_workers(targets), functools.partial(_reduced, reduce, want.k)
-        answers = [
-            dask.delayed(functools.partial(_numbered, rows.start, reducer))(handle, neighbours)
-            for neighbours, rows in zip(found, _runs(sizes), strict=True)
-        ]
-    else:
-        handles = _on_workers(searcher), _on_workers(targets)
-        whole = functools.partial(_answer_whole, settings=settings, reduce=reduce)
-        answers = [
-            dask.delayed(functools.partial(_numbered, rows.start, whole, want=want.of(HOST, rows)))(
-                *handles, block
-            )
-            for block, rows in zip(blocks, _runs(sizes), strict=True)
-        ]
-
-    with Boundary(place := place_of(meta)):
-        empties = reduce(targets, nobody(place, 0, want.k or 1))
-    results = [
-        dask.array.concatenate(
-            [
-                dask.array.from_delayed(answer[i], (size, *empty.shape[1:]), meta=empty)
-                for answer, size in zip(answers, sizes, strict=True)
-            ]
-        )
-        for i, empty in enumerate(empties)
-    ]
-    if queries is None or isinstance(queries, dask.array.Array):
-        return results
-    with Boundary(origin.place):
-        return [origin.give(result) for result in dask.compute(*results)]
-
-
-def _flat_on_host(found: Neighbors) -> Ragged:
-    return flattened(Neighbors(*map(HOST.put, found)), HOST)
-
-
-def gather_within(
-    searcher: Searcher | Shards, queries: Any, want: Want, settings: Settings
-) -> Ragged:
-    """Neighbours within a radius, computed now: their number, and so their shape, is unknown."""
-
-    def gather(queries: Any, want: Want) -> Ragged:
-        blocks, sizes, _ = _blocks(searcher, queries)
-        found = _neighbours(searcher, blocks, sizes, queries is None, want, settings)
-        pieces = dask.compute(*map(dask.delayed(_flat_on_host), found))
-        return end_to_end(pieces)
-
-    asking = searcher.values if queries is None else queries
-    if asking.shape[0] * searcher.count * NEIGHBOUR_BYTES > HOST.room():
-        watch = RadiusWatch(
-            HOST,
-            asking.shape[0],
-            want,
-            lambda at: len(gather(asking[at], want.of(HOST, at)).indices),
-        )
-        watch.sample()
-    return gather(queries, want)
+def _ragged_on_host(found: Neighbors) -> Ragged:
+    """Bring padded neighbours to the host, and drop their padding."""
+    return to_ragged(Neighbors(*map(HOST.put, found)), HOST)

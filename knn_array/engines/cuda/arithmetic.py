@@ -7,26 +7,27 @@ from typing import Any
 
 from ...core.folds import Fold
 from ...core.rows import Rows
-from ...devices.places import Array, Place
-from ..trust import LAYOUTS, measures_right
+from ...devices.device import Array, Device
+from ..engine import MEASUREMENTS, distances_match
 from . import programs
-from .engine import CudaEngine
 from .launches import Aligned, Launch
 from .tracing import function_of
 
-# One program takes so many queries and references, in each layout of the distances.
+# One program takes so many queries and references, in each kind of measurement.
 TILES = frozendict({"many queries": (32, 32), "one query": (1, 128), "pairs": (8, 16)})
+# Fewer queries than this are each measured alone.
 FEWEST_OF_MANY_QUERIES = 8
 # Left to itself, the assembler spills to keep a thread that loads vectors within 32 registers.
 VECTOR_REGISTERS = 80
 # The self-test's rows have this many vectors, which is more than the kernel's loop is unrolled by.
-TRIAL_VECTORS = 7
+SELF_TEST_VECTORS = 7
 
 
 @functools.cache
 def _traced(fold: Fold) -> dict[str, Any]:
     def add(xp: Any, a: Any, b: Any, w: Any, *totals: Any) -> list[Any]:
-        combine, terms = xp.maximum if fold.largest else operator.add, fold.terms(xp, a, b, w)
+        combine = xp.maximum if fold.largest else operator.add
+        terms = fold.terms(xp, a, b, w)
         return [*map(combine, totals, terms), *totals[len(terms) :]]
 
     def finish(xp: Any, d: Any, *totals: Any) -> list[Any]:
@@ -40,31 +41,38 @@ def _traced(fold: Fold) -> dict[str, Any]:
 
 
 class DeviceArithmetic:
+    """The arithmetic of dense rows, by a Triton kernel that is traced from the fold."""
+
     def __init__(
-        self, engine: CudaEngine, fold: Fold, weights: Array | None, on_trial: bool = False
+        self, engine: Any, fold: Fold, weights: Array | None, is_self_test: bool = False
     ) -> None:
-        self.place, self.fold, self.engine, self.on_trial = engine.place, fold, engine, on_trial
-        self.weights = None if weights is None else self.place.put(weights)
+        self.device = engine.device
+        self.fold = fold
+        self.engine = engine
+        self.is_self_test = is_self_test
+        self.weights = None if weights is None else self.device.put(weights)
 
     def dense(self, queries: Rows, references: Rows, out: Array | None = None) -> Array:
-        layout = "one query" if len(queries) < FEWEST_OF_MANY_QUERIES else "many queries"
-        return self._measured(queries, references, None, layout)
+        measurement = "one query" if len(queries) < FEWEST_OF_MANY_QUERIES else "many queries"
+        return self._measured(queries, references, None, measurement)
 
     def pairs(self, queries: Rows, references: Rows, ids: Array) -> Array:
         return self._measured(queries, references, ids, "pairs")
 
-    def _measured(self, queries: Rows, references: Rows, ids: Array | None, layout: str) -> Array:
+    def _measured(
+        self, queries: Rows, references: Rows, ids: Array | None, measurement: str
+    ) -> Array:
         values = references.values
         scaled = references.scaling is not None
-        vector = 1 if layout == "many queries" else _vector_of(values)
-        if not self.on_trial:
-            variant = self.fold, values.dtype, scaled, vector, (layout,)
-            trial = functools.partial(passes_trial, self.engine, *variant)
-            self.engine.trust.verify("the exact distance", variant, trial)
+        vector = 1 if measurement == "many queries" else _vector_of(values)
+        if not self.is_self_test:
+            variant = self.fold, values.dtype, scaled, vector, (measurement,)
+            self_test = functools.partial(passes_self_test, self.engine, *variant)
+            self.engine.verify("the exact distance", variant, self_test)
         count = len(queries)
         columns = len(references) if ids is None else ids.shape[1]
-        out = self.place.empty((count, columns))
-        high, wide = TILES[layout]
+        out = self.device.empty((count, columns))
+        high, wide = TILES[measurement]
         scaling, weights, chosen = (
             out if a is None else a for a in (references.scaling, self.weights, ids)
         )
@@ -100,16 +108,18 @@ def _vector_of(values: Array) -> int:
     return vector if values.shape[1] % vector == 0 and values.data.ptr % 16 == 0 else 1
 
 
-def passes_trial(
-    engine: CudaEngine,
+def passes_self_test(
+    engine: Any,
     fold: Fold,
     dtype: Any,
     scaled: bool,
     vector: int = 1,
-    layouts: Sequence[str] = LAYOUTS,
+    measurements: Sequence[str] = MEASUREMENTS,
 ) -> bool:
-    def untried(_: Place, fold: Fold, weights: Array | None) -> DeviceArithmetic:
-        return DeviceArithmetic(engine, fold, weights, on_trial=True)
+    """Return whether one variant of the kernel gives the standard distances."""
 
-    width = TRIAL_VECTORS * vector
-    return measures_right(untried, engine.place, fold, dtype, scaled, width, layouts)
+    def untried(_: Device, fold: Fold, weights: Array | None) -> DeviceArithmetic:
+        return DeviceArithmetic(engine, fold, weights, is_self_test=True)
+
+    width = SELF_TEST_VECTORS * vector
+    return distances_match(untried, engine.device, fold, dtype, scaled, width, measurements)

@@ -1,4 +1,4 @@
-"""A kernel launch as plain data, and its compilation. Compiling needs no GPU."""
+"""Describe a kernel launch, compile it with Triton, and run it on CuPy's current stream."""
 
 import contextlib
 import re
@@ -11,8 +11,9 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas_version
 from triton.compiler import ASTSource
 from triton.runtime.cache import get_cache_manager
+lazy import cupy
 
-from ...devices.places import Array, is_ml_dtype
+from ...devices.device import Array, is_ml_dtype
 from ...devices.threads import Lock
 
 _LOCK = Lock()
@@ -25,18 +26,20 @@ class Aligned(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """A kernel and its arguments, to be run by so many `programs`."""
+
     program: Any
     programs: int
     arguments: tuple[Any, ...]  # Each is an array, an Aligned array or an int.
     constants: Mapping[str, Any] = frozendict()
     warps: int = 4
     stages: int = 3
-    fused: bool = False  # whether a multiplication and an addition may round once
+    fused: bool = False  # A multiplication and an addition may be fused, and round once.
     registers: int | None = None  # A thread may use this many. With None, the assembler chooses.
 
     @property
     def variant(self) -> tuple[Any, ...]:
-        """Launches with equal variants share one compiled kernel."""
+        """The key of the compiled kernel. Launches with equal variants share one."""
         kinds = [
             None if isinstance(x, int) else (x.array.dtype,) if type(x) is Aligned else x.dtype
             for x in self.arguments
@@ -49,24 +52,27 @@ class Launch(NamedTuple):
 
 
 def bits_of(number: float) -> int:
-    """Every argument that is not an array is an int64."""
+    """Return a float64's bits, because every argument that is not an array is an int64."""
     return int(np.float64(number).view(np.int64))
 
 
 def element_of(dtype: Any) -> str:
-    """The Triton name of a dtype."""
+    """Return Triton's name for a dtype."""
     if is_ml_dtype(dtype):
         return "bf16"
     return {"f": "fp", "i": "i", "u": "u", "b": "u"}[dtype.kind] + str(8 * dtype.itemsize)
 
 
 class Binary(NamedTuple):
+    """A compiled kernel."""
+
     kernel: Any
-    spare: int  # pointers that Triton appends, to scratch memory that none of these kernels uses
+    # Triton appends this many pointers to scratch memory, which none of these kernels uses.
+    spare: int
 
 
 def compiled(launch: Launch, capability: int, driver: int) -> Binary:
-    """`driver` is the newest major version of CUDA that the driver can load."""
+    """Compile a launch's kernel, with no GPU, for a `driver` of that major CUDA version."""
     signature, attributes = {}, {}
     for position, value in enumerate(launch.values):
         name = launch.program.arg_names[position]
@@ -90,7 +96,7 @@ def compiled(launch: Launch, capability: int, driver: int) -> Binary:
 
 @contextlib.contextmanager
 def _assembler_for(driver: int) -> Iterator[None]:
-    """Triton may choose its CUDA 13 assembler, whose code a CUDA 12 driver refuses."""
+    """Make Triton use an assembler whose code the driver loads. It may prefer CUDA 13's."""
     knobs = triton.knobs.nvidia
     if int(knobs.ptxas_blackwell.version.partition(".")[0]) <= driver:
         yield
@@ -105,7 +111,7 @@ def _assembler_for(driver: int) -> Iterator[None]:
 
 
 def _spare_parameters(kernel: Any, passed: int) -> int:
-    """A launch with the wrong parameters would corrupt memory, not fail."""
+    """Count the parameters that Triton has appended. Wrong ones would corrupt memory in silence."""
     scratch = [size for name, size in kernel.metadata._asdict().items() if "scratch_size" in name]
     if any(scratch):
         raise RuntimeError(f"{kernel.name} wants scratch memory")
@@ -117,4 +123,40 @@ def _spare_parameters(kernel: Any, passed: int) -> int:
 
 
 def cubin_path(kernel: Any) -> str:
+    """Return the path of a compiled kernel in Triton's cache."""
     return str(get_cache_manager(kernel.hash).get_file(f"{kernel.name}.cubin"))
+
+
+# A kernel must ask for more shared memory than this.
+DEFAULT_SHARED_BYTES = 47 << 10
+
+
+class CupyRuntime:
+    """Loads and launches the kernels of one GPU, which must be the current one."""
+
+    def __init__(self, capability: int) -> None:
+        self.capability = capability
+        self.loaded: dict[Any, tuple[Any, Any, int]] = {}
+
+    def _load(self, launch: Launch) -> tuple[Any, Any, int]:
+        driver = cupy.cuda.runtime.driverGetVersion() // 1000
+        kernel, spare = compiled(launch, self.capability, driver)
+        module = cupy.RawModule(path=cubin_path(kernel))
+        function = module.get_function(kernel.name)
+        if kernel.metadata.shared > DEFAULT_SHARED_BYTES:
+            function.max_dynamic_shared_size_bytes = kernel.metadata.shared
+        return function, kernel.metadata, spare
+
+    def launch(self, launch: Launch) -> None:
+        variant = launch.variant
+        if (loaded := self.loaded.get(variant)) is None:
+            loaded = self.loaded[variant] = self._load(launch)
+        function, metadata, spare = loaded
+        # CuPy passes a Python int in 64 bits.
+        arguments = [x if isinstance(x, int) else cupy.ascontiguousarray(x) for x in launch.values]
+        function(
+            (launch.programs,),
+            (32 * metadata.num_warps,),
+            (*arguments, *[0] * spare),
+            shared_mem=metadata.shared,
+        )

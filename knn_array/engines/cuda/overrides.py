@@ -3,6 +3,7 @@
 An override returns None for what it leaves to the definition.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,20 +11,21 @@ import numpy as np
 
 from ...core import distances, selection, validation, votes
 from ...core.selection import ABSENT, MOST_SELECTED, Neighbors
-from ...devices.hoping import holds
-from ...devices.places import HOST, Array, Place, is_array
-from ...devices.primitives import Overrides, standard
-from ...devices.threads import CALL
-from .. import engine_of
-from ..trust import KernelError
+from ...devices.context import all_true
+from ...devices.device import HOST, Array, Device, Overrides, is_array, standard
+from ..engine import Engine, KernelError
 from . import programs
 from .launches import Launch, bits_of
 from .tracing import Term, Trace, jitted
 
-OVERRIDES = Overrides()
+# Each override here takes the device's engine before the primitive's own arguments.
+_OVERRIDES = Overrides()
 BLOCK: int = programs.BLOCK.value
-# Ranking takes quadratic time, and selecting takes a chunk of this many values in registers.
-MOST_RANKED, CHUNK = 4096, 2048
+# Ranking takes quadratic time, so it is used only up to this width.
+MOST_RANKED = 4096
+# Selection takes this many values at a time, in registers.
+CHUNK = 2048
+# A check of values writes at most this many flags.
 MOST_FLAGS = 1024
 _RNG = np.random.default_rng(0)
 _VALUES = np.where(
@@ -31,65 +33,67 @@ _VALUES = np.where(
 )
 
 
-def kernel_for(primitive: Callable[..., Any], trial: Callable[..., tuple[Any, ...]]) -> Any:
-    """`trial(*arguments)` gives a small hard problem for the variant that those would take.
+def kernel_for(primitive: Callable[..., Any], self_test: Callable[..., tuple[Any, ...]]) -> Any:
+    """Register the decorated function as the override of `primitive`.
 
-    A variant is known by its launch, and is tried before its first.
+    `self_test(*arguments)` gives a small hard problem for the variant that those arguments would
+    take. A variant is known by its launch, and is tested before its first.
     """
 
     def register(faster: Callable[..., Any]) -> None:
-        def run(place: Place, *arguments: Any) -> Any:
-            engine: Any = engine_of(place)
-
+        def run(engine: Any, device: Device, *arguments: Any) -> Any:
             def launch(it: Launch) -> None:
-                engine.trust.verify(
-                    it.program.__name__, it.variant, lambda: agrees(*trial(*arguments))
+                engine.verify(
+                    it.program.__name__, it.variant, lambda: agrees(*self_test(*arguments))
                 )
                 engine.launch(it)
 
             def agrees(*problem: Any) -> bool:
-                on_device = (place.put(x) if is_array(x) else x for x in problem)
+                on_device = (device.put(x) if is_array(x) else x for x in problem)
                 on_host = (HOST.put(x) if is_array(x) else x for x in problem)
-                ours = faster(place, engine.launch, *on_device)
+                ours = faster(device, engine.launch, *on_device)
                 with np.errstate(all="ignore"):
                     theirs = standard(primitive)(HOST, *on_host)
                 return _same(ours, theirs, primitive is validation.is_within)
 
             result = None
-            if engine.untuned is None and CALL.algorithm != "portable":
+            if engine.why_no_kernels is None:
                 try:
-                    result = faster(place, launch, *arguments)
+                    result = faster(device, launch, *arguments)
                 except KernelError as error:
-                    engine.withdraw(error, warn=CALL.algorithm != "tuned")
-                    if CALL.algorithm == "tuned":
-                        raise
-            return standard(primitive)(place, *arguments) if result is None else result
+                    engine.withdraw(error)
+            return standard(primitive)(device, *arguments) if result is None else result
 
-        OVERRIDES[primitive] = run
+        _OVERRIDES[primitive] = run
 
     return register
 
 
+def overrides_for(engine: Engine) -> Overrides:
+    """Return the table of overrides whose kernels that engine launches."""
+    return Overrides({it: functools.partial(run, engine) for it, run in _OVERRIDES.items()})
+
+
 def _same(ours: Any, theirs: Any, are_flags: bool) -> bool:
     if are_flags:
-        return holds(ours) == holds(theirs)
+        return all_true(ours) == all_true(theirs)
     pairs = zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]
     return all(np.array_equal(HOST.put(a), HOST.put(b), equal_nan=True) for a, b in pairs)
 
 
 def _like(values: Array) -> Array:
-    """Ragged rows of that dtype, with a subnormal."""
+    """Return test rows in the dtype of `values`, with ragged edges and a subnormal."""
     return np.where(np.eye(3, 7), 1e-40, np.abs(_VALUES[:, :7]).clip(0, 99)).astype(values.dtype)
 
 
 @kernel_for(
-    Place.read,
+    Device.read,
     lambda values, scaling: (_like(values), None if scaling is None else np.full((3, 2), 1.7)),
 )
-def _read(place: Place, launch: Any, values: Array, scaling: Array | None) -> Array:
+def _read(device: Device, launch: Any, values: Array, scaling: Array | None) -> Array:
     if scaling is None and values.dtype == np.float64:
         return values
-    out = place.empty(values.shape)
+    out = device.empty(values.shape)
     arguments = values, out if scaling is None else scaling, out, values.size, values.shape[-1]
     launch(
         Launch(programs.read, -(-values.size // BLOCK), arguments, {"SCALED": scaling is not None})
@@ -98,29 +102,32 @@ def _read(place: Place, launch: Any, values: Array, scaling: Array | None) -> Ar
 
 
 @kernel_for(validation.is_within, lambda values, limit: (_like(values), 0.5))
-def _is_within(place: Place, launch: Any, values: Array, limit: float) -> Array:
+def _is_within(device: Device, launch: Any, values: Array, limit: float) -> Array:
     each = -(-values.size // (BLOCK * MOST_FLAGS)) * BLOCK
-    flags = place.empty(-(-values.size // each), place.xp.bool)
+    flags = device.empty(-(-values.size // each), device.xp.bool)
     launch(Launch(programs.within, flags.size, (values, flags, values.size, each, bits_of(limit))))
     return flags
 
 
-@kernel_for(Place.elementwise, lambda function, *arrays: (function, *(a[:64] for a in arrays)))
-def _elementwise(place: Place, launch: Any, function: Callable[..., Any], *arrays: Array) -> Any:
-    first, numbers = arrays[0], list[float]()
+@kernel_for(Device.elementwise, lambda function, *arrays: (function, *(a[:64] for a in arrays)))
+def _elementwise(device: Device, launch: Any, function: Callable[..., Any], *arrays: Array) -> Any:
+    first = arrays[0]
+    numbers = list[float]()
     if any(array.dtype != np.float64 or not array.ndim for array in arrays):
         return None
-    trace, strides = Trace(numbers), [a.strides[0] // 8 if a.ndim == 1 else 1 for a in arrays]
-    places = ("cells" if a.shape[1:] == first.shape[1:] else "cells // width" for a in arrays)
+    trace = Trace(numbers)
+    strides = [a.strides[0] // 8 if a.ndim == 1 else 1 for a in arrays]
+    offsets = ("cells" if a.shape[1:] == first.shape[1:] else "cells // width" for a in arrays)
     trace.lines += [
         f"cells = tl.program_id(0).to(tl.int64) * {BLOCK // 4} + tl.arange(0, {BLOCK // 4})"
     ]
     trace.lines += [
-        f"x{i} = tl.load(in{i} + {cell} * stride{i}, cells < size)" for i, cell in enumerate(places)
+        f"x{i} = tl.load(in{i} + {cell} * stride{i}, cells < size)"
+        for i, cell in enumerate(offsets)
     ]
     traced = function(trace, *(Term(trace, f"x{i}") for i in range(len(arrays))))
     terms = traced if isinstance(traced, tuple) else (traced,)
-    outs = [place.empty(first.shape, place.xp.bool if term.is_flag else None) for term in terms]
+    outs = [device.empty(first.shape, device.xp.bool if term.is_flag else None) for term in terms]
     trace.lines += [
         f"tl.store(out{i} + cells, {t.name}, cells < size)" for i, t in enumerate(terms)
     ]
@@ -130,7 +137,8 @@ def _elementwise(place: Place, launch: Any, function: Callable[..., Any], *array
         "size",
         "width",
     )
-    starts = [array[:1] if array.ndim == 1 else array for array in arrays]  # a column is not copied
+    # Only a column's first element is passed, so that it is not copied.
+    starts = [array[:1] if array.ndim == 1 else array for array in arrays]
     arguments = *starts, *strides, *outs, *map(bits_of, numbers), first.size, first.shape[-1]
     launch(
         Launch(
@@ -142,34 +150,36 @@ def _elementwise(place: Place, launch: Any, function: Callable[..., Any], *array
     return tuple(outs) if isinstance(traced, tuple) else outs[0]
 
 
-def _ranked(place: Place, launch: Any, values: Array, ids: Array, k: int) -> Neighbors:
-    (count, width), k = values.shape, min(k, values.shape[1])
-    found = Neighbors(place.empty((count, k)), place.empty((count, k), place.xp.int64))
+def _ranked(device: Device, launch: Any, values: Array, ids: Array, k: int) -> Neighbors:
+    (count, width) = values.shape
+    k = min(k, values.shape[1])
+    found = Neighbors(device.empty((count, k)), device.empty((count, k), device.xp.int64))
     launch(Launch(programs.rank, count, (values, ids, *found, width, k), {"SIDE": 32}, warps=1))
     return found
 
 
 @kernel_for(
-    selection.ordered,
+    selection.sort_neighbors,
     lambda *_: (
         _VALUES[:, :70],
         np.where(np.isinf(_VALUES[:, :70]), ABSENT, 99 - np.arange(70)),
         66,
     ),
 )
-def _ordered(place: Place, launch: Any, values: Array, ids: Array, k: int) -> Neighbors | None:
+def _ordered(device: Device, launch: Any, values: Array, ids: Array, k: int) -> Neighbors | None:
     suits = values.dtype == np.float64 and values.shape[1] <= MOST_RANKED
-    return _ranked(place, launch, values, ids, k) if suits else None
+    return _ranked(device, launch, values, ids, k) if suits else None
 
 
 @kernel_for(selection.smallest, lambda *_: (_VALUES, 40))
-def _smallest(place: Place, launch: Any, values: Array, k: int) -> Neighbors | None:
+def _smallest(device: Device, launch: Any, values: Array, k: int) -> Neighbors | None:
     if values.dtype != np.float64 or k > MOST_SELECTED:
         return None
-    ids, count = None, values.shape[0]
+    ids = None
+    count = values.shape[0]
     while ids is None or values.shape[1] > k:
         chunks = -(-values.shape[1] // CHUNK)
-        kept = place.empty((count, chunks * k)), place.empty((count, chunks * k), place.xp.int64)
+        kept = device.empty((count, chunks * k)), device.empty((count, chunks * k), device.xp.int64)
         arguments = values, kept[1] if ids is None else ids, *kept, values.shape[1], k
         launch(
             Launch(
@@ -181,14 +191,14 @@ def _smallest(place: Place, launch: Any, values: Array, k: int) -> Neighbors | N
             )
         )
         values, ids = kept
-    return _ranked(place, launch, values, ids, k)
+    return _ranked(device, launch, values, ids, k)
 
 
 @kernel_for(distances.left_to_right, lambda _: (_VALUES[:, :9].clip(-9, 99),))
-def _left_to_right(place: Place, launch: Any, terms: Array) -> Array | None:
+def _left_to_right(device: Device, launch: Any, terms: Array) -> Array | None:
     if terms.dtype != np.float64:
         return None
-    totals = place.empty(terms.shape[:-1])
+    totals = device.empty(terms.shape[:-1])
     launch(
         Launch(
             programs.add_in_order,
@@ -211,9 +221,9 @@ def _ballots(codes: Array, weights: Array | None, count: int, *rest: Any) -> tup
 
 @kernel_for(votes.add_by_code, _ballots)
 def _add_by_code(
-    place: Place, launch: Any, codes: Array, weights: Array | None, count: int
+    device: Device, launch: Any, codes: Array, weights: Array | None, count: int
 ) -> Array:
-    totals = place.empty((codes.shape[0], count))
+    totals = device.empty((codes.shape[0], count))
     arguments = codes, totals if weights is None else weights, totals, codes.shape[1], count
     launch(
         Launch(
@@ -229,11 +239,11 @@ def _add_by_code(
 
 @kernel_for(votes.winners, _ballots)
 def _winners(
-    place: Place, launch: Any, codes: Array, weights: Array | None, count: int, tie_break: str
+    device: Device, launch: Any, codes: Array, weights: Array | None, count: int, tie_break: str
 ) -> Array | None:
     if (k := codes.shape[1]) > MOST_SELECTED:
         return None
-    out = place.empty(len(codes), place.xp.int64)
+    out = device.empty(len(codes), device.xp.int64)
     arguments = codes, out if weights is None else weights, out, k, int(tie_break == "nearest")
     constants = {"WEIGHTED": weights is not None, "SLOTS": 32 if k <= 32 else MOST_SELECTED}
     launch(Launch(programs.winners, len(codes), arguments, constants, warps=1 if k <= 32 else 4))

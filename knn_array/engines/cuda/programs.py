@@ -10,24 +10,28 @@ from ...core import selection
 
 ABSENT = tl.constexpr(selection.ABSENT)
 LAST_KEY = tl.constexpr(2**63 - 1)
-BLOCK = tl.constexpr(1024)  # values that one program of a plain pass takes at a time
+BLOCK = tl.constexpr(1024)  # One program of a plain pass takes this many values at a time.
 
 
 @triton.jit
 def program() -> tl.tensor:
+    """Return this program's number, in 64 bits."""
     return tl.program_id(0).to(tl.int64)
 
 
 @triton.jit
 def key_of(values: tl.tensor) -> tl.tensor:
-    """Integers that order as float64 values do, with -0 as 0."""
+    """Return integers that order as the float64 values do, with -0 as 0."""
     bits = values.to(tl.int64, bitcast=True)
     return tl.where(bits < 0, -(bits & LAST_KEY), bits)
 
 
 @triton.jit
 def kth_of(keys: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """By halving. Both ends move to keys that are there, so ties end the search early."""
+    """Find the k-th smallest key by bisection.
+
+    Both ends move to real keys, so ties end it early.
+    """
     low, high = tl.min(keys), tl.max(keys)
     while low < high:
         below = keys <= (low >> 1) + (high >> 1) + (low & high & 1)
@@ -47,6 +51,7 @@ def read(
     width: tl.int64,
     SCALED: tl.constexpr,
 ) -> None:
+    """Convert rows to float64, and apply their scaling if SCALED."""
     cells = program() * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(values + cells, cells < size, 0).to(tl.float64)
     if SCALED:
@@ -59,7 +64,7 @@ def read(
 def within(
     values: tl.tensor, flags: tl.tensor, size: tl.int64, each: tl.int64, limit: tl.int64
 ) -> None:
-    """A flag for `each` values. `limit` holds the bits of a float64; those of NaN are higher."""
+    """Flag each run of `each` values in which none is NaN or above the float64 bits `limit`."""
     highest = tl.zeros((BLOCK,), tl.int64)
     for start in range(program() * each, tl.minimum(size, (program() + 1) * each), BLOCK):
         cells = start + tl.arange(0, BLOCK)
@@ -86,12 +91,25 @@ def _features(first: tl.tensor, wanted: tl.tensor, VECTOR: tl.constexpr) -> tupl
 
 @triton.jit
 def exact(
-    queries: tl.tensor, references: tl.tensor, scaling: tl.tensor, weights: tl.tensor,
-    ids: tl.tensor, out: tl.tensor, count: tl.int64, columns: tl.int64, vectors: tl.int64,
-    ADD: tl.constexpr, FINISH: tl.constexpr, SCALED: tl.constexpr, WEIGHTED: tl.constexpr,
-    CHOSEN: tl.constexpr, HIGH: tl.constexpr, WIDE: tl.constexpr, VECTOR: tl.constexpr,
-) -> None:  # fmt: skip
-    """The contract's distance, feature by feature, for the rows `ids` if CHOSEN, or for all.
+    queries: tl.tensor,
+    references: tl.tensor,
+    scaling: tl.tensor,
+    weights: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    count: tl.int64,
+    columns: tl.int64,
+    vectors: tl.int64,
+    ADD: tl.constexpr,
+    FINISH: tl.constexpr,
+    SCALED: tl.constexpr,
+    WEIGHTED: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    HIGH: tl.constexpr,
+    WIDE: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    """Write the contract's distances to the rows `ids` if CHOSEN, or else to all rows.
 
     ADD and FINISH are traced from a fold, which has up to three totals. A row has `vectors` times
     VECTOR features.
@@ -135,24 +153,32 @@ def exact(
 
 @triton.jit
 def keep_smallest(
-    values: tl.tensor, ids: tl.tensor, kept: tl.tensor, kept_ids: tl.tensor, length: tl.int64,
-    k: tl.int64, NUMBERED: tl.constexpr, CHUNK: tl.constexpr,
-) -> None:  # fmt: skip
-    """The k smallest of each CHUNK of each row, in the order that they stand in, then padding.
+    values: tl.tensor,
+    ids: tl.tensor,
+    kept: tl.tensor,
+    kept_ids: tl.tensor,
+    length: tl.int64,
+    k: tl.int64,
+    NUMBERED: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Keep the k smallest of each CHUNK of each row, in the order that they stand in, then padding.
 
     The earlier wins a tie. Unless NUMBERED, the ids are the columns.
     """
-    chunks, slots = (length + CHUNK - 1) // CHUNK, tl.arange(0, CHUNK)
+    chunks = (length + CHUNK - 1) // CHUNK
+    slots = tl.arange(0, CHUNK)
     columns = program() % chunks * CHUNK + slots
-    cells, inside = program() // chunks * length + columns, columns < length
+    cells = program() // chunks * length + columns
+    inside = columns < length
     x = tl.load(values + cells, inside, float("inf"))
     numbers = (
         tl.load(ids + cells, inside, ABSENT) if NUMBERED else tl.where(inside, columns, ABSENT)
     )
     keys = tl.where(numbers == ABSENT, LAST_KEY, key_of(x))
     kth = kth_of(keys, k)
-    room = k - tl.sum((keys < kth).to(tl.int32))
-    keep = (keys < kth) | ((keys == kth) & (tl.cumsum((keys == kth).to(tl.int32)) <= room))
+    capacity = k - tl.sum((keys < kth).to(tl.int32))
+    keep = (keys < kth) | ((keys == kth) & (tl.cumsum((keys == kth).to(tl.int32)) <= capacity))
     targets = program() * k + tl.cumsum(keep.to(tl.int32)) - 1
     tl.store(kept + targets, x, keep)
     tl.store(kept_ids + targets, numbers, keep)
@@ -160,11 +186,17 @@ def keep_smallest(
 
 @triton.jit
 def rank(
-    values: tl.tensor, ids: tl.tensor, ranked: tl.tensor, ranked_ids: tl.tensor, width: tl.int64,
-    k: tl.int64, SIDE: tl.constexpr,
-) -> None:  # fmt: skip
-    """The first k of one row by (value, id). Each entry counts those before it."""
-    row, slots = program() * width, tl.arange(0, SIDE)
+    values: tl.tensor,
+    ids: tl.tensor,
+    ranked: tl.tensor,
+    ranked_ids: tl.tensor,
+    width: tl.int64,
+    k: tl.int64,
+    SIDE: tl.constexpr,
+) -> None:
+    """Write the first k of one row by (value, id). Each entry counts those before it."""
+    row = program() * width
+    slots = tl.arange(0, SIDE)
     used = width * 0
     for start in range(0, width, SIDE):
         present = tl.load(ids + row + start + slots, start + slots < width, ABSENT) != ABSENT
@@ -172,10 +204,12 @@ def rank(
     for start in range(0, tl.maximum(used, k), SIDE):
         own = start + slots
         x = tl.load(values + row + own, own < width, float("inf"))
-        numbers, keys = tl.load(ids + row + own, own < width, ABSENT), key_of(x)
+        numbers = tl.load(ids + row + own, own < width, ABSENT)
+        keys = key_of(x)
         before = tl.zeros((SIDE,), tl.int64)
         for j in range(used):
-            key, number = key_of(tl.load(values + row + j)), tl.load(ids + row + j)
+            key = key_of(tl.load(values + row + j))
+            number = tl.load(ids + row + j)
             earlier = (number < numbers) | ((number == numbers) & (j < own))
             before += ((key < keys) | ((key == keys) & earlier)).to(tl.int64)
         before = tl.where(own < used, before, own)
@@ -185,6 +219,7 @@ def rank(
 
 @triton.jit
 def add_in_order(terms: tl.tensor, totals: tl.tensor, count: tl.int64, width: tl.int64) -> None:
+    """Add up each row of `terms` from left to right."""
     rows = program() * 128 + tl.arange(0, 128)
     total = tl.load(terms + rows * width, rows < count)
     for j in range(1, width):
@@ -196,8 +231,9 @@ def add_in_order(terms: tl.tensor, totals: tl.tensor, count: tl.int64, width: tl
 def totals_for(
     codes: tl.tensor, weights: tl.tensor, wanted: tl.tensor, k: tl.int64, WEIGHTED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """One query's weight for each wanted code, and its whole weight, added in neighbour order."""
-    totals, whole = tl.zeros(wanted.shape, tl.float64), tl.zeros((), tl.float64)
+    """Return one query's weight for each wanted code and its whole weight, added in order."""
+    totals = tl.zeros(wanted.shape, tl.float64)
+    whole = tl.zeros((), tl.float64)
     for j in range(k):
         weight = tl.load(weights + j) if WEIGHTED else tl.full((), 1.0, tl.float64)
         totals += tl.where(wanted == tl.load(codes + j), weight, 0.0)
@@ -207,22 +243,36 @@ def totals_for(
 
 @triton.jit
 def add_by_code(
-    codes: tl.tensor, weights: tl.tensor, out: tl.tensor, k: tl.int64, count: tl.int64,
+    codes: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    k: tl.int64,
+    count: tl.int64,
     WEIGHTED: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
+    """Write each query's total weight for each of `count` codes."""
     across = (count + 31) // 32
-    query, wanted = program() // across, program() % across * 32 + tl.arange(0, 32)
+    query = program() // across
+    wanted = program() % across * 32 + tl.arange(0, 32)
     totals, _ = totals_for(codes + query * k, weights + query * k, wanted, k, WEIGHTED)
     tl.store(out + query * count + wanted, totals, wanted < count)
 
 
 @triton.jit
 def winners(
-    codes: tl.tensor, weights: tl.tensor, out: tl.tensor, k: tl.int64, nearest: tl.int64,
-    WEIGHTED: tl.constexpr, SLOTS: tl.constexpr,
-) -> None:  # fmt: skip
-    row, slots = program() * k, tl.arange(0, SLOTS)
-    own, heard = tl.load(codes + row + slots, slots < k, 0), slots < k
+    codes: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    k: tl.int64,
+    nearest: tl.int64,
+    WEIGHTED: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    """Write each query's winning code. With `nearest`, a tie goes to the nearest neighbour's."""
+    row = program() * k
+    slots = tl.arange(0, SLOTS)
+    own = tl.load(codes + row + slots, slots < k, 0)
+    heard = slots < k
     totals, whole = totals_for(codes + row, weights + row, own, k, WEIGHTED)
     if WEIGHTED:
         heard &= tl.load(weights + row + slots, slots < k, 0.0) > 0.0

@@ -18,16 +18,21 @@ def _operator(form: str, is_flag: bool = False) -> Callable[..., Term]:
 class Term:
     """A float64 value or a flag, by its name in the source."""
 
-    __array_ufunc__ = None  # NumPy's scalars then leave an operator to this class
+    __array_ufunc__ = None  # NumPy's scalars then leave an operator to this class.
 
     def __init__(self, trace: Trace, name: str, is_flag: bool = False) -> None:
-        self.trace, self.name, self.is_flag = trace, name, is_flag
+        self.trace = trace
+        self.name = name
+        self.is_flag = is_flag
 
     __add__ = __radd__ = _operator("{0} + {1}")
     __mul__ = __rmul__ = _operator("{0} * {1}")
-    __sub__, __rsub__ = _operator("{0} - {1}"), _operator("{1} - {0}")
-    __truediv__, __rtruediv__ = _operator("{0} / {1}"), _operator("{1} / {0}")
-    __neg__, __pow__ = _operator("{0} * -1"), _operator("libdevice.pow({0}, {1})")
+    __sub__ = _operator("{0} - {1}")
+    __rsub__ = _operator("{1} - {0}")
+    __truediv__ = _operator("{0} / {1}")
+    __rtruediv__ = _operator("{1} / {0}")
+    __neg__ = _operator("{0} * -1")
+    __pow__ = _operator("libdevice.pow({0}, {1})")
     __and__, __or__, __xor__ = (_operator(f"{{0}} {sign} {{1}}", True) for sign in "&|^")
     __lt__, __le__, __gt__, __ge__ = (
         _operator(f"{{0}} {sign} {{1}}", True) for sign in ("<", "<=", ">", ">=")
@@ -37,13 +42,17 @@ class Term:
 
 
 class Trace:
-    """It serves as the `xp` namespace. With `numbers`, constants become arguments of the kernel,
-    so that it is compiled once, whatever their values."""
+    """Records source code, as the `xp` namespace of the traced function.
+
+    With `numbers`, constants become arguments of the kernel, so that it is compiled once, whatever
+    their values.
+    """
 
     float64 = None
 
     def __init__(self, numbers: list[float] | None = None) -> None:
-        self.lines, self.numbers = list[str](), numbers
+        self.lines = list[str]()
+        self.numbers = numbers
 
     def named(self, operand: Term | float) -> str:
         if isinstance(operand, Term):
@@ -82,21 +91,22 @@ class Trace:
 
 @functools.cache
 def jitted(stem: str, parameters: Sequence[str], lines: Sequence[str]) -> Any:
-    """Triton reads a function's source, and caches by its name."""
+    """Make a Triton function from lines of source.
+
+    Its name has their hash, since Triton caches by it.
+    """
     body = f"({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
     name = f"{stem}_{hashlib.sha256(body.encode()).hexdigest()[:12]}"
-    source, path, scope = (
-        f"def {name}{body}",
-        f"<{name}>",
-        {"tl": tl, "libdevice": libdevice, "__name__": __name__},
-    )
+    source = f"def {name}{body}"
+    path = f"<{name}>"
+    scope = {"tl": tl, "libdevice": libdevice, "__name__": __name__}
     linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
     exec(compile(source, path, "exec"), scope)
     return triton.jit(scope[name])
 
 
 def function_of(function: Callable[..., Sequence[Term]], *parameters: str) -> Any:
-    """function(xp, *terms), which returns several terms, for a kernel to call."""
+    """Trace function(xp, *terms), which returns several terms, into one that a kernel can call."""
     trace = Trace()
     results = function(trace, *(Term(trace, name) for name in parameters))
     return jitted(

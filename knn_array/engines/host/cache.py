@@ -21,7 +21,10 @@ lazy import platformdirs
 from ...core.selection import ABSENT
 from .cpu import target
 
+# A cached file starts with a SHA-256 checksum of this many bytes.
 CHECKSUM_BYTES = 32
+# The kernels are compiled from code in these parts of the package.
+KERNEL_SOURCES = "core/folds.py", "engines/host", "screens"
 PACKAGE = Path(__file__).absolute().parents[2]
 
 # A relative folder keeps the meaning that it first had, whatever os.chdir does later.
@@ -32,12 +35,13 @@ if "NUMBA_CACHE_DIR" in os.environ:
 _temporary: list[tempfile.TemporaryDirectory[str]] = []
 
 
-def _sources(folder: Any) -> Iterator[bytes]:
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if entry.is_dir() and entry.name != "__pycache__":
-            yield from _sources(entry)
-        elif entry.name == "folds.py" or (folder.name == "kernels" and entry.name.endswith(".py")):
-            yield entry.read_bytes()
+def _sources(entry: Any) -> Iterator[bytes]:
+    """Yield the text of a Python file, or of each one in a folder. The package may be in a zip."""
+    if entry.name.endswith(".py"):
+        yield entry.read_bytes()
+    elif entry.is_dir() and entry.name != "__pycache__":
+        for child in sorted(entry.iterdir(), key=lambda child: child.name):
+            yield from _sources(child)
 
 
 @functools.cache
@@ -51,7 +55,8 @@ def digest() -> str:
         llvmlite.binding.get_process_triple(),
         importlib.machinery.EXTENSION_SUFFIXES[0],  # This names Python's binary interface.
     )
-    sources = _sources(importlib.resources.files("knn_array"))
+    package = importlib.resources.files("knn_array")
+    sources = [text for path in KERNEL_SOURCES for text in _sources(package.joinpath(path))]
     return hashlib.sha256(b"".join(sources) + repr(facts).encode()).hexdigest()[:12]
 
 
@@ -65,11 +70,12 @@ def _folders() -> Iterator[Path]:
 
 
 def writable_folder() -> Path:
+    """Return the first cache folder that can be written, or else a temporary one."""
     for folder in _folders():
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=folder) as trial:
-                trial.write(bytes(1 << 20))
+            with tempfile.TemporaryFile(dir=folder) as self_test:
+                self_test.write(bytes(1 << 20))
             return folder
         except OSError:
             continue
@@ -81,6 +87,13 @@ def own_path(folder: Path, name: str, suffix: str) -> Path:
     """Return the path of one of this user's files for the kernel `name`."""
     user = os.getuid() if hasattr(os, "getuid") else 0
     return folder / f"{name}-{digest()}-{user}.{suffix}"
+
+
+def kernel_names() -> set[str]:
+    """Return the names of the kernels that have a file in the cache."""
+    suffix = f"-{digest()}-"
+    paths = (path for folder in _folders() for path in folder.glob(f"*{suffix}*.kernel"))
+    return {path.name.partition(suffix)[0] for path in paths}
 
 
 def read(name: str) -> bytes | None:
@@ -95,6 +108,7 @@ def read(name: str) -> bytes | None:
 
 
 def write(folder: Path, name: str, code: bytes) -> None:
+    """Store a kernel's object code and its checksum, in one atomic step."""
     partial = own_path(folder, name, f"{os.getpid()}.partial")
     partial.write_bytes(hashlib.sha256(code).digest() + code)
     partial.replace(own_path(folder, name, "kernel"))
@@ -106,10 +120,12 @@ def refuse(folder: Path, name: str) -> None:
 
 
 def is_refused(name: str) -> bool:
+    """Return whether the kernel has failed its self-test in an earlier program."""
     return any(own_path(folder, name, "refused").exists() for folder in _folders())
 
 
 def forget_refusal(name: str) -> None:
+    """Let the kernel be compiled and tested again."""
     for folder in _folders():
         with contextlib.suppress(OSError):
             own_path(folder, name, "refused").unlink()

@@ -6,7 +6,7 @@ import os
 from numpy._core._multiarray_umath import __cpu_features__
 lazy import llvmlite.binding as llvm
 
-# From NumPy's names to LLVM's. On Arm, LLVM does not list the dot product itself.
+# This maps NumPy's names to LLVM's. On Arm, LLVM does not list the dot product itself.
 _NAMES = frozendict(
     {
         "AVX2": "+avx2",
@@ -37,25 +37,25 @@ def _found() -> list[str]:
 
 
 def families(features: str) -> list[str]:
-    """Best first."""
+    """List the families of instruction sets that these features allow, best first."""
     return [name for name, needs in FAMILIES.items() if needs <= set(features.split(","))]
 
 
 @functools.cache
 def family() -> str:
-    """The best that can be told without importing a compiler."""
+    """Return the best family that can be told without importing a compiler."""
     named = _named_features()
     return next(iter(families(",".join(_found()) if named is None else named)), "standard")
 
 
 @functools.cache
 def target() -> tuple[str, str]:
-    """The CPU name and features that kernels are compiled for."""
+    """Return the CPU name and the features that kernels are compiled for."""
     features = _named_features()
     if features is None:
         try:
             listed = llvm.get_host_cpu_features().flatten().split(",")
-        except RuntimeError:  # LLVM lists none on some systems
+        except RuntimeError:  # LLVM lists none on some systems.
             listed = []
         features = ",".join(dict.fromkeys(filter(None, listed + _found())))
     return os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name(), features

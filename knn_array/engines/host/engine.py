@@ -1,142 +1,139 @@
-"""NumPy, with kernels that are loaded or compiled only once they would repay the wait."""
+"""The engine of NumPy arrays. It decides when the CPU's kernels are loaded or compiled.
+
+Tiny jobs use no kernel, because importing the loader would take longer. Once the missing kernels
+have cost a program as much as that import, those in the cache are used, and the others are
+compiled in the background.
+"""
 
 import os
-import sys
 from collections.abc import Sequence
 
 from ...core.distances import Arithmetic
 from ...core.folds import Fold
 from ...core.measure import Backend
 from ...core.sparse import SparseArithmetic
-from ...devices.places import Array, Place
+from ...devices.device import Array, Device
 from ...devices.threads import Lock, thread_count, uninterrupted
-from ..engine import Engine, Machine, Needs
-from ..trust import KernelError
-from . import arrays, cache, selection, votes
+from ..engine import Engine, KernelError, Kernels, Machine
+from . import cache, overrides
 from .arithmetic import CompiledArithmetic, CompiledMerge, exact_kernel, merge_kernel
 from .cpu import family
 from .kernel import require_loader
-lazy from .launcher import Compile
+lazy from .compiler import Compile
 
-# Seconds to import the loader, and to load one kernel with it.
-IMPORT_SECONDS, LOAD_SECONDS = 0.06, 0.002
-# A call waits for a compile only if that saves this many seconds for each kernel.
-WORTH_WAITING = 1.5
-# Once calls have lost this many seconds in all, the kernels are compiled in the background.
-# Past the second figure, that no longer waits for an idle core.
-WORTH_COMPILING, WORTH_HURRYING = 0.1, 3.0
+# Importing the loader takes this many seconds.
+LOADER_SECONDS = 0.06
+# Once the missing kernels have cost this many seconds, compiling no longer waits for an idle core.
+WORTH_HURRYING = 3.0
 
 
 class HostEngine(Engine):
-    def __init__(self, place: Place) -> None:
-        super().__init__(place)
-        place.overrides.update(arrays.OVERRIDES | selection.OVERRIDES | votes.OVERRIDES)
-        self.untuned = None
-        self.lost: dict[Needs, float] = {}  # seconds that they would have saved so far
-        self.compiles: list[Compile] = []
-        self.lock = Lock()
-        self.awaiting = Lock()  # Threads that wait for kernels take turns, with one compiler.
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        device.overrides.update(overrides.OVERRIDES)
+        self.why_no_kernels = None
+        self.available: frozenset[str] = frozenset()
+        self.seconds_lost = 0.0  # Missing kernels have cost this much since any last arrived.
+        self.compiles_lock = Lock()
+        self.waiting_lock = Lock()  # Threads that wait for kernels take turns, with one compiler.
 
     def machine(self) -> Machine:
-        return Machine(True, family(), thread_count(), self.untuned, self._would_obtain)
+        has_kernels = self.why_no_kernels is None
+        withdrawn = frozenset(self.withdrawn)
+        return Machine(True, family(), thread_count(), has_kernels, self.available, withdrawn)
 
-    def exact_needs(self, folds: Sequence[Fold], form: str = "dense") -> Needs:
-        kernel = merge_kernel if form == "sparse" else exact_kernel
-        return tuple(kernel(fold.name) for fold in folds if fold.compilable)
+    def exact_kernels(self, folds: Sequence[Fold], layout: str = "dense") -> Kernels:
+        kernel_for = merge_kernel if layout == "sparse" else exact_kernel
+        return tuple(kernel_for(fold.name) for fold in folds if fold.compilable)
 
-    def backend(self, form: str) -> Backend:
-        return self._merging if form == "sparse" else self.arithmetic
+    def backend(self, layout: str) -> Backend:
+        return self._sparse_arithmetic if layout == "sparse" else self.arithmetic
 
-    def _merging(self, place: Place, fold: Fold, weights: Array | None) -> Arithmetic:
-        ready = fold.compilable and merge_kernel(fold.name).entry is not None
-        return (CompiledMerge if ready else SparseArithmetic)(place, fold, weights)
+    def _sparse_arithmetic(self, device: Device, fold: Fold, weights: Array | None) -> Arithmetic:
+        is_loaded = fold.compilable and merge_kernel(fold.name).entry is not None
+        return (CompiledMerge if is_loaded else SparseArithmetic)(device, fold, weights)
 
-    def arithmetic(self, place: Place, fold: Fold, weights: Array | None) -> Arithmetic:
+    def arithmetic(self, device: Device, fold: Fold, weights: Array | None) -> Arithmetic:
         if fold.compilable and exact_kernel(fold.name).entry is not None:
-            return CompiledArithmetic(place, fold, weights)
-        return super().arithmetic(place, fold, weights)
+            return CompiledArithmetic(device, fold, weights)
+        return super().arithmetic(device, fold, weights)
 
-    def _loading_seconds(self, missing: Needs) -> float:
-        return LOAD_SECONDS * len(missing) + IMPORT_SECONDS * (
-            "llvmlite.binding" not in sys.modules
-        )
-
-    def _is_withdrawn(self, needs: Needs) -> bool:
-        return self.untuned is not None or any(kernel in self.trust.withdrawn for kernel in needs)
-
-    def _would_obtain(self, needs: Needs, saving: float) -> bool:
-        missing = tuple(kernel for kernel in needs if kernel.entry is None)
-        if not missing:
-            return True
-        if saving + self.lost.get(needs, 0.0) < self._loading_seconds(missing):
-            return False
-        if self._is_withdrawn(missing):
-            return False
-        require_loader()
-        absent = uninterrupted(lambda: sum(cache.read(kernel.name) is None for kernel in missing))
-        return not absent or saving >= WORTH_WAITING * absent
-
-    def _load(self, needs: Needs) -> Needs:
-        """Returns those that are not in the cache."""
-        if all(kernel.entry is not None for kernel in needs):
-            return ()
-        require_loader()
-        self.changes += 1
-        return tuple(uninterrupted(lambda: [kernel for kernel in needs if not kernel.load()]))
-
-    def _start(self, needs: Needs, urgent: bool, awaited: bool = False) -> Compile:
-        try:
-            return uninterrupted(lambda: Compile(needs, urgent, awaited))
-        except OSError as error:
-            missing = next(kernel for kernel in needs if kernel.entry is None)
-            raise KernelError(f"the compiler cannot start ({error})", missing) from error
-
-    def _finish(self, compile: Compile) -> None:
-        with compile.log:
-            if missing := self._load(tuple(compile.kernels)):
-                raise KernelError(compile.complaint(), missing[0])
-
-    def obtain(self, needs: Needs) -> None:
-        if not self._load(needs):
+    def load(self, kernels: Kernels) -> None:
+        if not self._load_cached(kernels):
             return
-        with self.awaiting:
-            if self._load(needs):
-                compile = self._start(needs, urgent=True, awaited=True)
+        with self.waiting_lock:
+            if self._load_cached(kernels):
+                compile = self._start_compile(kernels, urgent=True, awaited=True)
                 compile.wait_or_kill()
-                self._finish(compile)
+                self._finish_compile(compile)
 
-    def withdraw(self, error: KernelError, warn: bool) -> None:
-        if error.kernel is None:
-            self.untuned = str(error)
-        super().withdraw(error, warn)
-
-    def wish_for(self, needs: Needs, saving: float) -> None:
-        self.lost[needs] = lost = self.lost.get(needs, 0.0) + saving
-        if lost - saving < self._loading_seconds(needs) <= lost:
-            self.changes += 1
-        urgent = lost >= WORTH_HURRYING
-        under_way = any(compile.urgent >= urgent for compile in self.compiles)
-        if lost < WORTH_COMPILING or under_way or self._is_withdrawn(needs):
+    def look_in_cache(self, saving: float) -> None:
+        is_tiny = self.seconds_lost + saving < LOADER_SECONDS
+        if is_tiny or self.compiles or self.why_no_kernels is not None:
             return
         try:
-            if self._load(needs):
-                self.compiles.append(self._start(needs, urgent))
+            require_loader()
         except KernelError as error:
-            self.withdraw(error, warn=True)
+            self.withdraw(error)
+        else:
+            self._add_available(uninterrupted(cache.kernel_names))
 
-    def refresh(self, wait: bool = False) -> None:
+    def note_missing(self, kernels: Kernels, saving: float) -> None:
+        if self.why_no_kernels is not None or any(kernel in self.withdrawn for kernel in kernels):
+            return
+        self.seconds_lost += saving
+        urgent = self.seconds_lost >= WORTH_HURRYING
+        is_under_way = any(compile.urgent >= urgent for compile in self.compiles)
+        if self.seconds_lost < LOADER_SECONDS or is_under_way:
+            return
+        try:
+            if self._load_cached(kernels):
+                self.compiles.append(self._start_compile(kernels, urgent))
+        except KernelError as error:
+            self.withdraw(error)
+
+    def poll(self, wait: bool = False) -> None:
         for compile in list(self.compiles):
-            inherited = compile.owner != os.getpid()
-            if wait and not inherited:
+            is_own = compile.owner == os.getpid()  # A forked child cannot wait for its parent's.
+            if is_own and wait:
                 compile.process.wait()
-            if not inherited and compile.process.poll() is None:
+            if is_own and compile.process.poll() is None:
                 continue
-            with self.lock:
+            with self.compiles_lock:
                 if compile not in self.compiles:
                     continue
                 self.compiles.remove(compile)
             try:
-                if not inherited:
-                    self._finish(compile)
+                if is_own:
+                    self._finish_compile(compile)
             except KernelError as error:
-                self.withdraw(error, warn=True)
+                self.withdraw(error)
+
+    def _add_available(self, names: set[str]) -> None:
+        if not names <= self.available:
+            self.available |= names
+            self.seconds_lost = 0.0
+            self.version += 1
+
+    def _load_cached(self, kernels: Kernels) -> Kernels:
+        """Load the kernels that are in the cache, and return the others."""
+        if all(kernel.entry is not None for kernel in kernels):
+            return ()
+        require_loader()
+        try:
+            return tuple(uninterrupted(lambda: [kernel for kernel in kernels if not kernel.load()]))
+        finally:
+            self._add_available({kernel.name for kernel in kernels if kernel.entry is not None})
+            self.version += 1
+
+    def _start_compile(self, kernels: Kernels, urgent: bool, awaited: bool = False) -> Compile:
+        try:
+            return uninterrupted(lambda: Compile(kernels, urgent, awaited))
+        except OSError as error:
+            missing = next(kernel for kernel in kernels if kernel.entry is None)
+            raise KernelError(f"the compiler cannot start ({error})", missing) from error
+
+    def _finish_compile(self, compile: Compile) -> None:
+        with compile.log:
+            if missing := self._load_cached(tuple(compile.kernels)):
+                raise KernelError(compile.complaint(), missing[0])

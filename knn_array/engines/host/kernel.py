@@ -11,7 +11,7 @@ from typing import Any
 lazy import llvmlite.binding as llvm
 
 from ...devices.threads import CALL, HOST_MEMORY, MIB, uninterrupted
-from ..trust import KernelError
+from ..engine import KernelError
 from . import cache
 lazy from .kernels.objects import object_code
 
@@ -45,17 +45,17 @@ def require_loader() -> None:
 
 
 class Kernel:
-    """`source` names the function that makes a variant, and `trial` one that tests it.
+    """A CPU kernel. `source` names the function that makes a variant, and `self_test` its test.
 
-    Both are as "module:function", within knn_array. The trial may run the kernels that are
-    listed before this one among a route's needs.
+    Both are written as "module:function", within knn_array. The self-test may run the kernels that
+    are listed before this one in a plan's option.
     """
 
-    def __init__(self, source: str, variant: str, trial: str) -> None:
-        self.source, self.variant, self.trial = source, variant, trial
-        self.name = re.sub(
-            r"\W", "_", f"{source.partition('.')[2]} {variant}".replace("kernels.", "").strip()
-        )
+    def __init__(self, source: str, variant: str, self_test: str) -> None:
+        self.source = source
+        self.variant = variant
+        self.self_test = self_test
+        self.name = re.sub(r"\W", "_", f"{source} {variant}".strip())
         self.entry: Callable[[tuple[Any, ...], type[Exception]], int] | None = None
 
     def __repr__(self) -> str:
@@ -66,11 +66,13 @@ class Kernel:
         return self.entry(arguments, TypeError)
 
     def compiled(self) -> bytes:
-        """This imports Numba, and takes seconds."""
+        """Return the object code. This imports Numba, and takes seconds."""
         return object_code(*pkgutil.resolve_name(f"knn_array.{self.source}")(self.variant))
 
-    def passes_trial(self) -> bool:
-        return not self.trial or pkgutil.resolve_name(f"knn_array.{self.trial}")(self.variant)
+    def passes_self_test(self) -> bool:
+        return not self.self_test or pkgutil.resolve_name(f"knn_array.{self.self_test}")(
+            self.variant
+        )
 
     def install(self, code: bytes) -> None:
         llvm.initialize_native_target()
@@ -80,11 +82,11 @@ class Kernel:
         self.loader.add_object_file(llvm.ObjectFileRef.from_data(code))
         self.loader.finalize_object()
         address = self.loader.get_function_address("entry")
-        self.loader.detach()  # the code stays until the process ends: any thread may be in it
+        self.loader.detach()  # The code stays until the process ends, as any thread may be in it.
         self.entry = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.py_object)(address)
 
     def load(self) -> bool:
-        """From the cache, if it is there."""
+        """Load the kernel if it is in the cache, and return whether it is loaded."""
         if self.entry is None and (code := cache.read(self.name)) is not None:
             self.install(code)
         if self.entry is None and cache.is_refused(self.name):
@@ -99,7 +101,8 @@ class Kernel:
 _KERNELS: dict[tuple[str, str], Kernel] = {}
 
 
-def kernel_at(source: str, variant: str = "", trial: str = "") -> Kernel:
+def kernel_at(source: str, variant: str = "", self_test: str = "") -> Kernel:
+    """Return the one Kernel object for this source and variant."""
     if (source, variant) not in _KERNELS:
-        _KERNELS.setdefault((source, variant), Kernel(source, variant, trial))
+        _KERNELS.setdefault((source, variant), Kernel(source, variant, self_test))
     return _KERNELS[source, variant]

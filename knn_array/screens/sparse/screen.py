@@ -1,25 +1,140 @@
-"""The sparse screen: a floor for every pair, at a cost that follows the references' entries."""
+"""The sparse screen: a floor for every pair, at a cost that follows the references' entries.
+
+docs/bounds.md derives its bound.
+"""
 
 import itertools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
+lazy import scipy.sparse
 
 from ...core.measure import Measure
 from ...core.metrics import Metric, resolve_metric
 from ...core.rows import Rows, scattered
-from ...core.selection import ABSENT, least, marked, renumbered, stacked
+from ...core.selection import ABSENT, partition_smallest, renumber, select_marked, stack_queries
 from ...core.sparse import Entries, SparseRows
-from ...devices.places import HOST, Array
-from ...devices.threads import checkpoint, spans
-from ...engines.host.buffers import aligned, as_rectangles, empty_results, keys_of
+from ...devices.device import HOST, Array
+from ...devices.threads import split, stop_if_cancelled
+from ...engines.host.arguments import aligned, as_rectangles, empty_results, keys_of
+from ...engines.host.kernel import Kernel, kernel_at
 from ..bounds import UNDERFLOW
-from ..protocol import Candidates, Request
-from ..trial import holds_the_nearest
-from .kernels.layout import SPARE, TILE, Aims, Scratch, Table
-from .offer import scan_kernel
-from .space import SparseSpace
+from ..screen import Candidates, ScreenRequest, finds_the_nearest
+from ..spaces import BOX, SHORTEST, radius_of
+
+# This many queries share one pass over the entries. It is also the number of bits in a word.
+TILE = 64
+SPARE = 40  # A buffer has this many entries past its capacity, which ranking may read.
+
+
+class SparseTable(NamedTuple):
+    """Rows end to end. A floor is a row's base, the query's, and a term for each entry."""
+
+    ends: Any
+    columns: Any  # These are positions among the columns that any reference uses.
+    data: Any
+    bases: Any
+
+
+class QueryParams(NamedTuple):
+    """What a scan is to find for each query."""
+
+    limits: Any  # This is the highest floor wanted, or infinity where the scan is to find one.
+    margins: Any  # A limit is `growth` times the k-th floor, plus this margin.
+    growth: Any
+    k: Any
+    keys: Any
+
+
+class SparseScratch(NamedTuple):
+    """The scan's working memory."""
+
+    # Each column has a row of `values`. Row 0 holds zeros, for those that the tile lacks.
+    slots: Any
+    values: Any
+    lanes: Any  # These are the tile's bases and limits, and one row's floors.
+    counts: Any  # These are the candidates held, and the counts at which limits are next tightened.
+    floors: Any
+    found: Any
+
+
+# A sample of this many entries sets the scale.
+SAMPLE = 1024
+
+
+def row_sums(entries: Entries, terms: Array) -> Array:
+    """Add up each row's terms, in any order. The entries must be compact."""
+    sums = np.zeros(len(entries.starts))
+    filled = entries.lengths > 0
+    sums[filled] = np.add.reduceat(terms, entries.starts[filled], dtype=np.float64)
+    return sums
+
+
+class SparseSpace:
+    """Floors and horizons are squared for the 2-norm. For the inner product they are
+    1 - q.x / (|q| * the longest |x|). Nothing is centred, so zeros stay zeros."""
+
+    def __init__(self, metric: Metric, entries: Entries, dtype: Any) -> None:
+        assert metric.norm is not None
+        self.metric = metric
+        self.dtype = dtype
+        self.is_inner = metric.lift == "inner_product"
+        self.kind = "gaps" if metric.norm == 1 else "products"
+        self.longest = int(entries.lengths.max())
+        self.factors = None if metric.weights is None else metric.weights ** (1 / metric.norm)
+        # Rounding can move a floor by this share of the sizes of a row and a query.
+        self.error = 2.5 * (self.longest + 16) * float(np.finfo(dtype).eps) / 2
+        data = np.abs(self._weighted(entries, slice(None, None, 1 + len(entries.data) // SAMPLE)))
+        typical = float(np.median(data[data > 0])) if data.any() else 1.0
+        self.scale = 2.0 ** min(max(-math.frexp(typical)[1], -500), 500)
+        if self.is_inner:
+            self.scale = 1 / self._lengths(entries).max()
+
+    def _weighted(self, entries: Entries, which: slice = slice(None)) -> Array:
+        data = entries.data[which]
+        return data if self.factors is None else data * self.factors[entries.columns[which]]
+
+    @staticmethod
+    def _lengths(entries: Entries) -> Array:
+        return np.maximum(np.sqrt(row_sums(entries, entries.data**2)), SHORTEST)
+
+    def coordinates(self, entries: Entries, as_queries: bool) -> tuple[Array, Array, Array]:
+        """Return the data that a scan multiplies, and each row's base and size, for compact
+        entries.
+        """
+        count = len(entries.starts)
+        if self.is_inner:
+            factor = (
+                np.repeat(-1 / self._lengths(entries), entries.lengths)
+                if as_queries
+                else self.scale
+            )
+            bases = np.full(count, 0.5 - self.error, self.dtype)
+            return (entries.data * factor).astype(self.dtype), bases, np.ones(count)
+        data = np.empty(len(entries.data), self.dtype)
+        with np.errstate(over="ignore"):
+            np.multiply(self._weighted(entries), self.scale, out=data, casting="same_kind")
+        data.clip(-BOX, BOX, out=data)
+        sizes = row_sums(entries, np.abs(data) if self.kind == "gaps" else data * data)
+        errors = self.error + entries.lengths * 2.0**-52  # The sizes are float64 sums.
+        # A sum of gaps counts a reference's own size as it goes.
+        bases = sizes * (int(as_queries or self.kind == "products") - errors) - UNDERFLOW
+        return (
+            data * -2 if as_queries and self.kind == "products" else data,
+            bases.astype(self.dtype),
+            sizes,
+        )
+
+    def reach(self, distances: Array, queries: Rows) -> Array:
+        entries = queries.values.compact()
+        terms = self.longest + entries.lengths
+        if self.is_inner:
+            return 1 + distances / self._lengths(entries) * self.scale + (terms + 8) * 2.0**-47
+        with np.errstate(over="ignore"):
+            radius = radius_of(np, self.metric, distances, int(terms.max()) + 1) * self.scale
+            return radius if self.kind == "gaps" else radius * radius * (1 + 1e-12)
+
 
 # Rows are sorted by length within runs of this many, so that the scan's loops end predictably.
 SORTED_RUN = 4096
@@ -27,8 +142,16 @@ SORTED_RUN = 4096
 MARGINS = 8
 
 
+def sparse_kernel(kind: str, dtype: Any) -> Kernel:
+    """Return the kernel that scans by "products" or by "gaps", with sums in that dtype."""
+    variant = f"{kind} {np.dtype(dtype).name}"
+    return kernel_at(
+        "screens.sparse.kernels:scan_kernel", variant, "screens.sparse.screen:self_test"
+    )
+
+
 class SparseScreen:
-    """Without `compiled`, SciPy's product or NumPy's sums give the floors."""
+    """The references' entries, scanned by a kernel if `compiled`, and else by SciPy or NumPy."""
 
     def __init__(
         self, metric: Metric, references: Rows, members: Array | None, dtype: Any, compiled: bool
@@ -36,7 +159,7 @@ class SparseScreen:
         ids = np.arange(len(references)) if members is None else members
         entries = references.values[ids].compact()
         self.space = space = SparseSpace(metric, entries, dtype)
-        self.kernel = scan_kernel(space.kind, dtype) if compiled else None
+        self.kernel = sparse_kernel(space.kind, dtype) if compiled else None
         self.used = (
             None
             if entries.width <= len(entries.data) + len(ids)
@@ -47,7 +170,7 @@ class SparseScreen:
         )
         self.width = max(1, entries.width if self.used is None else len(self.used))
         data, bases, _ = space.coordinates(entries, as_queries=False)
-        order = scattered(HOST, len(ids), len(ids))  # any prefix is a fair sample
+        order = scattered(HOST, len(ids), len(ids))  # Any prefix of this order is a fair sample.
         order = order[
             np.argsort((np.arange(len(ids)) // SORTED_RUN << 40) + entries.lengths[order])
         ]
@@ -56,7 +179,7 @@ class SparseScreen:
         rows = scipy.sparse.csr_array(
             (data, columns.astype(small), ends.astype(small)), (len(ids), self.width)
         )[order]
-        self.table = Table(
+        self.table = SparseTable(
             rows.indptr.astype(np.int64),
             rows.indices.astype(np.int32, copy=False),
             rows.data,
@@ -65,19 +188,24 @@ class SparseScreen:
         self.ids = ids[order].astype(np.int32)
         self.nbytes = sum(array.nbytes for array in self.table) + self.ids.nbytes
 
-    def _queries(self, queries: Rows) -> tuple[Table, Array]:
-        """A column that no reference has adds only to the base."""
+    def _queries(self, queries: Rows) -> tuple[SparseTable, Array]:
+        """Return the queries' table and sizes.
+
+        A column that no reference has adds only to the base.
+        """
         entries = queries.values.compact()
         data, bases, sizes = self.space.coordinates(entries, as_queries=True)
-        columns, ends = entries.columns, np.r_[0, entries.stops]
+        columns = entries.columns
+        ends = np.r_[0, entries.stops]
         if self.used is not None:
             columns = np.searchsorted(self.used, entries.columns).astype(np.int32)
             known = self.used.take(columns, mode="clip") == entries.columns
             ends = np.searchsorted(np.flatnonzero(known), ends)
-            columns, data = columns[known], data[known]
-        return Table(ends, columns.astype(np.int32, copy=False), data, bases), sizes
+            columns = columns[known]
+            data = data[known]
+        return SparseTable(ends, columns.astype(np.int32, copy=False), data, bases), sizes
 
-    def candidates(self, queries: Rows, request: Request) -> Candidates:
+    def candidates(self, queries: Rows, request: ScreenRequest) -> Candidates:
         count = len(queries)
         # A tile holds a value for each of its queries at each column that any of them stores.
         columns = min(
@@ -86,13 +214,14 @@ class SparseScreen:
         tile_fits = columns * TILE * np.dtype(self.space.dtype).itemsize <= request.memory // 2
         if count > 1 and not tile_fits:
             return self._in_halves(queries, request)
-        (table, sizes), error = self._queries(queries), MARGINS * self.space.error
+        (table, sizes) = self._queries(queries)
+        error = MARGINS * self.space.error
         limits = (
             np.full(len(queries), np.inf)
             if request.reach is None
             else request.reach * (1 + 2.0**-20)
         )
-        aims = Aims(
+        params = QueryParams(
             limits,
             error * sizes + 4 * UNDERFLOW,
             1 + error + 2.0**-18,
@@ -100,12 +229,12 @@ class SparseScreen:
             keys_of(request.filter, len(queries)),
         )
         scan = self._by_kernel if self.kernel is not None and tile_fits else self._by_arrays
-        ids = scan(table, aims, request)
+        ids = scan(table, params, request)
         return Candidates(ids, np.where(limits > 0, limits * (1 - 2.0**-21), -np.inf))
 
-    def _in_halves(self, queries: Rows, request: Request) -> Candidates:
-        halves = spans(len(queries), (len(queries) + 1) // 2)
-        found = [self.candidates(queries[rows], request.of(HOST, rows)) for rows in halves]
+    def _in_halves(self, queries: Rows, request: ScreenRequest) -> Candidates:
+        halves = split(len(queries), (len(queries) + 1) // 2)
+        found = [self.candidates(queries[rows], request.for_queries(HOST, rows)) for rows in halves]
         width = max(half.ids.shape[1] for half in found)
         ids = [
             np.pad(half.ids, [(0, 0), (0, width - half.ids.shape[1])], constant_values=ABSENT)
@@ -113,50 +242,63 @@ class SparseScreen:
         ]
         return Candidates(np.concatenate(ids), np.concatenate([half.horizon for half in found]))
 
-    def _by_kernel(self, queries: Table, aims: Aims, request: Request) -> Array:
+    def _by_kernel(
+        self, queries: SparseTable, params: QueryParams, request: ScreenRequest
+    ) -> Array:
         assert self.kernel is not None
-        count, dtype, room = len(queries.bases), self.space.dtype, request.room + SPARE
+        count = len(queries.bases)
+        dtype = self.space.dtype
+        capacity = request.capacity + SPARE
         most = np.diff(queries.ends[[*range(0, count, TILE), count]]).max()
         values = aligned((1 + min(most, self.width), TILE), dtype)
         values[0] = 0
-        scratch = Scratch(
+        scratch = SparseScratch(
             np.zeros(self.width, np.int32),
             values,
             aligned((3, TILE), dtype),
             np.empty((2, TILE), np.int64),
-            np.empty((min(count, TILE), room), np.float32),
-            np.empty((min(count, TILE), room), np.int32),
+            np.empty((min(count, TILE), capacity), np.float32),
+            np.empty((min(count, TILE), capacity), np.int32),
         )
-        results = empty_results(count, room)
-        self.kernel(self.table, self.ids, queries, aims, scratch, results)
+        results = empty_results(count, capacity)
+        self.kernel(self.table, self.ids, queries, params, scratch, results)
         return as_rectangles(results)[0]
 
-    def _by_arrays(self, queries: Table, aims: Aims, request: Request) -> Array:
-        table, found = self.table, []
+    def _by_arrays(
+        self, queries: SparseTable, params: QueryParams, request: ScreenRequest
+    ) -> Array:
+        table = self.table
+        found = []
         each = len(table.bases) + len(table.data) * (self.space.kind == "gaps")
-        for rows in spans(len(queries.bases), min(TILE, request.memory // (32 * each))):
-            checkpoint()
-            floors, limits = self._floors(queries, rows, request.memory), aims.limits[rows]
+        for rows in split(len(queries.bases), min(TILE, request.memory // (32 * each))):
+            stop_if_cancelled()
+            floors = self._floors(queries, rows, request.memory)
+            limits = params.limits[rows]
             if request.filter is not None:
-                allowed = request.filter.of(HOST, rows).passes(request.filter.keys[self.ids][None])
+                allowed = request.filter.for_queries(HOST, rows).passes(
+                    request.filter.keys[self.ids][None]
+                )
                 floors = np.where(allowed, floors, np.inf)
-            if aims.k:
+            if params.k:
                 guess = (
-                    np.maximum(least(HOST, floors, aims.k)[:, -1], 0) * aims.growth
-                    + aims.margins[rows]
+                    np.maximum(partition_smallest(HOST, floors, params.k)[:, -1], 0) * params.growth
+                    + params.margins[rows]
                 )
                 limits[:] = np.where(
-                    (limits == np.inf) & (aims.k <= floors.shape[1]), guess, limits
+                    (limits == np.inf) & (params.k <= floors.shape[1]), guess, limits
                 )
             passing = floors <= np.minimum(limits, np.finfo(float).max)[:, None]
-            crowded = np.count_nonzero(passing, axis=1) > request.room
-            passing[crowded], limits[crowded] = False, -np.inf
-            found.append(marked(HOST, floors, passing))
-        return renumbered(HOST, stacked(HOST, found).indices, self.ids)
+            crowded = np.count_nonzero(passing, axis=1) > request.capacity
+            passing[crowded] = False
+            limits[crowded] = -np.inf
+            found.append(select_marked(HOST, floors, passing))
+        return renumber(HOST, stack_queries(HOST, found).indices, self.ids)
 
-    def _floors(self, queries: Table, rows: slice, memory: int) -> Array:
-        table, cells = self.table, slice(queries.ends[rows.start], queries.ends[rows.stop])
-        stored, lanes = queries.columns[cells], np.arange(rows.stop - rows.start, dtype=np.int8)
+    def _floors(self, queries: SparseTable, rows: slice, memory: int) -> Array:
+        table = self.table
+        cells = slice(queries.ends[rows.start], queries.ends[rows.stop])
+        stored = queries.columns[cells]
+        lanes = np.arange(rows.stop - rows.start, dtype=np.int8)
         # Each column that a query stores gets a slot, and all others share slot 0.
         slots = np.zeros(self.width, np.int32)
         slots[stored] = 1
@@ -179,7 +321,7 @@ class SparseScreen:
         ends = table.ends[first : stop + 1]
         data = table.data[ends[0] : ends[-1]]
         columns = slots[table.columns[ends[0] : ends[-1]]]
-        if self.space.kind == "gaps":  # a product with ones adds up each row's terms
+        if self.space.kind == "gaps":  # A product with ones adds up each row's terms.
             values = values[columns]
             sizes = np.abs(values)
             np.abs(np.subtract(values, data[:, None], out=values), out=values)
@@ -191,14 +333,13 @@ class SparseScreen:
         return sums
 
 
-def trial(variant: str) -> bool:
+def self_test(variant: str) -> bool:
+    """Return whether the variant's kernel misses no neighbour."""
     kind, dtype = variant.split()
-    rng, metric = (
-        np.random.default_rng(0),
-        resolve_metric("minkowski", 1 if kind == "gaps" else 2, None, 90),
-    )
+    rng = np.random.default_rng(0)
+    metric = resolve_metric("minkowski", 1 if kind == "gaps" else 2, None, 90)
     values = rng.random((400, 90)) * (rng.random((400, 90)) < 0.2)
     rows = SparseRows(HOST, Entries.of(scipy.sparse.csr_array(values)))
     screen = SparseScreen(metric, rows, None, np.dtype(dtype), compiled=True)
     distances = Measure(metric, HOST).dense(Rows(HOST, values[:70]), Rows(HOST, values))
-    return holds_the_nearest(screen, rows[:70], distances)
+    return finds_the_nearest(screen, rows[:70], distances)

@@ -19,19 +19,26 @@ from numba.np.arrayobj import populate_array
 
 from .vectors import I1, I8, I32, I64
 
-POINTER, SIZES = I8.as_pointer(), I64.as_pointer()
+POINTER = I8.as_pointer()
+SIZES = I64.as_pointer()
 BUFFER = ir.LiteralStructType(
     [POINTER, POINTER, I64, I64, I32, I32, POINTER, SIZES, SIZES, SIZES, POINTER]
 )
-DATA, ITEMSIZE, NDIM, FORMAT, SHAPE, STRIDES = 0, 3, 5, 6, 7, 8  # fields of Py_buffer
-WRITABLE, WITH_FORMAT, LAYOUTS = 0x1, 0x4, {"A": 0x18, "C": 0x38}  # its flags
+# These are the positions of the fields of Py_buffer.
+DATA, ITEMSIZE, NDIM, FORMAT, SHAPE, STRIDES = 0, 3, 5, 6, 7, 8
+# These are the flags of PyObject_GetBuffer.
+WRITABLE = 0x1
+WITH_FORMAT = 0x4
+LAYOUTS = {"A": 0x18, "C": 0x38}
 
 
 class _Entry:
     def __init__(self, context: Any, module: Any) -> None:
         function = ir.Function(module, ir.FunctionType(I64, [POINTER, POINTER]), "entry")
-        self.context, self.builder = context, ir.IRBuilder(function.append_basic_block())
-        self.api, self.views = context.get_python_api(self.builder), list[Any]()
+        self.context = context
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        self.api = context.get_python_api(self.builder)
+        self.views = list[Any]()
         self.arguments, self.exception = function.args
         self.end = function.append_basic_block()
         self.result = cgutils.alloca_once_value(self.builder, I64(0))
@@ -58,25 +65,24 @@ class _Entry:
         return self.api.long_as_longlong(value)
 
     def _holds_floats(self, text: Any) -> Any:
-        """A buffer's format is one letter, perhaps after a byte order. Floats have d, e or f."""
+        """Test whether a buffer's format, a letter after any byte order, is a float's d, e or f."""
         builder = self.builder
         first, second = (builder.load(builder.gep(text, [I32(i)])) for i in (0, 1))
         letter = builder.select(builder.icmp_unsigned("==", second, I8(0)), first, second)
         return builder.icmp_unsigned("<", builder.sub(letter, I8(ord("d"))), I8(3))
 
     def _array(self, kind: Any, value: Any) -> Any:
-        context, builder = self.context, self.builder
+        context = self.context
+        builder = self.builder
         view = cgutils.alloca_once(builder, BUFFER)
-        with builder.goto_entry_block():  # releasing a view of zeros does nothing
+        with builder.goto_entry_block():  # Releasing a view of zeros does nothing.
             builder.store(BUFFER(None), view)
         self.views.append(view)
         flags = I32(LAYOUTS[kind.layout] | WITH_FORMAT | WRITABLE * kind.mutable)
         self._call("PyObject_GetBuffer", I32, value, view, flags)
         self._leave_on_error()
-        fields, size = (
-            cgutils.unpack_tuple(builder, builder.load(view)),
-            I64(kind.dtype.bitwidth // 8),
-        )
+        fields = cgutils.unpack_tuple(builder, builder.load(view))
+        size = I64(kind.dtype.bitwidth // 8)
         pairs = (
             (fields[ITEMSIZE], size),
             (fields[NDIM], I32(kind.ndim)),
@@ -97,20 +103,24 @@ class _Entry:
         return array._getvalue()
 
     def emit(self, compiled: Any) -> None:
-        context, builder, signature = self.context, self.builder, compiled.signature
+        context = self.context
+        builder = self.builder
+        signature = compiled.signature
         body = builder.append_basic_block()
         builder.branch(body)
         builder.position_at_end(body)
         arguments = self._unboxed(types.Tuple(signature.args), self.arguments)
         self._leave_on_error()
-        callee, thread = (
-            context.declare_function(builder.module, compiled.fndesc),
-            self.api.save_thread(),
-        )
+        callee = context.declare_function(builder.module, compiled.fndesc)
+        thread = self.api.save_thread()
         _, returned = context.call_conv.call_function(
-            builder, callee, signature.return_type, signature.args,
-            cgutils.unpack_tuple(builder, arguments), attrs=("noinline",),
-        )  # fmt: skip
+            builder,
+            callee,
+            signature.return_type,
+            signature.args,
+            cgutils.unpack_tuple(builder, arguments),
+            attrs=("noinline",),
+        )
         self.api.restore_thread(thread)
         if signature.return_type == types.int64:
             builder.store(returned, self.result)
@@ -123,9 +133,11 @@ class _Entry:
 
 @global_compiler_lock
 def object_code(function: Callable[..., Any], signature: tuple[Any, ...]) -> bytes:
+    """Compile a function with Numba, and return object code whose entry point is "entry"."""
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    flags.nrt, flags.error_model = False, "numpy"
+    flags.nrt = False
+    flags.error_model = "numpy"
     context = cpu_target.target_context
     library = context.codegen().create_library(function.__name__)
     library.enable_object_caching()

@@ -6,29 +6,23 @@ from typing import Any
 
 from numba import types
 
-from ....devices.places import Array
+from ....devices.device import Array
+from ..arguments import PADDING, ROWS, VECTORS, Frame, Source
 from ..cpu import family
-from .layout import PADDING, ROWS, VECTORS, Frame, Source
-from .signatures import kernel, reads, writes
-from .sources import (
+from .inputs import (
     CACHE_LINE,
     FRAME,
     SIZES,
     SOURCE,
     each_layout,
     framed,
+    kernel,
+    reads,
     row_of,
     scaler,
+    writes,
 )
-from .vectors import (
-    F32,
-    F64,
-    Memory,
-    Value,
-    Variable,
-    Vectors,
-    traced,
-)
+from .vectors import F32, F64, Memory, Value, Variable, Vectors, traced
 
 
 def _lanes() -> int:
@@ -38,13 +32,15 @@ def _lanes() -> int:
 @traced()
 def _convert(v: Vectors, source: list[Any], frame: list[Any], first: Value, points: Memory) -> None:
     """Write the coordinates of ROWS rows."""
-    lanes, last, width = _lanes(), source[0].shape[0] - 1, frame[0].shape[0]
+    lanes = _lanes()
+    last = source[0].shape[0] - 1
+    width = frame[0].shape[0]
     rows = [v.minimum(first + i, last) for i in range(2 * ROWS)]
     for dtype, scaled in each_layout(v, source):
         starts = [row_of(source, row, dtype) for row in rows]
         scales = [scaler(v, source, [row] * lanes, scaled) for row in rows[:ROWS]]
         with v.loop(0, width, lanes) as step:
-            j = v.minimum(step, width - lanes)  # the last vector overlaps the one before
+            j = v.minimum(step, width - lanes)  # The last vector overlaps the one before.
             for i, scale in enumerate(scales):
                 for line in range(0, lanes, CACHE_LINE // SIZES[dtype]):
                     v.prefetch(starts[ROWS + i].at(j + line))
@@ -53,7 +49,7 @@ def _convert(v: Vectors, source: list[Any], frame: list[Any], first: Value, poin
 
 
 def _products(v: Vectors, pairs: list[tuple[Memory, Memory]], width: Value) -> list[Value]:
-    """For each ROWS pairs, a vector of their dot products."""
+    """Return a vector of dot products for each ROWS pairs."""
     lanes = _lanes()
     totals = [Variable(v.constant(0.0, F32, lanes)) for _ in pairs]
     with v.loop(0, width, lanes) as j:
@@ -61,7 +57,7 @@ def _products(v: Vectors, pairs: list[tuple[Memory, Memory]], width: Value) -> l
             total.set(v.fma(a.load(j, lanes), b.load(j, lanes), total.get()))
 
     def halved(a: Value, b: Value) -> Value:
-        """Within each four lanes, the sums of pairs of a's, and then of b's."""
+        """Return within each four lanes the sums of pairs of a's, and then of b's."""
         even = [first + i for first in range(0, lanes, 4) for i in (0, 2, lanes, lanes + 2)]
         return a.shuffle(even, b) + a.shuffle([i + 1 for i in even], b)
 
@@ -71,9 +67,13 @@ def _products(v: Vectors, pairs: list[tuple[Memory, Memory]], width: Value) -> l
 
 @traced()
 def _add_products(
-    v: Vectors, points: Memory, vectors: Memory, first: Value,
-    out: Memory, squares: Memory,
-) -> None:  # fmt: skip
+    v: Vectors,
+    points: Memory,
+    vectors: Memory,
+    first: Value,
+    out: Memory,
+    squares: Memory,
+) -> None:
     count, width = vectors.shape
     rows = [points.at(i * width) for i in range(ROWS)]
     (own,) = _products(v, [(row, row) for row in rows], width)
@@ -87,14 +87,24 @@ def _add_products(
 
 
 @kernel(
-    SOURCE, FRAME, reads(types.float32, 2), writes(types.float32, 2),
-    writes(types.float32, 2, "A"), writes(types.float32, 1),
-)  # fmt: skip
+    SOURCE,
+    FRAME,
+    reads(types.float32, 2),
+    writes(types.float32, 2),
+    writes(types.float32, 2, "A"),
+    writes(types.float32, 1),
+)
 def products_kernel(_: str) -> Any:
+    """Make the kernel that multiplies rows' coordinates by a few vectors, and squares them."""
+
     def products(
-        source: Source, frame: Frame, vectors: Array, points: Array,
-        out: Array, squares: Array,
-    ) -> None:  # fmt: skip
+        source: Source,
+        frame: Frame,
+        vectors: Array,
+        points: Array,
+        out: Array,
+        squares: Array,
+    ) -> None:
         """Add to `out` and `squares`, which have columns to spare. `points` starts as zeros."""
         for first in range(0, len(source.values), ROWS):
             _convert(source, frame, first, points)

@@ -15,7 +15,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
 
 
 def _binary(on_floats: str, on_integers: str, swap: bool = False) -> Callable[..., Value]:
@@ -41,7 +42,8 @@ class Value:
     """A scalar or a vector. Scalars and Python numbers broadcast."""
 
     def __init__(self, v: Vectors, llvm: Any) -> None:
-        self.v, self.llvm = v, llvm
+        self.v = v
+        self.llvm = llvm
         vector = isinstance(llvm.type, ir.VectorType)
         self.lanes: int = llvm.type.count if vector else 0
         self.dtype = llvm.type.element if vector else llvm.type
@@ -49,10 +51,14 @@ class Value:
 
     __add__ = __radd__ = _binary("fadd", "add")
     __mul__ = __rmul__ = _binary("fmul", "mul")
-    __sub__, __rsub__ = _binary("fsub", "sub"), _binary("fsub", "sub", swap=True)
+    __sub__ = _binary("fsub", "sub")
+    __rsub__ = _binary("fsub", "sub", swap=True)
     __truediv__ = _binary("fdiv", "")
-    __and__, __or__, __xor__ = _binary("", "and_"), _binary("", "or_"), _binary("", "xor")
-    __lshift__, __floordiv__ = _binary("", "shl"), _binary("", "udiv")
+    __and__ = _binary("", "and_")
+    __or__ = _binary("", "or_")
+    __xor__ = _binary("", "xor")
+    __lshift__ = _binary("", "shl")
+    __floordiv__ = _binary("", "udiv")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__: Any = _comparison("==")
     __ne__: Any = _comparison("!=")
@@ -65,7 +71,8 @@ class Value:
 
     def to(self, dtype: Any) -> Value:
         """Convert by value. Booleans and bytes are unsigned; wider integers are signed."""
-        builder, unsigned = self.v.builder, self.dtype in (I1, I8)
+        builder = self.v.builder
+        unsigned = self.dtype in (I1, I8)
         if dtype == self.dtype:
             return self
         if dtype in (F32, F64) and self.is_float:
@@ -110,12 +117,13 @@ class Value:
         return value[0] if lanes == 1 else value
 
     def mask(self) -> Value:
-        """A vector of booleans as the bits of an int64."""
+        """Return a vector of booleans as the bits of an int64."""
         packed = self.bits_as(ir.IntType(self.lanes)).llvm
         return Value(self.v, self.v.builder.zext(packed, I64))
 
 
 def shaped(dtype: Any, lanes: int) -> Any:
+    """Return the LLVM type of a vector of so many lanes, or with 0 of a scalar."""
     return ir.VectorType(dtype, lanes) if lanes else dtype
 
 
@@ -125,11 +133,14 @@ class Memory:
     def __init__(
         self, v: Vectors, address: Any, dtype: Any, shape: Sequence[Value] = (), stride: Any = None
     ) -> None:
-        self.v, self.dtype, self.shape, self.stride = v, dtype, shape, stride
+        self.v = v
+        self.dtype = dtype
+        self.shape = shape
+        self.stride = stride
         self.address = v.builder.bitcast(address, dtype.as_pointer())
 
     def at(self, index: Any, dtype: Any = None) -> Memory:
-        """The memory from that element on, optionally read as another type."""
+        """Return the memory from that element on, optionally read as another type."""
         address = self.v.builder.gep(self.address, [self.v.constant(index, I64).llvm])
         return Memory(self.v, address, dtype or self.dtype)
 
@@ -174,6 +185,8 @@ class Variable:
 
 
 class Vectors:
+    """Emits instructions and control flow into one function."""
+
     float64 = F64
 
     def __init__(self, builder: Any) -> None:
@@ -239,16 +252,18 @@ class Vectors:
         return Value(self, self.builder.ctpop(bits.llvm))
 
     def table(self, name: str, values: Sequence[int], dtype: Any) -> Memory:
-        module, content = self.builder.module, ir.Constant.literal_array(list(map(dtype, values)))
+        module = self.builder.module
+        content = ir.Constant.literal_array(list(map(dtype, values)))
         stored = module.globals.get(name) or cgutils.global_constant(module, name, content)
         return Memory(self, stored, dtype)
 
     def prefetch(self, memory: Memory) -> None:
-        flags = (self.constant(flag, I32) for flag in (0, 3, 1))  # read, keep, data
+        # The flags mean: for reading, keep in every cache, data.
+        flags = (self.constant(flag, I32) for flag in (0, 3, 1))
         self.call("llvm.prefetch.p0", ir.VoidType(), Value(self, memory.at(0, I8).address), *flags)
 
     def forget_memory(self) -> None:
-        """Emits nothing, but stops LLVM from holding values that it has stored in registers."""
+        """Stop LLVM from holding in registers the values that it has stored."""
         self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def when(self, condition: Value, likely: bool | None = None) -> Any:
@@ -262,7 +277,7 @@ class Vectors:
 
     @contextlib.contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[Callable[[Value], None]]:
-        """A while loop. It yields a function that breaks out of it if its argument is true."""
+        """Emit a while loop. It yields a function that breaks out if its argument is true."""
         test, body, end = (self.builder.append_basic_block() for _ in range(3))
         self.builder.branch(test)
         self.builder.position_at_end(test)
@@ -321,4 +336,5 @@ def traced(result: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
 
 @traced(types.int64)
 def lowest_bit(v: Vectors, bits: Value) -> Value:
+    """Return the position of the lowest bit that is set."""
     return Value(v, v.builder.cttz(bits.llvm, I1(1)))

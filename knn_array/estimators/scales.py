@@ -1,0 +1,69 @@
+"""The variances or the covariance of the references, with the same bits on every machine."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..core.distances import left_to_right
+from ..core.metrics import resolve_metric, whitening
+from ..core.validation import NAN_IN_ROWS, check_values, require_memory
+from ..devices.device import HOST, Array, is_sparse
+from ..devices.origins import computed
+from ..devices.threads import split
+from ..search.pairwise import all_distances
+
+# Sums are taken over this many rows at a time, so their order is fixed.
+ROWS = 2048
+
+
+def with_learnt_scales(metric: Any, given: Mapping[str, Any] | None, rows: Any) -> Any:
+    """Return the metric_params `given`, or learn from the rows what seuclidean or mahalanobis
+    needs.
+
+    The result has the same bits on every machine. A constant column gets no weight.
+    """
+    if metric not in ("seuclidean", "mahalanobis") or given:
+        return given
+    if metric == "mahalanobis":
+        require_memory(HOST, 32 * rows.shape[1] ** 2, "The covariance of X", "use fewer columns")
+    count, first = rows.shape[0], next(_blocks(rows, 0.0))[:, :1].copy()
+    # Measured from the first row, a constant column is exactly 0.
+    mean = sum(left_to_right(HOST, block)[:, None] for block in _blocks(rows, first)) / count
+    centred = (block - mean for block in _blocks(rows, first))
+    if metric == "seuclidean":
+        variances = sum(left_to_right(HOST, block * block) for block in centred) / max(1, count - 1)
+        learnt = {"V": np.where(variances > 0, variances, np.inf)}
+    else:
+        covariance = sum(map(_products, centred)) / max(1, count - 1)
+        variances, factor = np.diagonal(covariance), whitening(covariance, "The covariance of X")
+        learnt = {"VI": _products(factor.T.copy())} if len(factor) else {}
+    if not np.any(variances > 0):
+        raise ValueError(
+            f"{metric} learns its scales from X, whose rows are all equal (n_samples = {count}); "
+            'fit on more rows, or pass metric_params={"V": ...}.'
+        )
+    return learnt
+
+
+def _blocks(rows: Any, origin: Array | float) -> Iterator[Array]:
+    """Yield blocks of the rows less `origin`, as host float64 with shape (features, rows)."""
+    for part in split(rows.shape[0], 32 * ROWS):
+        loaded = rows[part, :]
+        loaded = HOST.put(computed(loaded))
+        for block in split(loaded.shape[0], ROWS):
+            require_memory(
+                HOST,
+                32 * (block.stop - block.start) * rows.shape[1],
+                "Learning the scales",
+                "pass V, or fewer columns",
+            )
+            dense = loaded[block].toarray() if is_sparse(loaded) else loaded[block]
+            check_values(dense, "X", 1e70, nan_remedy=NAN_IN_ROWS)
+            yield np.array(dense.T, np.float64, order="C") - origin
+
+
+def _products(vectors: Array) -> Array:
+    """Return every dot product between the rows of `vectors`, each added from left to right."""
+    metric = resolve_metric("inner_product", 2, None, vectors.shape[1])
+    return -all_distances(vectors, vectors, metric, HOST)

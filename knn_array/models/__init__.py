@@ -1,0 +1,1 @@
+"""A fitted model and its predictions, shared by the functions and the estimators."""

@@ -1,0 +1,108 @@
+"""Which rows a model still has, and their numbers. Searches know only positions."""
+
+import functools
+from copy import replace
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..core.selection import with_public_padding
+from ..devices.device import HOST, Array, device_of
+from ..devices.origins import on_host
+
+_NONE = np.empty(0, np.int64)
+
+
+@dataclass(frozen=True)
+class RowIds:
+    """The numbers that users know the stored rows by. A search knows only their positions.
+
+    The first rows have the numbers in `table`, and each later one has its position plus `gone`.
+    """
+
+    stored: int
+    table: Array = field(default_factory=lambda: _NONE)
+    gone: int = 0  # This many removed rows are no longer stored.
+    # These are the positions of the removed rows that are still stored.
+    removed: Array = field(default_factory=lambda: _NONE)
+
+    @property
+    def count(self) -> int:
+        return self.stored - len(self.removed)
+
+    @property
+    def end(self) -> int:
+        """One past the last number that has been given out."""
+        return self.stored + self.gone
+
+    @functools.cached_property
+    def present(self) -> Array | None:
+        """A mask of the stored rows, or None if it would mark them all."""
+        if not len(self.removed):
+            return None
+        mask = np.ones(self.stored, bool)
+        mask[self.removed] = False
+        return mask
+
+    def _all(self) -> Array:
+        return np.concatenate([self.table, np.arange(len(self.table), self.stored) + self.gone])
+
+    @property
+    def numbers(self) -> Array:
+        return np.delete(self._all(), self.removed)
+
+    def numbers_at(self, positions: Array) -> Array:
+        """Return the numbers of the rows at these positions, and NO_ROW for padding."""
+        device = device_of(positions)
+        xp = device.xp
+        listed = positions < len(self.table)
+        numbers = with_public_padding(positions + self.gone)
+        if not len(self.table):
+            return numbers
+        return xp.where(
+            listed, device.put(self.table[HOST.put(xp.where(listed, positions, 0))]), numbers
+        )
+
+    def by_position(self, values: Array, name: str) -> Array:
+        """Return a value for each stored row, from one for each number or each row left."""
+        if len(values) == self.end:
+            return values[self._all()] if self.gone else values
+        if len(values) != self.count:
+            also = f", or for each of the {self.end} numbers given out" * (self.count != self.end)
+            raise ValueError(
+                f"{name} has {len(values)} values; pass one for each of the {self.count} "
+                f"fitted rows{also}."
+            )
+        return np.insert(values, self.removed - np.arange(len(self.removed)), 0)
+
+    def extended(self, count: int) -> RowIds:
+        return replace(self, stored=self.stored + count)
+
+    def without(self, row_numbers: Any) -> RowIds:
+        given = on_host(row_numbers)
+        numbers = np.asarray(sorted(given) if isinstance(given, set | frozenset) else given)
+        if numbers.size and (numbers.dtype.kind not in "iu" or np.ma.is_masked(given)):
+            raise TypeError(
+                f"remove takes row numbers, not {numbers.dtype} values; "
+                "for a mask, pass row_numbers_[mask]."
+            )
+        numbers = np.unique(numbers).astype(np.int64)
+        later = numbers - self.gone
+        positions = np.searchsorted(self.table, numbers)
+        listed = positions < len(self.table)
+        known = (later >= len(self.table)) & (later < self.stored)
+        known[listed] = self.table[positions[listed]] == numbers[listed]
+        positions = np.where(listed, positions, later)
+        known &= self.removed.searchsorted(positions) == self.removed.searchsorted(
+            positions, "right"
+        )
+        if not known.all():
+            raise ValueError(
+                f"The model has no row {numbers[~known][:5].tolist()}, so nothing was removed; "
+                "row_numbers_ lists those that it has."
+            )
+        return replace(self, removed=np.sort(np.concatenate([self.removed, positions])))
+
+    def compacted(self) -> RowIds:
+        return RowIds(self.count, self.numbers, self.end - self.count)

@@ -1,0 +1,183 @@
+"""Turn a batch of neighbours into labels, probabilities or means."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core import votes
+from ..core.labels import Classes
+from ..core.selection import ABSENT, Neighbors
+from ..devices.device import Array, Device, device_of
+from ..search.params import SearchParams
+from .model import Model
+from .targets import DeviceTargets, Targets
+
+NONE_WITHIN = (
+    "No neighbors found within the radius of {query}; raise radius, or set outlier_label to a "
+    'class or "most_frequent".'
+)
+
+
+class _Ballot(NamedTuple):
+    """The votes for one output. `codes` and `weights` have shape (queries, neighbours)."""
+
+    codes: Array
+    weights: Array | None  # None stands for equal weights.
+    has_no_voter: Array | None  # This marks the queries with no voter, if there are any.
+
+
+class Voting(NamedTuple):
+    """The rules of a vote. Its public methods are reducers, and Dask sends it with each task."""
+
+    weights: Any
+    temperature: float
+    may_be_padded: bool  # A query may have fewer neighbours than its row has columns.
+    no_voter_message: str  # This is the error for a query with no voter.
+    may_be_infinite: bool  # A real row, and not just padding, may be infinitely far.
+    tie_break: str = "smallest"
+    outlier_labels: list[Any] | None = None  # Each output gives this to a query with no voter.
+
+    def labels(self, targets: Targets, found: Neighbors) -> tuple[Array]:
+        """Return the winning labels, with shape (queries,) or (queries, outputs)."""
+        device = device_of(found.indices)
+        on_device = targets.on(device)
+        outputs = []
+        for output, (codes, weights, has_no_voter) in enumerate(self._ballots(on_device, found)):
+            classes = on_device.classes[output]
+            count = len(classes.values)
+            winners = votes.winners(device, codes, weights, count, self.tie_break)
+            if self.outlier_labels is not None:
+                extra = np.array([self.outlier_labels[output]])
+                extra = extra if extra.dtype.kind == "U" else extra.astype(classes.values.dtype)
+                classes = Classes.of(np.concatenate([classes.values, extra]), device)
+                if has_no_voter is not None:
+                    winners = device.xp.where(has_no_voter, count, winners)
+            outputs.append(classes.decode(winners))
+        return (outputs[0] if targets.is_flat else device_of(outputs[0]).xp.stack(outputs, axis=1),)
+
+    def probabilities(self, targets: Targets, found: Neighbors) -> tuple[Array, ...]:
+        """Return for each output the shares of the vote, with shape (queries, classes)."""
+        device = device_of(found.indices)
+        on_device = targets.on(device)
+        outputs = []
+        for output, (codes, weights, has_no_voter) in enumerate(self._ballots(on_device, found)):
+            classes = on_device.classes[output]
+            shares = votes.shares(device, codes, weights, len(classes))
+            if has_no_voter is not None and self.outlier_labels is not None:
+                fixed = (classes.values == self.outlier_labels[output]).astype(np.float64)
+                shares = device.xp.where(has_no_voter[:, None], device.put(fixed), shares)
+            outputs.append(shares)
+        return tuple(outputs)
+
+    def averages(self, targets: Targets, found: Neighbors) -> tuple[Array]:
+        """Return the weighted means of the targets, with shape (queries,) or (queries, outputs)."""
+        device = device_of(found.indices)
+        count, k = found.indices.shape
+        on_device = targets.on(device)
+        ids, row_weights = self._rows_and_weights(on_device, found.indices)
+        weights, has_no_voter = self._weigh(device, found, row_weights)
+        # Both branches add the same terms in the same order. Each has the shorter Python loop.
+        if 8 * targets.outputs > max(k, 8):
+            means = device.empty((count, targets.outputs))
+
+            def fill(rows: slice) -> None:
+                own = None if weights is None else weights[rows, :]
+                means[rows, :] = votes.average_rows(
+                    device, lambda j: on_device.all_outputs(ids[rows, j]), k, own
+                )
+
+            device.map_blocks(fill, count, 4 * targets.outputs)
+        else:
+            columns = (on_device.one_output(output, ids) for output in range(targets.outputs))
+            means = device.xp.stack([votes.average(device, it, weights) for it in columns], axis=1)
+        if has_no_voter is not None:
+            if self.no_voter_message != NONE_WITHIN:  # An empty radius gives NaN, not an error.
+                votes.require_all(device, ~has_no_voter, self.no_voter_message)
+            means = device.xp.where(has_no_voter[:, None], device.xp.nan, means)
+        return (means[:, 0] if targets.is_flat else means,)
+
+    def _ballots(self, targets: DeviceTargets, found: Neighbors) -> Iterator[_Ballot]:
+        """Yield one output's votes at a time, so that memory does not grow with their number."""
+        device = targets.device
+        ids, row_weights = self._rows_and_weights(targets, found.indices)
+        if not targets.class_weights:
+            weights, has_no_voter = self._weigh(device, found, row_weights)
+        for output in range(len(targets.classes)):
+            codes = targets.one_output(output, ids)
+            if targets.class_weights:
+                factors = device.gather(targets.class_weights[output], codes)
+                factors = factors if row_weights is None else factors * row_weights
+                weights, has_no_voter = self._weigh(device, found, factors)
+            if has_no_voter is not None and self.outlier_labels is None:
+                votes.require_all(device, ~has_no_voter, self.no_voter_message)
+            yield _Ballot(codes, weights, has_no_voter)
+
+    def _rows_and_weights(self, targets: DeviceTargets, ids: Array) -> tuple[Array, Array | None]:
+        """Return the ids with padding as row 0, and the rows' weights with padding as 0."""
+        if not self.may_be_padded:
+            return ids, targets.row_weights(ids)
+        xp = targets.device.xp
+        present = ids != ABSENT
+        ids = xp.where(present, ids, 0)
+        weights = targets.row_weights(ids)
+        return ids, xp.astype(present, xp.float64) * (1.0 if weights is None else weights)
+
+    def _weigh(
+        self, device: Device, found: Neighbors, factors: Array | None
+    ) -> tuple[Array | None, Array | None]:
+        """Return each neighbour's weight times its factor, and marks for queries with no voter."""
+        xp = device.xp
+        if self.may_be_infinite:
+            factors = votes.without_infinitely_far(device, found.distances, factors)
+        present = found.indices != ABSENT if self.may_be_padded else None
+        weights: Array = votes.neighbour_weights(
+            device, found.distances, self.weights, self.temperature, factors, present
+        )
+        if factors is None:
+            return weights, None
+        if self.may_be_padded and xp.any(has_no_voter := ~xp.any(factors > 0.0, axis=1)):
+            weights = xp.where(has_no_voter[:, None], 1.0, weights)  # Their result is overruled.
+            return votes.require_weight(device, weights), has_no_voter
+        return votes.require_weight(device, weights), None
+
+
+class Prediction(NamedTuple):
+    """What to search for, and how to reduce the neighbours to a prediction."""
+
+    params: SearchParams
+    reduce: Callable[[Targets, Neighbors], tuple[Array, ...]]
+    result_bytes: int  # One query's result takes this much.
+    is_list: bool = False  # The user gets a list, with an array for each output.
+
+    @property
+    def query_bytes(self) -> int:
+        """The working memory of one query's vote."""
+        return 4 * self.result_bytes + 80 * (self.params.k or 0) + 1024
+
+
+def voting_for(
+    model: Model, params: SearchParams, weights: Any, temperature: float, is_filtered: bool
+) -> tuple[SearchParams, Voting]:
+    """Return the search that finds a model's voters, and the rules of their vote.
+
+    A row with a weight of 0 takes none of the k places, so it is masked out of the search.
+    """
+    assert model.targets is not None
+    may_be_infinite = model.index.metric.may_be_infinite
+    if params.k is None:
+        return params, Voting(weights, temperature, True, NONE_WITHIN, may_be_infinite)
+    voters = model.targets.voters
+    may_be_padded = is_filtered
+    if voters is not None:
+        silent = len(voters) - int(np.count_nonzero(voters))
+        may_be_padded |= model.row_ids.count - silent <= params.k
+    voting = Voting(weights, temperature, may_be_padded, votes.NONE_ALLOWED, may_be_infinite)
+    return params.masked(voters), voting
+
+
+def predicting_labels(model: Model, params: SearchParams, voting: Voting) -> Prediction:
+    """Return the Prediction of each query's label, for the result of `voting_for`."""
+    assert model.targets is not None
+    label_bytes = sum(8 + classes.itemsize for classes in model.targets.classes or [])
+    return Prediction(params, voting.labels, label_bytes)

@@ -1,1 +1,0 @@
-"""Source that is compiled. Only `layout` is imported by the process that runs the kernels."""

@@ -1,1 +1,0 @@
-"""Rows in spatial order, under three levels of boxes, on a GPU."""

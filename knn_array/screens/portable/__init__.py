@@ -1,1 +1,0 @@
-"""One matrix product, in any Array API library."""

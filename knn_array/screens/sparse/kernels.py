@@ -1,0 +1,167 @@
+"""One pass over the references' entries scores a tile of queries, each in its own lane."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from ...devices.device import Array
+from ...engines.host.arguments import Results
+from ...engines.host.kernels.candidates import KEYS, RESULTS, keep_up_to, passes, rank_value
+from ...engines.host.kernels.inputs import helper, reads, record, writes
+from ...engines.host.kernels.vectors import (
+    I64,
+    Memory,
+    Value,
+    Variable,
+    Vectors,
+    lowest_bit,
+    traced,
+)
+from .screen import SPARE, TILE, QueryParams, SparseScratch, SparseTable
+
+
+@traced(types.int64)
+def _next_hit(
+    v: Vectors, kind: str, table: SparseTable, scratch: SparseScratch, first: Value
+) -> Value:
+    """Return the next row that passes for some query, or the end, and store its floors."""
+    row = Variable(first)
+    count = table.bases.shape[0]
+    lanes = scratch.lanes
+    own = lanes.load(0, TILE)
+    limits = lanes.load(TILE, TILE)
+    with v.repeat(lambda: row.get() < count) as leave:
+        total = Variable(own + table.bases.load(row.get()))
+        with v.loop(table.ends.load(row.get()), table.ends.load(row.get() + 1)) as entry:
+            slot = scratch.slots.load(table.columns.load(entry).to(I64)).to(I64)
+            a, b = scratch.values.load(slot * TILE, TILE), table.data.load(entry)
+            total.set(
+                v.fma(a, b, total.get())
+                if kind == "products"
+                else total.get() + (v.abs(a - b) - v.abs(a))
+            )
+        hit = (total.get() <= limits).mask() != 0
+        with v.when(hit, likely=False):
+            lanes.store(2 * TILE, total.get())
+        leave(hit)
+        row.set(row.get() + 1)
+    return row.get()
+
+
+@traced(types.int64)
+def _passing(v: Vectors, lanes: Memory) -> Value:
+    return (lanes.load(2 * TILE, TILE) <= lanes.load(TILE, TILE)).mask()
+
+
+@helper
+def _spread(queries: SparseTable, first: int, stop: int, scratch: SparseScratch) -> None:
+    """Give each of the tile's columns a slot, which holds its value in each query."""
+    used = 0
+    for query in range(first, stop):
+        for entry in range(queries.ends[query], queries.ends[query + 1]):
+            column = queries.columns[entry]
+            if scratch.slots[column] == 0:
+                scratch.slots[column] = used = used + 1
+                for lane in range(TILE):
+                    scratch.values[used, lane] = 0
+            scratch.values[scratch.slots[column], query - first] = queries.data[entry]
+
+
+@helper
+def _tighten(params: QueryParams, query: int, lane: int, scratch: SparseScratch) -> None:
+    """Lower the limit. If the buffer is still nearly full, give up the ties at the k-th floor."""
+    floors = scratch.floors[lane]
+    found = scratch.found[lane]
+    held = scratch.counts[0, lane]
+    k = params.k
+    capacity = len(floors) - SPARE
+    limit = scratch.lanes[1, lane]
+    if params.limits[query] == np.inf and 0 < k <= held:
+        kth = rank_value(floors, 0, held, k, 0)
+        limit = min(limit, np.float32(kth * params.growth + params.margins[query]))
+        held = keep_up_to((floors, found), held, np.float32(limit), held)
+        if 4 * held > 3 * capacity:
+            limit = kth * (1 - 2.0**-20) - 1e-30
+            held = keep_up_to((floors, found), held, kth, k)
+    elif held >= capacity:
+        limit = -np.inf
+    scratch.lanes[1, lane] = limit
+    scratch.counts[0, lane] = held
+    scratch.counts[1, lane] = min(capacity, 2 * held + k + 2)
+
+
+def scan_kernel(variant: str) -> Any:
+    """Make the scan for a variant, which is "products" or "gaps" and the dtype of the sums."""
+    kind, dtype = variant.split()
+    real = getattr(types, dtype)
+
+    def scan(
+        table: SparseTable,
+        ids: Array,
+        queries: SparseTable,
+        params: QueryParams,
+        scratch: SparseScratch,
+        results: Results,
+    ) -> None:
+        """Collect each query's candidates, and leave its final limit in `params`."""
+        lanes = scratch.lanes
+        counts = scratch.counts
+        filled = 0
+        for first in range(0, len(queries.bases), TILE):
+            size = min(TILE, len(queries.bases) - first)
+            _spread(queries, first, first + size, scratch)
+            for lane in range(TILE):
+                lanes[0, lane] = queries.bases[first + min(lane, size - 1)]
+                lanes[1, lane] = params.limits[first + lane] if lane < size else -np.inf
+                counts[0, lane] = 0
+                counts[1, lane] = min(2 * params.k + 2, scratch.floors.shape[1] - SPARE)
+            row = _next_hit(kind, table, scratch, 0)
+            while row < len(ids):
+                bits = _passing(lanes)
+                while bits:
+                    hit = np.uint64(lowest_bit(bits))
+                    bits = bits & (bits - 1)
+                    if len(params.keys.rows) and not passes(
+                        params.keys, first + np.int64(hit), ids[row]
+                    ):
+                        continue
+                    slot = np.uint64(counts[0, hit])
+                    # A floor may only fall as it is rounded, and ranking takes none below 0.
+                    scratch.floors[hit, slot] = (
+                        lanes[2, hit] * (1 - 2.0**-22) if lanes[2, hit] > 0 else 0.0
+                    )
+                    scratch.found[hit, slot] = ids[row]
+                    counts[0, hit] += 1
+                    if counts[0, hit] >= counts[1, hit]:
+                        _tighten(params, first + np.int64(hit), np.int64(hit), scratch)
+                row = _next_hit(kind, table, scratch, row + 1)
+            for lane in range(size):
+                _tighten(params, first + lane, lane, scratch)
+                params.limits[first + lane] = lanes[1, lane]
+                held = counts[0, lane]
+                results.spans[first + lane, 0] = filled
+                results.spans[first + lane, 1] = held
+                for i in range(held):
+                    results.ids[filled + i] = scratch.found[lane, i]
+                filled += held
+            for entry in range(queries.ends[first], queries.ends[first + size]):
+                scratch.slots[queries.columns[entry]] = 0
+
+    rows = record(
+        SparseTable(reads(types.int64, 1), reads(types.int32, 1), reads(real, 1), reads(real, 1))
+    )
+    wanted = record(
+        QueryParams(
+            writes(types.float64, 1), reads(types.float64, 1), types.float64, types.int64, KEYS
+        )
+    )
+    scratch = SparseScratch(
+        writes(types.int32, 1),
+        writes(real, 2),
+        writes(real, 2),
+        writes(types.int64, 2),
+        writes(types.float32, 2),
+        writes(types.int32, 2),
+    )
+    return scan, (rows, reads(types.int32, 1), rows, wanted, record(scratch), RESULTS)

@@ -1,1 +1,0 @@
-"""Triton's kernels, on a GPU."""

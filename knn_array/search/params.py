@@ -1,0 +1,118 @@
+"""What the user asked a search for."""
+
+import numbers
+from copy import replace
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..core.filters import Filter
+from ..core.inputs import as_numbers
+from ..core.validation import check_lengths, check_number, check_option
+from ..devices.context import Settings
+from ..devices.device import Array, Device
+from ..devices.origins import on_host
+
+ALGORITHMS = ("auto", "portable", "tuned", "brute", "kd_tree", "ball_tree")
+# Each distance that is selected from, or kept, takes this many bytes of working memory.
+ENTRY_BYTES = 64
+# A neighbour within a radius takes this many, with its part in a vote.
+RADIUS_ENTRY_BYTES = 128
+
+
+class BatchTooLargeError(Exception):
+    """The neighbours within a radius of one batch do not fit the working memory."""
+
+
+@dataclass(frozen=True, slots=True)
+class SearchParams:
+    """Find each query's k nearest rows or, where `k` is None, all those within a radius."""
+
+    k: int | None
+    settings: Settings
+    radius: float = 0.0  # This is the radius of every query, or else the median of `radii`.
+    radii: Array | None = None  # These are each query's own radius, with shape (queries, 1).
+    mask: Array | None = None  # This NumPy array marks the rows that may be found.
+    filter: Filter | None = None
+    total_queries: int = 1  # The whole call has this many, and a batch may have fewer.
+
+    @classmethod
+    def within(cls, radius: Any, metric: Any, queries: int, settings: Settings) -> SearchParams:
+        """Check a user's radius, which is one number or one for each of so many `queries`."""
+        if isinstance(radius, numbers.Real) or np.ndim(radius := on_host(radius)) == 0:
+            number = radius[()] if isinstance(radius, np.ndarray) else radius
+            return cls(None, settings, check_radius(number, metric))
+        radii = as_numbers(radius, "radius")[0].astype(np.float64).reshape(-1, 1)
+        check_lengths(queries, len(radii), "radius")
+        check_radius(float(radii.min(initial=0.0)), metric)
+        median = float(np.sort(radii, axis=None)[queries // 2]) if queries else 0.0
+        return cls(None, settings, median, radii)
+
+    @property
+    def edge(self) -> Any:
+        """The radius as a number or a column, to compare with (queries, rows) distances."""
+        return self.radius if self.radii is None else self.radii
+
+    @property
+    def is_same_for_all(self) -> bool:
+        """Whether no query has a radius or a filter of its own."""
+        return self.radii is None and (self.filter is None or self.filter.lows is None)
+
+    def for_queries(self, device: Device, which: slice | Array) -> SearchParams:
+        """Return the parameters of the queries in a slice, or at positions on `device`."""
+        if self.is_same_for_all:
+            return self
+        radii = self.radii
+        if radii is not None and isinstance(which, slice):
+            radii = device.put(radii[which, :])
+        elif radii is not None:
+            radii = device.gather(radii, which)
+        filter = None if self.filter is None else self.filter.for_queries(device, which)
+        return replace(self, radii=radii, filter=filter)
+
+    def for_rows(self, rows: slice) -> SearchParams:
+        """Return the parameters for a slice of the references, whose rows then count from 0."""
+        mask = None if self.mask is None else self.mask[rows]
+        filter = None if self.filter is None else self.filter._replace(keys=self.filter.keys[rows])
+        return replace(self, mask=mask, filter=filter)
+
+    def masked(self, mask: Array | None) -> SearchParams:
+        """Return the parameters with only the rows in `mask` allowed, besides any earlier mask."""
+        if mask is None:
+            return self
+        return replace(self, mask=mask if self.mask is None else mask & self.mask)
+
+    def with_one_more(self) -> SearchParams:
+        """Return the parameters with k + 1, for queries that find themselves and are left out."""
+        return self if self.k is None else replace(self, k=self.k + 1)
+
+    def at_most(self, count: int) -> SearchParams:
+        """Return the parameters with k lowered to `count`, if it is above that."""
+        return self if self.k is None or self.k <= count else replace(self, k=count)
+
+    def check_batch(self, queries: int, width: int, memory: int) -> None:
+        """Raise BatchTooLargeError if (queries, width) neighbours exceed `memory` bytes.
+
+        Only a radius search can find more neighbours than its batch was sized for.
+        """
+        if self.k is None and queries > 1 and queries * width * RADIUS_ENTRY_BYTES > memory:
+            raise BatchTooLargeError
+
+
+def check_radius(radius: Any, metric: Any) -> float:
+    """Return a user's radius as a float, or raise if it is out of range for the named metric."""
+    if metric == "inner_product" and isinstance(radius, numbers.Real) and radius < 0:
+        return float(radius)  # That metric's distances are negated products.
+    return check_number(radius, "radius", may_be_zero=True)
+
+
+def checked_settings(algorithm: Any, n_jobs: Any, working_memory: Any, progress: Any) -> Settings:
+    """Return a user's settings, or raise an error that names the one which is not valid."""
+    check_option(algorithm, "algorithm", ALGORITHMS)
+    check_option(progress, "progress", (True, False))
+    if working_memory is not None:
+        check_number(working_memory, "working_memory", unit="of MiB ")
+    if n_jobs is not None and (not isinstance(n_jobs, numbers.Integral) or n_jobs == 0):
+        raise ValueError(f"n_jobs={n_jobs!r} is not valid; pass a count, or None for all cores.")
+    return Settings(algorithm, None if n_jobs is None else int(n_jobs), working_memory, progress)
