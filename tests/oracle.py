@@ -32,8 +32,11 @@ def distances(queries, references, metric="euclidean", p=2):
             total = total - a[:, j, None] * b[:, j]
         elif metric == "minkowski":
             total = total + gap**p
+        elif metric == "manhattan":
+            total = total + gap
         else:
-            total = total + (gap if metric == "manhattan" else gap * gap)
+            assert metric in ("euclidean", "sqeuclidean"), f"the oracle lacks {metric}"
+            total = total + gap * gap
     if metric == "minkowski":
         return total ** (1 / p)
     if metric != "euclidean":

@@ -26,6 +26,7 @@ from knn_array.screens.profile import Profile
 SHORT_CUTS = ("equal queries", "duplicates", "slices")
 # With these limits, a small job gets every option that a large one could.
 LIMITS = {
+    "planning.planner.FASTEST_SCREEN": 0,
     "planning.planner.FEWEST_PROBED_ROWS": 64,
     "planning.planner.FEW_ON_DEVICE": math.inf,
     "screens.options.SMALL_ON_DEVICE": 0,

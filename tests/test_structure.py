@@ -107,7 +107,7 @@ def test_no_test_file_imports_another():
 
 
 @pytest.mark.parametrize("name", BACKENDS)
-@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan", "hamming"])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan", "inner_product"])
 def test_portable_runs_no_override_and_no_kernel(monkeypatch, warm, rng, name, metric):
     on = Backend(name)
     X, y, Q = (
@@ -122,9 +122,9 @@ def test_portable_runs_no_override_and_no_kernel(monkeypatch, warm, rng, name, m
         monkeypatch.setattr(engine, "launch", called, raising=False)
     monkeypatch.setattr(Kernel, "__call__", called)
     options = {"metric": metric, "algorithm": "portable", "working_memory": 2, "device": on.device}
-    model = ka.KNeighborsClassifier(weights="distance", **options).fit(X[:2500], y[:2500])
+    model = ka.KNeighborsClassifier(weights="softmax", **options).fit(X[:2500], y[:2500])
     model.partial_fit(X[2500:], y[2500:])
     oracle.assert_same(model.kneighbors(Q), oracle.kneighbors(X, Q, 5, metric))
-    labels = ka.knn_classify(X, y, Q, 5, weights="distance", **options)
+    labels = ka.knn_classify(X, y, Q, 5, weights="softmax", **options)
     np.testing.assert_array_equal(model.predict(Q), labels)
     called.assert_not_called()

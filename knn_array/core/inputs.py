@@ -16,7 +16,7 @@ from ..devices.device import (
     is_ml_dtype,
     is_sparse,
 )
-from ..devices.origins import Origin, computed, unwrap
+from ..devices.origins import FROM_HOST, Origin, computed, unwrap
 from .containers import (
     canonical,
     column_names,
@@ -30,6 +30,8 @@ from .validation import NAN_IN_ROWS, check_values, has_kind
 
 # Above this, float64 does not hold every integer.
 EXACT_INTEGERS = 2**53
+# NumPy arrays with these type codes need no conversion.
+PLAIN_TYPES = "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]
 
 
 def as_numbers(value: Any, name: str, keep_bfloat16: bool = False) -> tuple[Array, Origin]:
@@ -37,6 +39,8 @@ def as_numbers(value: Any, name: str, keep_bfloat16: bool = False) -> tuple[Arra
 
     An array is viewed, and keeps its dtype.
     """
+    if type(value) is np.ndarray and value.dtype.char in PLAIN_TYPES:
+        return value, FROM_HOST
     array, origin = unwrap(computed(value), keep_bfloat16)
     if is_array(array) and not isinstance(array, np.ndarray | np.generic):
         if has_kind(array, "complex floating"):

@@ -50,6 +50,7 @@ class Rows:
         return array[which, ...] if isinstance(which, slice) else self.device.gather(array, which)
 
     def read(self) -> Array:
+        """Return the rows as float64, with their scaling applied."""
         return self.device.read(self.values, self.scaling)
 
     def stored(self) -> Array:

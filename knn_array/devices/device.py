@@ -138,13 +138,14 @@ class Device:
         return [function(block) for block in split(count, self.block_elements() // width)]
 
     def empty(self, shape: int | tuple[int, ...], dtype: Any = None) -> Array:
-        return self.xp.empty(shape, dtype=self._dtype(dtype), device=self.handle)
+        """Allocate an array, of float64 by default."""
+        dtype = self.xp.float64 if dtype is None else dtype
+        return self.xp.empty(shape, dtype=dtype, device=self.handle)
 
     def full(self, shape: int | tuple[int, ...], value: float, dtype: Any = None) -> Array:
-        return self.xp.full(shape, value, dtype=self._dtype(dtype), device=self.handle)
-
-    def _dtype(self, dtype: Any) -> Any:
-        return self.xp.float64 if dtype is None else dtype
+        """Allocate an array filled with `value`, of float64 by default."""
+        dtype = self.xp.float64 if dtype is None else dtype
+        return self.xp.full(shape, value, dtype=dtype, device=self.handle)
 
     def arange(self, start: int, stop: int, step: int = 1) -> Array:
         return self.xp.arange(start, stop, step, dtype=self.xp.int64, device=self.handle)
@@ -255,7 +256,7 @@ def is_from(value: object, module: str, name: str) -> bool:
 
 def is_dask(value: object) -> bool:
     """Return whether the value is a Dask array."""
-    return is_from(value, "dask.array", "Array")
+    return type(value) is not np.ndarray and is_from(value, "dask.array", "Array")
 
 
 def is_array(value: object) -> bool:

@@ -51,7 +51,7 @@ class Machine(NamedTuple):
 
     def would_load(self, kernels: Kernels, saving: float) -> bool:
         """Return whether the kernels are available, or save enough seconds to wait for."""
-        absent = sum(kernel.name not in self.available for kernel in kernels)
+        absent = len([kernel for kernel in kernels if kernel.name not in self.available])
         is_worthwhile = not absent or saving >= WORTH_WAITING * absent
         return is_worthwhile and self.withdrawn.isdisjoint(kernels)
 

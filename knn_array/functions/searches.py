@@ -1,6 +1,7 @@
 """Search, or classify, in one call. Each function fits a Model that borrows the references."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..core import votes
@@ -17,6 +18,7 @@ from ..models.model import Model, Queries
 from ..models.row_ids import RowIds
 from ..models.targets import TargetChunk, Targets
 from ..models.voting import predicting_labels, voting_for
+from ..search.index import Index
 from ..search.params import SearchParams, checked_settings
 from ..search.results import split_by_query
 from ..search.segments import Segments
@@ -59,8 +61,9 @@ def _fit(
     metric_params: Mapping[str, Any] | None,
     device: Any,
     settings: Settings,
+    read_targets: Callable[[Index], Targets] | None = None,
 ) -> tuple[Model, Queries]:
-    """Check the arguments that the three functions share, and index the references."""
+    """Check the arguments that the three functions share, and fit a model with any targets."""
     packed = asks_for_packed(metric_params)
     values, origin = as_matrix(references, "references", metric, packed=packed)
     asked = Queries(None, origin)
@@ -70,7 +73,8 @@ def _fit(
     working = working_device(device, origin.device)
     with call_context(working, origin.device, settings):
         index = Segments.fit(values, resolved, working, "references", copy=False)
-    return Model(index, RowIds(index.count)), asked
+        targets = None if read_targets is None else read_targets(index)
+    return Model(index, RowIds(index.count), targets), asked
 
 
 def _nearest_params(k: Count, model: Model, queries: Queries, settings: Settings) -> SearchParams:
@@ -174,22 +178,23 @@ def knn_classify(
     settings = checked_settings(algorithm, n_jobs, working_memory, progress)
     check_option(tie_break, "tie_break", votes.TIE_BREAKS)
     votes.check_weighting(weights, temperature, metric)
-    model, asked = _fit(references, queries, metric, p, metric_params, device, settings)
+    read_labels = functools.partial(_read_labels, labels)
+    model, asked = _fit(
+        references, queries, metric, p, metric_params, device, settings, read_labels
+    )
     params = _nearest_params(k, model, asked, settings)
-    with model.context(asked, settings):
-        model = Model(model.index, model.row_ids, _read_labels(labels, model))
     params, voting = voting_for(model, params, weights, temperature, where is not None)
     prediction = predicting_labels(model, params, voting._replace(tie_break=tie_break))
     return model.answer(asked, params, prediction.reduce, where, prediction.query_bytes)[0]
 
 
-def _read_labels(given: Any, model: Model) -> Targets:
-    """Check that there is one label for each of the model's rows, and encode them."""
-    labels = as_labels(given, "labels", model.index.device)
+def _read_labels(given: Any, index: Index) -> Targets:
+    """Check that there is one label for each row of the index, and encode them."""
+    labels = as_labels(given, "labels", index.device)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:
         raise ValueError(f"labels has shape {labels.shape}; pass one label for each reference.")
-    check_lengths(model.index.count, labels.shape[0], "labels")
-    classes, codes = encode(labels, model.index.device)
+    check_lengths(index.count, labels.shape[0], "labels")
+    classes, codes = encode(labels, index.device)
     return Targets([TargetChunk(codes[None, :], [classes.values], None)], is_flat=True)

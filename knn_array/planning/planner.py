@@ -21,6 +21,8 @@ SCREENS: tuple[Any, ...] = portable, integer, tree, gpu, sparse, bits
 # result could beat `rival`, the best option so far.
 PROBING_SCREENS: tuple[Any, ...] = tree, gpu, integer
 
+# No screen answers a call in fewer seconds than this, so a shorter job prices none.
+FASTEST_SCREEN = 50e-6
 # A job must take this many seconds to be worth probing the data.
 WORTH_PROBING = 12e-3
 # With fewer rows than this, the dearer probes are not made.
@@ -93,6 +95,8 @@ def choose(problem: Problem, options: list[PlanOption]) -> PlanOption:
     if problem.algorithm == "tuned":
         return ready
     would_load = problem.machine.would_load
+    if ready is min(options, key=problem.seconds):
+        return ready
     worthwhile = [it for it in options if would_load(it.kernels, problem.saving(it, ready))]
     return min(worthwhile, key=problem.seconds)
 
@@ -106,21 +110,25 @@ def choose_ready(problem: Problem, options: list[PlanOption]) -> PlanOption:
     if problem.algorithm == "tuned":
         usable = [option for option in options if would_load(option.kernels, math.inf)]
         return min(usable, key=lambda it: (not it.has_kernels, not it.kernels, problem.seconds(it)))
-    return min([it for it in options if would_load(it.kernels, 0.0)], key=problem.seconds)
+    return next(it for it in sorted(options, key=problem.seconds) if would_load(it.kernels, 0.0))
 
 
 def options_by_shape(problem: Problem) -> list[PlanOption]:
     """List the options that can be priced without looking at the data."""
+    direct = _direct_options(problem)
+    is_tiny = problem.call_seconds(direct[0]) < FASTEST_SCREEN
+    if is_tiny and problem.machine.is_cpu and problem.algorithm != "tuned":
+        return direct
     screens = _screen_options(problem)
     # Off a CPU, direct distances compete with a screen only for a few queries.
     is_few = problem.may_use_kernels and problem.queries <= FEW_ON_DEVICE
     if screens and not problem.machine.is_cpu and not is_few:
         return screens
-    return _direct_options(problem) + screens
+    return direct + screens
 
 
 def _direct_options(problem: Problem) -> list[PlanOption]:
-    """List the ways to measure every pair: with the metric's kernels, and without."""
+    """List the ways to measure every pair: without the metric's kernels, and then with them."""
     if not problem.machine.is_cpu:  # A GPU's kernels are compiled when they are launched.
         return [PlanOption("direct distances", costs.direct(problem, problem.may_use_kernels))]
     return [
@@ -216,8 +224,9 @@ def missing_kernels(
     problem: Problem, best: PlanOption, options: list[PlanOption]
 ) -> tuple[Kernels, float] | None:
     """Return the kernels of an option cheaper than `best`, and the seconds that it would save."""
-    usable = (option for option in options if problem.machine.would_load(option.kernels, math.inf))
-    cheapest = min(usable, key=problem.seconds)
+    would_load = problem.machine.would_load
+    by_time = sorted(options, key=problem.seconds)
+    cheapest = next(it for it in by_time if it is best or would_load(it.kernels, math.inf))
     saving = problem.saving(cheapest, best)
     return (cheapest.kernels, saving) if saving > 0 and problem.algorithm != "tuned" else None
 

@@ -190,8 +190,9 @@ class Problem:
 
         As many queries are expected again as have come so far.
         """
+        build, call, query = option.cost
         calls = 1 + self.earlier_queries / self.queries
-        return self.build_seconds(option) + calls * self.call_seconds(option)
+        return build * (option.key not in self.built) + calls * (call + self.queries * query)
 
     def saving(self, option: PlanOption, instead_of: PlanOption) -> float:
         """Return the seconds on the clock that `option` saves in this call."""
