@@ -234,3 +234,23 @@ def test_probabilities_are_scored_over_all_the_classes(cv, scoring, loss):
         assert model.cv_results_[f"split{fold}_test_score"] == pytest.approx([expected])
     expected = -loss(labels[5:], model.predict_proba(X[5:]), labels=classes)
     assert model.score(X[5:], labels[5:]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "bool"])
+@pytest.mark.parametrize("scoring", ["neg_mean_absolute_error", "neg_mean_squared_error"])
+def test_errors_between_small_integer_labels_do_not_wrap(rng, dtype, scoring):
+    rows, labels = rng.random((30, 2)), (100 * rng.integers(0, 2, 30)).astype(dtype)
+    narrow, wide = (
+        ka.KNeighborsClassifierCV([1, 3], cv=LeaveOneOut(), scoring=scoring).fit(rows, y)
+        for y in (labels, labels.astype(np.int64))
+    )
+    np.testing.assert_array_equal(*(it.cv_results_["mean_test_score"] for it in (narrow, wide)))
+
+
+def test_precomputed_distances_as_a_list():
+    distances = ka.pairwise_distances(X[:40])
+    listed, array = (
+        ka.KNeighborsRegressorCV([1, 3], metric="precomputed").fit(given, Y[:40])
+        for given in (distances.tolist(), distances)
+    )
+    assert listed.best_score_ == array.best_score_

@@ -158,3 +158,14 @@ def test_dask_arrays_as_other_arguments():
     oracle.assert_same((rows.compute(), numbers), (X, np.arange(900)))
     graph = ka.kneighbors_graph(SHARDS, 2, include_self=True)
     np.testing.assert_array_equal(graph.indices, oracle.kneighbors(X, X, 2)[1].ravel())
+
+
+def test_queries_of_unknown_length(rng):
+    rows, queries = rng.random((50, 2)), rng.random((20, 2))
+    lazy = da.from_array(queries, chunks=(7, 2))
+    lazy, queries = lazy[lazy[:, 0] > 0.5], queries[queries[:, 0] > 0.5]
+    model, mask = ka.NearestNeighbors().fit(rows), np.arange(50) % 2 == 0
+    counts = model.radius_neighbors(lazy, 0.3, count_only=True).compute()
+    assert counts.tolist() == list(map(len, oracle.within(rows, queries, 0.3)[1]))
+    found = model.kneighbors(lazy, where=mask).indices.compute()
+    np.testing.assert_array_equal(found, 2 * oracle.kneighbors(rows[mask], queries, 5)[1])

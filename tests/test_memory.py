@@ -50,6 +50,8 @@ def beyond_its_result(call):
 def test_working_memory_holds(method, algorithm, seed):
     rng, (kind, name) = np.random.default_rng(seed), method.split(".")
     k, outputs, classes = (int(rng.choice(it)) for it in ([1, 30, 500], [1, 3, 60], [2, 50, 900]))
+    if "Radius" in kind and algorithm == "portable":
+        outputs = min(outputs, 3)  # Each output takes a Python step for each neighbour.
     X, Q = (rng.random((count, 8)) for count in (2000, 100 if "Radius" in kind else 500))
     y = rng.integers(0, 2 if outputs > 9 else classes, (2000, outputs)).squeeze()
     options = {"working_memory": CAP, "algorithm": algorithm}
@@ -99,9 +101,14 @@ def test_rows_from_a_list_keep_a_models_dtype(rng, dtype):
 
 def test_a_step_of_partial_fit_and_predict_does_not_touch_every_label(rng):
     X, y = rng.random((200_000, 2)), rng.integers(0, 5, 200_000)
-    model = ka.KNeighborsClassifier(algorithm="tuned", class_weight="balanced").fit(X, y)
-    model.predict(X[:5000])
-    assert peak_bytes(lambda: model.partial_fit(X[:1], [9]).predict(X[:1])) < y.nbytes / 8
+
+    def first_step():
+        model = ka.KNeighborsClassifier(algorithm="tuned", class_weight="balanced").fit(X, y)
+        model.predict(X[:5000])
+        return peak_bytes(lambda: model.partial_fit(X[:1], [9]).predict(X[:1]))
+
+    first_step()  # This loads the kernels, whose code would otherwise count.
+    assert first_step() < y.nbytes / 8
 
 
 def test_a_shard_tells_dask_its_true_size():

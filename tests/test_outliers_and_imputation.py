@@ -133,3 +133,10 @@ def test_a_graph_that_holds_only_copies_is_refused():
     graph = ka.KNeighborsTransformer(20).fit_transform(READINGS)
     with pytest.raises(ValueError, match=r"copies.*more neighbours"):
         ka.LocalOutlierFactor(metric="precomputed").fit(graph)
+
+
+def test_a_mask_on_precomputed_distances_gets_a_remedy(rng):
+    distances = ka.pairwise_distances(rng.random((30, 2)))
+    model = ka.LocalOutlierFactor(3, novelty=True, metric="precomputed").fit(distances)
+    with pytest.raises(TypeError, match="fit on the rows that pass"):
+        model.score_samples(distances[:2], where=np.arange(30) > 4)

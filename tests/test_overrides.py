@@ -51,7 +51,7 @@ def every_function(xp, a, b):
 
 
 def votes(rng, least=0):
-    weights, count = np.abs(table(rng, 50)).clip(0, 1e9), size(rng, 40)
+    weights, count = np.abs(table(rng, 200)).clip(0, 1e9), size(rng, 40)
     weights[:, -1] += least
     return rng.integers(0, count, weights.shape), weights if rng.random() < 0.7 else None, count
 

@@ -21,6 +21,8 @@ TIE_BREAKS = ("smallest", "nearest")
 NEAR = 2.0**-500
 # Up to this many classes, a column for each is cheaper than sorting a row's own classes.
 FEW_CLASSES = 32
+# Up to this many neighbours, a pass over the classes for each is cheaper than sorting their codes.
+FEW_NEIGHBOURS = 32
 NONE_ALLOWED = (
     "No row may vote for {query}: each has a weight of zero, or is excluded by `where`. Leave "
     "that query out, or let more rows vote."
@@ -201,11 +203,31 @@ def add_by_code(device: Device, codes: Array, weights: Array | None, count: int)
     queries, k = codes.shape
     xp = device.xp
     columns = device.arange(0, count)
+    if k > FEW_NEIGHBOURS and queries:
+        return _add_sorted(device, codes, weights, count)
     totals = device.full((queries, count), 0.0)
     for j in range(k):
         match = xp.astype(codes[:, j : j + 1] == columns, xp.float64)
         totals += match if weights is None else match * weights[:, j : j + 1]
     return totals
+
+
+def _add_sorted(device: Device, codes: Array, weights: Array | None, count: int) -> Array:
+    """Like `add_by_code`. A stable sort brings each code's weights together, still in order."""
+    xp = device.xp
+    queries = codes.shape[0]
+    order = xp.argsort(codes, axis=1, stable=True)
+    cells = device.pick(codes, order) + device.arange(0, queries * count, count)[:, None]
+    ends = xp.searchsorted(xp.reshape(cells, (-1,)), device.arange(0, queries * count + 1))
+    starts, stops = ends[:-1], ends[1:]
+    if weights is None:
+        return xp.reshape(xp.astype(stops - starts, xp.float64), (queries, count))
+    terms = xp.reshape(device.pick(weights, order), (-1,))
+    totals = device.full(queries * count, 0.0)
+    for step in range(int(xp.max(stops - starts))):
+        is_left = starts + step < stops
+        totals += xp.where(is_left, device.gather(terms, xp.where(is_left, starts + step, 0)), 0.0)
+    return xp.reshape(totals, (queries, count))
 
 
 @primitive

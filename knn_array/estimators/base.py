@@ -93,6 +93,8 @@ class NeighborsBase(RequestsMetadata):
         if type(X) is np.ndarray or not (is_graph or is_dask(X)):
             packed = metric_params is not None and asks_for_packed(metric_params)
             return as_matrix(X, "X", metric, packed=packed, may_be_empty=may_be_empty)
+        if is_dask(X) and np.isnan(X.shape).any():  # A Dask array's length may be unknown.
+            X = X.copy().compute_chunk_sizes()
         check_shape(X.shape, "X", may_be_empty=may_be_empty)
         return (X.tocsr() if is_graph else X), FROM_HOST
 

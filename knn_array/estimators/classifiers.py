@@ -81,10 +81,9 @@ class Classifier(ClassifierMixin, Supervised):
         return Prediction(params, voting.probabilities, result_bytes, not model.targets.is_flat)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Add rows, which may have new labels.
+        """Add rows, which may have new labels. The answers equal those of one fit on all the rows.
 
-        The answers equal those of one fit on all the rows.
-
+        Scales that were learnt for seuclidean or mahalanobis stay those of the first call.
         `classes` is optional: it puts labels in `classes_` before any row has them.
         """
         return self._fit(

@@ -159,6 +159,8 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         X = batch_as_table(X)
         if is_sparse(X):
             X = X.tocsr() if device_of(X).is_host else X.get().tocsr()
+        elif isinstance(X, list) and "precomputed" in _listed(self.metric):
+            X = as_numbers(X, "X")[0]  # Each fold takes some of its columns.
         elif not (is_array(unwrap(X)[0]) or column_names(X) or isinstance(X, list)):
             X = np.asarray(X)
         preprocessor, rows = self._preprocessed(X, y)

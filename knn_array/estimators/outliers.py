@@ -21,6 +21,7 @@ from ..docstrings import FITTED, documented
 from ..models.model import Model, Queries
 from ..search.layouts import gather_rows
 from ..search.params import SearchParams
+from ..search.segments import Segments
 from .bases import OutlierMixin
 from .searches import KSearch, to_host
 
@@ -169,6 +170,11 @@ class LocalOutlierFactor(OutlierMixin, KSearch):
         """
         if isinstance(where, Condition):
             raise TypeError("Outlier factors take only a mask as where; score each group in turn.")
+        if not isinstance(self._model.index, Segments):
+            raise TypeError(
+                "Outlier factors take no where with Dask arrays or precomputed distances; fit on "
+                "the rows that pass."
+            )
         twin = copy.copy(self)
         row_ids = twin._model.row_ids
         mask: Array = resolve_where(where, 0, row_ids.by_position)[0]

@@ -28,7 +28,10 @@ class Regressor(RegressorMixin, Supervised):
         return read_numbers(y, sample_weight, count, device)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Add rows. The answers equal those of one fit on all of them."""
+        """Add rows. The answers equal those of one fit on all the rows.
+
+        Scales that were learnt for seuclidean or mahalanobis stay those of the first call.
+        """
         return self._fit(X, y, sample_weight, is_partial=True)
 
     def predict(self, X: Any, *, where: Any = None) -> Array:

@@ -86,9 +86,9 @@ class Predictions:
         return [results[part] if first.is_list else results[part][0] for part in parts]
 
     def replaying(self, position: int, queries: Any, rows: slice | Array = slice(None)) -> Any:
-        """Return a candidate for a scorer.
+        """Return a copy of one candidate, for a scorer to call.
 
-        It answers `queries` from the stored predictions' `rows`.
+        Given the very object `queries`, its methods return those `rows` of the stored predictions.
         """
         twin = self.estimators[position]
         replaying = copy.copy(self.estimators[position])
@@ -200,17 +200,21 @@ class _Groups:
                 np.array([np.bincount(self.codes, c * self.weights) for c in columns]) / self.totals
             )
 
+    def _errors(self, predicted: Array) -> Array:
+        """Subtract in float64, since the difference of small integer labels would wrap."""
+        return predicted.astype(np.float64) - self.y
+
     def accuracy(self, predicted: Array) -> Array:
         return self.means(are_correct(predicted, self.y, self.y[:0].astype(object)))[0]
 
     def neg_mean_squared_error(self, predicted: Array) -> Array:
-        return -self.means((predicted - self.y) ** 2).mean(axis=0)
+        return -self.means(self._errors(predicted) ** 2).mean(axis=0)
 
     def neg_mean_absolute_error(self, predicted: Array) -> Array:
-        return -self.means(np.abs(predicted - self.y)).mean(axis=0)
+        return -self.means(np.abs(self._errors(predicted))).mean(axis=0)
 
     def r2(self, predicted: Array) -> Array:
-        errors = self.means((predicted - self.y) ** 2)
+        errors = self.means(self._errors(predicted) ** 2)
         centres = self.means(self.y).T[self.codes]
         spreads = self.means((self.y - centres.reshape(self.y.shape)) ** 2)
         scores = np.where(spreads > 0, 1 - errors / np.where(spreads > 0, spreads, 1), errors == 0)

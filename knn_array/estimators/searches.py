@@ -111,7 +111,10 @@ class KSearch(NeighborsBase):
         *,
         where: Any = None,
     ) -> Any:
-        """Return the neighbours as a CSR matrix of ones or distances, (queries, fitted rows)."""
+        """Return the neighbours as a CSR matrix of ones or distances, with a row for each query.
+
+        It has a column for every row number ever given out, even if that row was removed.
+        """
         check_option(mode, "mode", MODES)
         model, queries = self._read_queries(X)
         params = self._nearest_params(model, queries, n_neighbors)

@@ -29,6 +29,7 @@ class RowIds:
 
     @property
     def count(self) -> int:
+        """The number of rows that have not been removed."""
         return self.stored - len(self.removed)
 
     @property
@@ -38,7 +39,7 @@ class RowIds:
 
     @functools.cached_property
     def present(self) -> Array | None:
-        """A mask of the stored rows, or None if it would mark them all."""
+        """A mask of the stored rows that is false for removed ones, or None if there are none."""
         if not len(self.removed):
             return None
         mask = np.ones(self.stored, bool)
@@ -50,6 +51,7 @@ class RowIds:
 
     @property
     def numbers(self) -> Array:
+        """The numbers of the rows that have not been removed, in rising order."""
         return np.delete(self._all(), self.removed)
 
     def numbers_at(self, positions: Array) -> Array:
@@ -65,7 +67,10 @@ class RowIds:
         )
 
     def by_position(self, values: Array, name: str) -> Array:
-        """Return a value for each stored row, from one for each number or each row left."""
+        """Return a value for each stored row.
+
+        `values` has one for each row number ever given out, or one for each row that is left.
+        """
         if len(values) == self.end:
             return values[self._all()] if self.gone else values
         if len(values) != self.count:
@@ -77,9 +82,11 @@ class RowIds:
         return np.insert(values, self.removed - np.arange(len(self.removed)), 0)
 
     def extended(self, count: int) -> RowIds:
+        """Return the numbering with `count` more rows."""
         return replace(self, stored=self.stored + count)
 
     def without(self, row_numbers: Any) -> RowIds:
+        """Return the numbering with these rows removed too, or raise if one is not there."""
         given = on_host(row_numbers)
         numbers = np.asarray(sorted(given) if isinstance(given, set | frozenset) else given)
         if numbers.size and (numbers.dtype.kind not in "iu" or np.ma.is_masked(given)):
@@ -105,4 +112,5 @@ class RowIds:
         return replace(self, removed=np.sort(np.concatenate([self.removed, positions])))
 
     def compacted(self) -> RowIds:
+        """Return the numbering once the removed rows are no longer stored."""
         return RowIds(self.count, self.numbers, self.end - self.count)

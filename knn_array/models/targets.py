@@ -15,7 +15,7 @@ from ..search.segments import append_and_join
 
 @dataclass(frozen=True)
 class TargetChunk:
-    """The targets of one call to fit or partial_fit, as codes into `classes` or as numbers."""
+    """The targets of successive rows, as codes into `classes` or as numbers."""
 
     columns: Array  # The shape is (outputs, rows).
     classes: list[Array] | None
@@ -91,6 +91,7 @@ class Targets:
         self.removed = np.empty(0, np.int64)  # The rows at these positions count in no tally.
 
     def extended(self, more: Targets) -> Targets:
+        """Return these targets and then those of more rows, with the classes of both."""
         if (more.outputs, more.is_flat) != (self.outputs, self.is_flat):
             raise ValueError(
                 "y has another shape than before; pass the same outputs in every call."
@@ -109,7 +110,7 @@ class Targets:
         return grown
 
     def positions(self, some: list[Array] | None, output: int) -> Array:
-        """Return where some of an output's classes stand among all of them."""
+        """Return the position in `self.classes[output]` of each class in `some[output]`."""
         assert some is not None
         assert self.classes is not None
         if len(some[output]) == len(self.classes[output]):
@@ -135,9 +136,9 @@ class Targets:
         return self.kept(present).chunks
 
     def without(self, removed: Array) -> Targets:
-        """Return the targets with the rows at `removed` uncounted.
+        """Return targets whose tallies leave out `removed`, which lists every removed position.
 
-        A class goes with its last row.
+        A class that loses its last row is dropped.
         """
         fewer = Targets(self.chunks, self.is_flat, self.class_weight, self.classes)
         fewer.removed = removed
@@ -219,10 +220,12 @@ class Targets:
         )
 
     def whole(self) -> TargetChunk:
+        """Return all the chunks joined into one."""
         with call_context(device_of(self.chunks[-1].columns)):
             return functools.reduce(lambda later, first: _joined(first, later), self.chunks[::-1])
 
     def on(self, device: Device) -> DeviceTargets:
+        """Return the targets ready for voting on `device`."""
         if device not in self._on_devices:
             targets = DeviceTargets(self, device)
             device.wait()  # Another thread may use it at once, on another stream.
@@ -245,6 +248,7 @@ class Targets:
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Targets:
+        """Make targets from the result of `state`."""
         columns = (
             state["columns"] if state["classes"] is None else state["columns"].astype(np.int64)
         )
@@ -276,36 +280,39 @@ class DeviceTargets:
             if len(own) < len(self.classes[output])
         }
 
-    def _read(self, ids: Array, read: Callable[[int, Array], Array]) -> Array:
-        """Return read(chunk number, ids within it) for each id, from the chunk of its row."""
+    def _read(self, positions: Array, read: Callable[[int, Array], Array]) -> Array:
+        """Return read(chunk, positions in it) for each position, from the chunk of its row."""
         if len(self.chunks) == 1:
-            return read(0, ids)
+            return read(0, positions)
         xp = self.device.xp
         start = 0
         result = None
         for i, chunk in enumerate(self.chunks):
-            inside = (ids >= start) & (ids < start + chunk.count)
-            part = read(i, xp.where(inside, ids - start, 0))
-            inside = inside if part.ndim == ids.ndim else inside[..., None]
+            inside = (positions >= start) & (positions < start + chunk.count)
+            part = read(i, xp.where(inside, positions - start, 0))
+            inside = inside if part.ndim == positions.ndim else inside[..., None]
             result = part if result is None else xp.where(inside, part, result)
             start = start + chunk.count
         return result
 
-    def one_output(self, output: int, ids: Array) -> Array:
-        """Return one output's codes or numbers for the rows `ids`."""
+    def one_output(self, output: int, positions: Array) -> Array:
+        """Return one output's codes or numbers for the rows at `positions`."""
 
         def read(i: int, own: Array) -> Array:
             values = self.device.gather(self.chunks[i].columns[output, :], own)
             table = self.recoding.get((i, output))
             return values if table is None else self.device.gather(table, values)
 
-        return self._read(ids, read)
+        return self._read(positions, read)
 
-    def all_outputs(self, ids: Array) -> Array:
-        """Return every output's numbers for the rows `ids`, on a new last axis."""
-        return self._read(ids, lambda i, own: self.device.gather(self.chunks[i].columns.T, own))
+    def all_outputs(self, positions: Array) -> Array:
+        """Return every output's numbers for the rows at `positions`, on a new last axis."""
+        return self._read(
+            positions, lambda i, own: self.device.gather(self.chunks[i].columns.T, own)
+        )
 
-    def row_weights(self, ids: Array) -> Array | None:
+    def row_weights(self, positions: Array) -> Array | None:
+        """Return the sample weights of the rows at these positions, or None if there are none."""
         if not self.has_weights:
             return None
 
@@ -317,4 +324,4 @@ class DeviceTargets:
                 else self.device.gather(weights, own)
             )
 
-        return self._read(ids, read)
+        return self._read(positions, read)

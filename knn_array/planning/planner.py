@@ -37,7 +37,7 @@ WORTH_THREADS = 250e-6
 QUERIES_PER_THREAD = 12
 # A thread's slice has at least this many rows.
 FEWEST_SLICED_ROWS = 1024
-# Above this share of equal pairs, a sample holds enough duplicates to go by.
+# If more than this share of a sample's pairs are equal, the rows count as duplicated.
 DUPLICATED_SHARE = 1.5e-4
 # Off a CPU, this few queries mostly wait for memory, so a screen must first repay its build.
 FEW_ON_DEVICE = 2
@@ -47,7 +47,7 @@ BASE_CAPACITY = 128
 CAPACITY_PER_NEIGHBOUR = 2
 # It also has this many times the candidates expected.
 CAPACITY_MARGIN = 2.5
-# The candidates of a loose space have a long tail, so they get this margin instead.
+# In a projection a few queries have far more candidates, so it gets this margin instead.
 LOOSE_CAPACITY_MARGIN = 6
 # An explanation lists this many routes after the chosen one.
 OTHER_ROUTES = 3
@@ -102,9 +102,9 @@ def choose(problem: Problem, options: list[PlanOption]) -> PlanOption:
 
 
 def choose_ready(problem: Problem, options: list[PlanOption]) -> PlanOption:
-    """Return the cheapest option that needs no wait for a compiler.
+    """Return the cheapest option whose kernels need no wait for the compiler.
 
-    With algorithm="tuned", kernels are always waited for, and preferred however small the job is.
+    With algorithm="tuned", it instead prefers the options that use kernels, ready or not.
     """
     would_load = problem.machine.would_load
     if problem.algorithm == "tuned":
@@ -175,7 +175,10 @@ def probe(
 def _with_cheap_probes(
     problem: Problem, profile: Profile, best: PlanOption, is_long: bool
 ) -> Problem:
-    """Return the problem with what small samples show: whether to screen, and how finely."""
+    """Return the problem with `is_screenable` and `probed_resolution` set from small samples.
+
+    In a radius search, `k` may become the number of neighbours expected.
+    """
     if problem.norm is None:
         return problem if profile.screened else replace(problem, is_screenable=False)
     if profile.space is None:

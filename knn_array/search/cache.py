@@ -66,12 +66,13 @@ class SegmentCache:
         self.most_copies = 0
         self.screens: dict[tuple[Hashable, int | None], Screen] = {}  # The oldest comes first.
         self.plans: dict[Hashable, Plan] = {}
-        self.plans_made_at: Hashable = None  # The plans suit the cache as this describes it.
+        # The plans are dropped when the queries served, duplicates or screens differ from these.
+        self.plans_made_at: Hashable = None
         self.queries_served = 0
-        self.retried_candidates = 0  # Retries have had capacity for this many in all.
+        self.retried_candidates = 0  # This adds up the capacity of every retried query.
 
     def measure(self, with_kernels: bool) -> Measure:
-        """Return the metric's Measure, with or without kernels. The bits are the same."""
+        """Return what computes exact distances. Kernels do not change its results."""
         version, measure = self.measures.get(with_kernels, (None, None))
         if measure is None or version != self.engine.version:
             version = self.engine.version
@@ -129,9 +130,10 @@ class SegmentCache:
         self.engine.prefer(self.engine.exact_kernels(metric.folds), saving)
 
     def copies_to_keep(self, k: int | None) -> int | None:
-        """Return how many copies of a row a screen for k neighbours holds. None stands for all.
+        """Return k rounded up, as the number of copies of a row that a screen holds.
 
-        Pass None for a search in which a copy cannot stand in for a row: by radius, or filtered.
+        None stands for all, and is returned if few copies are known. Pass None for a search in
+        which a copy cannot stand in for a row, which is one by radius or with a filter.
         """
         if k is None or self.copy_numbers is None:
             return None

@@ -89,7 +89,7 @@ class Index(ABC):
 
     @abstractmethod
     def rows(self) -> Any:
-        """Return all the rows in one array, in the layout that the user gave."""
+        """Return all the rows in one array, unpacked. Sparse input may come back dense."""
 
     @abstractmethod
     def moved(self, device: Device) -> Index:

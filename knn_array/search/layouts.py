@@ -33,8 +33,8 @@ def choose_layout(
 ) -> tuple[Metric, Device]:
     """Return the metric with the layout that suits these references, and the device to search on.
 
-    The layout is "bits" for any rows under a binary metric, unless `may_pack` is false. Only
-    `to_layout` finds out whether they hold just zeros and ones.
+    With `may_pack`, a binary metric gets bits on the host, unless the rows are mapped or very
+    sparse. Only `to_layout` finds out whether they hold just zeros and ones.
     """
     count, width = values.shape
     if metric.packed:
@@ -103,9 +103,9 @@ def _to_sparse(values: Array) -> Any:
     return scipy.sparse.csr_array(values.astype(dtype, copy=False))
 
 
-def _pack_bits(values: Any, bits: int) -> Array | None:
+def _pack_bits(values: Any, width: int) -> Array | None:
     """Pack host rows eight values to a byte, or return None if any value is not 0 or 1."""
-    packed = np.empty((values.shape[0], -(-bits // 8)), np.uint8)
+    packed = np.empty((values.shape[0], -(-width // 8)), np.uint8)
 
     def pack(rows: slice) -> bool:
         block = values[rows].toarray() if is_sparse(values) else values[rows]
@@ -116,7 +116,7 @@ def _pack_bits(values: Any, bits: int) -> Array | None:
         packed[rows] = np.packbits(ones, axis=1)
         return bool(np.count_nonzero(ones) == np.count_nonzero(block != 0))
 
-    return packed if all(HOST.map_blocks(pack, values.shape[0], 1 + bits // 4)) else None
+    return packed if all(HOST.map_blocks(pack, values.shape[0], 1 + width // 4)) else None
 
 
 def stored_width(values: Any) -> int:

@@ -54,7 +54,10 @@ MOST_PLANS = 64
 
 
 class BaseSegment(ABC):
-    """The rows of `values`, or only those at `positions`, which are numbered from `first` on."""
+    """The rows of `values`, or only those at `positions`.
+
+    Among all the stored rows of the model, row i of `values` has the position `first + i`.
+    """
 
     def __init__(
         self, values: Any, metric: Metric, device: Device, first: int, positions: Array | None
@@ -74,7 +77,7 @@ class BaseSegment(ABC):
 
     @abstractmethod
     def search(self, queries: Array, params: SearchParams) -> Neighbors:
-        """Return the neighbours of one loaded batch among these rows, under the rows' numbers."""
+        """Return one loaded batch's neighbours, as positions among all the stored rows."""
 
     def with_keys(self, keys: Array, params: SearchParams) -> Self:
         """Return a view of the segment for one call, whose rows have these NumPy filter keys."""
@@ -83,7 +86,7 @@ class BaseSegment(ABC):
         return view
 
     def renumbered(self, first: int) -> Self:
-        """Return a view of the segment whose rows are numbered from `first` on."""
+        """Return a view of the segment whose rows have the positions from `first` on."""
         view = copy.copy(self)
         view.first = first
         view.subset = None
@@ -343,9 +346,10 @@ def merge_within_memory(device: Device, parts: list[Neighbors], params: SearchPa
 def make_segment(
     values: Any, metric: Metric, device: Device, first: int = 0, positions: Array | None = None
 ) -> BaseSegment:
-    """Return a resident segment if the rows and a screen fit in memory, and else a streamed one.
+    """Return a resident segment, or a streamed one if the rows and a screen do not fit.
 
-    The arguments are those of BaseSegment.
+    On the host, only memory maps and sparse rows that are made dense can be streamed. The arguments
+    are those of BaseSegment.
     """
     is_made_dense = is_sparse(values) and metric.layout != "sparse"
     is_copied = is_made_dense or positions is not None or device_of(values) is not device

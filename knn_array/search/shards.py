@@ -180,8 +180,6 @@ def _search_lazily(
 
 def _row_blocks(array: Any) -> tuple[list[Delayed], list[int]]:
     """Return a Dask array as delayed blocks of whole rows, and the number of rows in each."""
-    if np.isnan(array.shape).any():
-        array = array.copy().compute_chunk_sizes()
     array = array.rechunk({1: -1})
     return list(array.to_delayed().ravel()), list(array.chunks[0])
 
