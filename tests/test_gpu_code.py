@@ -85,7 +85,7 @@ def scan_for(gpu, capability, in_bytes, width, filtered=False):
     shape = shape_for(kind_of(2, in_bytes), width, capability)
     keys = gpu(np.zeros(1, np.int32))
     with mock.patch.object(engine_of(gpu.place), "launch") as launch:
-        screen = TensorScreen(space, rows, None, in_bytes, shape, on_trial=True)
+        screen = TensorScreen(space, rows, None, in_bytes, shape, is_self_test=True)
         screen.scanned(screen.encoder.empty(shape.queries, 1), 1, Keys(keys, keys, int(filtered)))
     return launch.call_args.args[0]
 
