@@ -15,12 +15,12 @@ ROOT = Path(__file__).parents[1]
 SIMULATOR = ROOT.parent / "shared" / "simgpu"
 # Each contender of the race may take this many seconds.
 CONTENDERS = {
-    "knn_array": 50,
-    "pytorch": 50,
-    "pytorch-float16": 40,
-    "flashlib": 35,
-    "cuml": 35,
-    "faiss": 35,
+    "knn_array": 40,
+    "pytorch": 45,
+    "pytorch-float16": 30,
+    "flashlib": 25,
+    "cuml": 25,
+    "faiss": 25,
 }
 REHEARSAL_SLOWDOWN = 10
 
@@ -30,13 +30,15 @@ def stages(rehearse):
     tests = ["-m", "pytest", "-q", "--tb=short", "-k", "cupy"]
     shared = [*tests, "-m", "not alone and not thorough", "-n", str(min(12, os.cpu_count()))]
     asked = {"KNN_ARRAY_BACKENDS": "cupy"}  # so that a missing GPU fails, and does not skip
-    yield "conformance", 190, shared, asked
+    yield "conformance", 160, shared, asked
     yield "a small device", 30, [*tests, "-m", "alone"], asked
-    yield "under TF32", 40, [*shared, "tests/test_hard_cases.py"], asked | {"CUPY_TF32": "1"}
+    yield "under TF32", 30, [*shared, "tests/test_hard_cases.py"], asked | {"CUPY_TF32": "1"}
     flags = ["--rehearse"] if rehearse else []
     yield "kernels", 80, ["-m", "benchmarks.gpu_kernels", *flags], {}
+    yield "tile shapes", 60, ["-m", "benchmarks.gpu_kernels", "--tiles", *flags], {}
     for name, limit in CONTENDERS.items():
         yield f"race: {name}", limit, ["-m", "benchmarks.gpu_race", name, *flags], {}
+    yield "the CPU's threads", 45, ["-m", "benchmarks.threads"], {}
 
 
 def run(limit, arguments, environment, rehearse):

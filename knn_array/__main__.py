@@ -52,7 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     add("-k", type=int, default=10)
     add("--metric", default="euclidean")
     add("--sweep", action="store_true", help="also time batches of 1, 4, 16, ... queries")
-    add("--json", type=Path, help="save the results")
+    add("--output", type=Path, metavar="NPY", help="save the predicted labels")
+    add("--json", type=Path, help="save the times")
     add("--plot", type=Path, help="save a plot of the sweep; implies --sweep")
     return parser
 
@@ -72,7 +73,7 @@ def _read(path: Path | None) -> Array | None:
 
 def _check_outputs(options: argparse.Namespace) -> None:
     taken = {flag: getattr(options, flag) for flag in ("references", "queries", "labels", "truth")}
-    for flag in ("json", "plot"):
+    for flag in ("output", "json", "plot"):
         if (path := getattr(options, flag)) is None:
             continue
         if path.is_dir() or not path.parent.is_dir():
@@ -91,6 +92,8 @@ def _job(options: argparse.Namespace) -> Job:
         if options.queries or options.labels or options.truth:
             raise ValueError("--queries, --labels and --truth need --references.")
         return made_up_job(*(check_k(size, name="--shape") for size in options.shape))
+    if options.output and options.labels is None:
+        raise ValueError("--output saves predicted labels, so it needs --labels.")
     references = np.array(as_matrix(_read(options.references), "--references")[0])
     queries = as_matrix(_read(options.queries or options.references), "--queries")[0]
     labels = _read(options.labels)
@@ -163,8 +166,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             "The first call includes fitting, and may precede the compiled kernels.\n", flush=True
         )
         sweep = options.sweep or options.plot is not None
-        results = compare(job, devices, sweep, n_neighbors=options.k, metric=options.metric)
+        results, predicted = compare(
+            job, devices, sweep, n_neighbors=options.k, metric=options.metric
+        )
         _report(results)
+        if options.output:
+            with options.output.open("wb") as file:  # Given a path, NumPy might add a suffix.
+                np.save(file, predicted, allow_pickle=False)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))
         if options.plot:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .devices.device import HOST, Array, device_count, named_device
+from .devices.choosing import named_device
+from .devices.device import HOST, Array, device_count, why_no_cupy
 from .engines import engine_of
 from .estimators.classifiers import KNeighborsClassifier, are_correct
 
@@ -40,10 +41,8 @@ def made_up_job(references: int, features: int, queries: int) -> Job:
 
 def available_devices() -> tuple[list[str], str | None]:
     """Return the names of the devices here, and the reason if no GPU is among them."""
-    try:
-        named_device("cuda")
-    except RuntimeError as error:
-        return ["cpu"], str(error)
+    if reason := why_no_cupy():
+        return ["cpu"], reason
     return ["cpu", *(f"cuda:{n}" for n in range(device_count()))], None
 
 
@@ -93,8 +92,13 @@ def time_device(
     return timings, [labels, *model.kneighbors(asked)]
 
 
-def compare(job: Job, devices: Sequence[Any], sweep: bool, **options: Any) -> list[dict[str, Any]]:
-    """Return each device's timings, and whether its answers have the same bits as the first's."""
+def compare(
+    job: Job, devices: Sequence[Any], sweep: bool, **options: Any
+) -> tuple[list[dict[str, Any]], Array]:
+    """Return each device's timings, and the labels that the first device predicts.
+
+    The timings also say whether a device's answers have the same bits as the first's.
+    """
     count = len(job.queries)
     sizes = sorted({min(4**i, count) for i in range(count.bit_length())}) if sweep else []
     results = []
@@ -104,4 +108,4 @@ def compare(job: Job, devices: Sequence[Any], sweep: bool, **options: Any) -> li
         identical = all(map(np.array_equal, expected, answers)) if expected else None
         results.append(timings | {"identical": identical})
         expected = expected or answers
-    return results
+    return results, expected[0]

@@ -36,11 +36,14 @@ TEXTS = {
     "algorithm": '"auto", "portable" for the Array API core alone, "tuned" to insist on kernels, '
     'or "brute" for no tree. "kd_tree" and "ball_tree" are hints. It never changes an answer.',
     "leaf_size": "Accepted for scikit-learn's sake. The tree sizes its own leaves.",
-    "device": '"cpu", "cuda" or "cuda:1". None is where the references are.',
+    "device": (
+        '"cpu", "cuda", "cuda:1", "cuda:all" or a list of GPUs, or "auto" for a GPU if one is '
+        "usable. None is where the references are."
+    ),
     "n_jobs": "Threads. None is every permitted core.",
     "copy": "False borrows X, which must then stay unchanged.",
     "working_memory": "MiB of temporaries for one call. None is 64 a thread, and at least 256.",
-    "progress": "Whether a long call shows a bar, on a terminal or in a notebook.",
+    "progress": "Whether a terminal or a notebook is shown a long call's progress, and compiling.",
     "cv": "A number of folds, or any scikit-learn splitter.",
     "scoring": 'A scorer, or a list or dict of them. "top_5_accuracy" works for any count.',
     "refit": "Which of several scorers chooses. None is the first.",

@@ -11,11 +11,13 @@ import pytest
 from routes import EVERY_NAME
 
 from knn_array.comparison import available_devices
-from knn_array.devices.device import HOST, device_of, named_device
+from knn_array.devices import choosing
+from knn_array.devices.choosing import named_device
+from knn_array.devices.device import HOST, device_of
 from knn_array.engines import engine_of
 
 ASKED = os.environ.get("KNN_ARRAY_BACKENDS", "")
-BACKENDS = ASKED.split(",") if ASKED else ["numpy", "strict", "cupy"]
+BACKENDS = ASKED.split(",") if ASKED else ["numpy", "strict", "torch", "cupy"]
 
 hypothesis.settings.register_profile(
     "quick",
@@ -30,6 +32,7 @@ hypothesis.settings.load_profile("quick")
 
 
 NO_GPU = available_devices()[1]
+NO_TORCH = importlib.util.find_spec("torch") is None
 SIMULATED = importlib.util.find_spec("simgpu") is not None
 
 # These files need few kernels, so one worker runs them while another compiles.
@@ -64,7 +67,9 @@ def pytest_collection_modifyitems(config, items):
     def is_left_out(item):
         """A fixture with none of its back ends among those asked for has the id NOTSET."""
         ids = getattr(getattr(item, "callspec", None), "id", "").split("-")
-        return "NOTSET" in ids if ASKED else bool(NO_GPU) and "cupy" in ids
+        if ASKED:
+            return "NOTSET" in ids
+        return (bool(NO_GPU) and "cupy" in ids) or (NO_TORCH and "torch" in ids)
 
     def turn(item):
         if item.get_closest_marker("first"):
@@ -82,6 +87,8 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(
             "There is no GPU that CuPy can use, so its tests were left out."
         )
+    if NO_TORCH and not ASKED:
+        terminalreporter.write_line("PyTorch is not installed, so its tests were left out.")
 
 
 class Backend:
@@ -95,15 +102,25 @@ class Backend:
             import array_api_strict
 
             self.device = array_api_strict.Device("device1")
+        elif name == "torch":
+            import array_api_compat.torch
+            import torch
+
+            # CPU tensors then take the path of those on a GPU that CuPy cannot serve.
+            choosing.VIEWED_BY_NUMPY = ()
+            # A GPU rounds square roots correctly. The CPU's build, which uses MKL, does not.
+            array_api_compat.torch.sqrt = lambda x: torch.asarray(np.sqrt(x.numpy()))
+            self.device = torch.device("cpu")
         else:
             self.device = "cpu" if name == "numpy" else "cuda"
         self.place = named_device(self.device)
+        assert self.place.is_host == (name == "numpy")
         if name == "cupy" and algorithm == "tuned" and not self.has_kernels:
             pytest.skip("this GPU is too old for the kernels")
 
     @property
     def has_kernels(self):
-        return int(self.place.handle.compute_capability) >= 80
+        return int(self.place.handle.compute_capability) >= 75
 
     def __call__(self, values):
         return self.place.put(np.asarray(values))
@@ -121,6 +138,7 @@ class Backend:
 ALGORITHMS = {
     "numpy": ["auto", "warm", "portable", "bare", "tuned"],
     "strict": ["auto", "portable"],
+    "torch": ["auto", "portable"],
     "cupy": ["auto", "bare", "tuned"],
 }
 
@@ -138,7 +156,10 @@ def _backend(request, name, algorithm="auto"):
 
 
 @pytest.fixture(
-    params=[*((b, "auto") for b in BACKENDS), *((b, "bare") for b in BACKENDS if b != "strict")],
+    params=[
+        *((b, "auto") for b in BACKENDS),
+        *((b, "bare") for b in BACKENDS if b in ("numpy", "cupy")),
+    ],
     ids="-".join,
 )
 def on(request):
@@ -161,6 +182,12 @@ def _cold(monkeypatch):
     monkeypatch.setattr(engine, "look_in_cache", lambda saving: None)
     monkeypatch.setattr(engine, "note_missing", lambda kernels, saving: None)
     monkeypatch.setattr(engine, "withdrawn", {})
+
+
+@pytest.fixture(autouse=True)
+def _tensors_as_usual(monkeypatch):
+    """The torch back end changes this setting, which is then put back after its test."""
+    monkeypatch.setattr(choosing, "VIEWED_BY_NUMPY", choosing.VIEWED_BY_NUMPY)
 
 
 def _offer_kernels(monkeypatch, names):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import matplotlib
 import numpy as np
+import oracle
 import pytest
 from conftest import NO_GPU
 
@@ -39,7 +40,7 @@ def test_the_users_own_files(tmp_path, capsys, monkeypatch):
     assert " 0.0000 " in capsys.readouterr().out.partition("cpu ")[2].rpartition("direct")[0][-30:]
 
 
-@pytest.mark.parametrize("flag", ["--json", "--plot"])
+@pytest.mark.parametrize("flag", ["--json", "--plot", "--output"])
 def test_an_input_is_never_overwritten(tmp_path, capsys, flag):
     np.save(path := tmp_path / "X.npy", np.eye(20))
     (link := tmp_path / "link.png").symlink_to(path)
@@ -75,8 +76,21 @@ def test_bad_arguments_give_one_line(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("names", [[3, 5, 7], ["cat", "dog", "owl"]])
+def test_predictions_are_saved(tmp_path, rng, names):
+    arrays = {"references": rng.random((50, 3)), "queries": rng.random((9, 3))}
+    arrays["labels"] = rng.choice(names, 50)
+    arguments = ["-k", "1", "--output", str(tmp_path / "predicted")]
+    for name, array in arrays.items():
+        np.save(tmp_path / name, array)
+        arguments += [f"--{name}", str(tmp_path / f"{name}.npy")]
+    assert main(arguments) == 0
+    nearest = oracle.kneighbors(arrays["references"], arrays["queries"], 1)[1][:, 0]
+    np.testing.assert_array_equal(np.load(tmp_path / "predicted"), arrays["labels"][nearest])
+
+
 def test_devices_are_compared(away):
-    results = compare(made_up_job(300, 4, 9), ["cpu", away.device], sweep=False)
+    results, _ = compare(made_up_job(300, 4, 9), ["cpu", away.device], sweep=False)
     assert [result["identical"] for result in results] == [None, True]
 
 

@@ -82,12 +82,12 @@ def scan_for(gpu, capability, in_bytes, width, filtered=False):
 
     rows = Rows(gpu.place, gpu(np.eye(9, width)))
     space = Space(resolve_metric("euclidean", 2, None, width), rows)
-    shape = shape_for(kind_of(2, in_bytes), width, capability)
+    shape = shape_for(kind_of(2, in_bytes), width, capability, BLOCK_SHARED_BYTES[capability])
     keys = gpu(np.zeros(1, np.int32))
     with mock.patch.object(engine_of(gpu.place), "launch") as launch:
-        screen = TensorScreen(space, rows, None, in_bytes, shape, is_self_test=True)
+        screen = TensorScreen(space, rows, None, in_bytes, shape, tested_groups=8)
         screen.scanned(screen.encoder.empty(shape.queries, 1), 1, Keys(keys, keys, int(filtered)))
-    return launch.call_args.args[0]
+    return launch.call_args.args[1]
 
 
 @pytest.mark.parametrize("capability", BLOCK_SHARED_BYTES)

@@ -260,12 +260,15 @@ def test_columns_in_another_order_are_refused(columns):
             call()
 
 
-def test_a_device_without_float64_is_refused():
+def test_arrays_on_a_device_without_float64_are_searched_on_the_host():
     import array_api_strict as xp
 
-    rows = xp.asarray(X.astype("f4"), device=xp.Device("no_float64"))
-    with pytest.raises(TypeError, match="float64"):
-        ka.kneighbors(rows, rows, 1)
+    device = xp.Device("no_float64")
+    rows = X.astype("f4")
+    given = xp.asarray(rows, device=device)
+    for found in (ka.kneighbors(given, given, 2), ka.kneighbors(rows, rows, 2, device=device)):
+        assert type(found.distances) is np.ndarray
+        oracle.assert_same(found, oracle.kneighbors(rows, rows, 2))
 
 
 @pytest.mark.parametrize("layout", ["C", "F", "strided"])

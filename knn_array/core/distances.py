@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from ..devices.device import Array, Device, primitive
+from ..devices.device import Array, Device, primitive, size_of
 from ..devices.threads import split, stop_if_cancelled
 from .folds import Fold
 from .rows import Rows
@@ -83,7 +83,7 @@ class PortableArithmetic:
         if few:
             for columns in split(total, self.elements // width):
                 b = references[columns].read()[None, :, :]
-                for rows in split(count, self.elements // b.size):
+                for rows in split(count, self.elements // size_of(b)):
                     out[rows, columns] = self._rowwise(queries[rows].read()[:, None, :], b)
             return out
         operand = self.device.block_elements(32 * CACHED_ELEMENTS) // width

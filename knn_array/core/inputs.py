@@ -15,6 +15,7 @@ from ..devices.device import (
     is_from,
     is_ml_dtype,
     is_sparse,
+    size_of,
 )
 from ..devices.origins import FROM_HOST, Origin, computed, unwrap
 from .containers import (
@@ -170,7 +171,7 @@ def _refuse_rounded_codes(value: Any, array: Array, name: str) -> None:
     device = device_of(array)
     given = unwrap(value, keep_bfloat16=True)[0]
     floats = is_array(given) and given.dtype in (device.xp.float32, device.xp.float64)
-    if floats or not array.size or getattr(array.dtype, "itemsize", 8) < 8:
+    if floats or not size_of(array) or getattr(array.dtype, "itemsize", 8) < 8:
         return
     with device.active():
         if device.xp.isdtype(array.dtype, "bool"):

@@ -11,6 +11,8 @@ from ..devices.device import HOST, Array, Device, device_of, is_array, is_from, 
 from ..devices.origins import computed, unwrap
 from .inputs import EXACT_INTEGERS, is_missing
 
+# The host encodes up to this many labels in a few milliseconds, with no kernel to compile.
+FEW_LABELS = 1 << 20
 _MISSING = "contains NaN or missing labels; drop those rows or give them a label."
 
 
@@ -19,6 +21,11 @@ class TimeOverflowError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.args[0]} do not fit their finest unit; convert them to a coarser unit."
+
+
+def device_for_labels(count: int, device: Device) -> Device:
+    """Return where to check and encode so many labels, for a model on `device`."""
+    return HOST if count <= FEW_LABELS else device
 
 
 def as_labels(value: Any, name: str, device: Device = HOST) -> Array:

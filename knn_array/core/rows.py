@@ -49,6 +49,12 @@ class Rows:
     def _part(self, array: Array, which: slice | Array) -> Array:
         return array[which, ...] if isinstance(which, slice) else self.device.gather(array, which)
 
+    def on(self, device: Device) -> Rows:
+        """Return dense rows on another device."""
+        arrays = self.values, self.scaling, self.is_zero
+        values, scaling, is_zero = (None if it is None else device.put(it) for it in arrays)
+        return Rows(device, values, scaling, is_zero, self.is_clear)
+
     def read(self) -> Array:
         """Return the rows as float64, with their scaling applied."""
         return self.device.read(self.values, self.scaling)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..devices.device import Array, Device, device_of, primitive
+from ..devices.device import Array, Device, device_of, primitive, size_of
 
 # This id marks padding. It sorts after every row.
 ABSENT = 1 << 62
@@ -160,7 +160,7 @@ def without_self(device: Device, found: Neighbors, own: Array, k: int | None) ->
 def select_marked(device: Device, values: Array, mask: Array) -> Neighbors:
     """Return the few marked values of a wide array, and their columns."""
     cells, counts = _marks(device, mask)
-    chosen = device.gather(device.xp.reshape(values, (values.size,)), cells)
+    chosen = device.gather(device.xp.reshape(values, (size_of(values),)), cells)
     return to_rectangle(device, counts, chosen, cells % values.shape[1])
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..devices.context import FlagCheck, all_true, assume_all_true
-from ..devices.device import Array, Device
+from ..devices.device import Array, Device, size_of
 from ..devices.threads import split
 from .distances import PortableArithmetic
 from .folds import fold_named
@@ -65,7 +65,7 @@ class Underflow:
         """Return whether reading at most `most` values shows that none is tiny, apart from 0."""
         if rows.is_clear or not self.applies or self._is_narrow(rows):
             return True
-        if rows.values.size > most:
+        if size_of(rows.values) > most:
             return False
         blocks = split(len(rows), self.device.block_elements() // rows.stored_width)
         parts = (rows,) if len(blocks) == 1 else (rows[block] for block in blocks)
@@ -88,7 +88,7 @@ class Underflow:
         device = self.device
         xp = self.device.xp
         if self.is_clear(references, 0) and self.is_clear(
-            queries, max(distances.size, FEW_VALUES), assume_all_true
+            queries, max(size_of(distances), FEW_VALUES), assume_all_true
         ):
             return distances
         faint = (distances if self.has_root else xp.abs(distances)) < self.least

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..devices.context import FlagCheck, all_true
-from ..devices.device import Array, Device, device_of, is_ml_dtype, primitive
+from ..devices.device import Array, Device, device_of, is_ml_dtype, primitive, size_of
 from ..devices.threads import HOST_MEMORY, split
 
 # Users often take k from an array.
@@ -35,7 +35,9 @@ def has_kind(values: Array, kind: str) -> bool:
 def is_within(device: Device, values: Array, limit: float) -> Array:
     """Return flags that are all true unless a value is NaN, or has a magnitude above `limit`."""
     count = values.shape[0]
-    blocks = split(count, device.block_elements(CHECKED_ELEMENTS) * count // max(1, values.size))
+    blocks = split(
+        count, device.block_elements(CHECKED_ELEMENTS) * count // max(1, size_of(values))
+    )
     flags = [device.xp.all(_magnitudes(device, values[rows, ...]) <= limit) for rows in blocks]
     return device.xp.stack(flags)
 
@@ -58,7 +60,7 @@ def check_values(
     limit = min(limit, sys.float_info.max)
     if not values.ndim:
         values = xp.reshape(values, (1,))
-    if not values.size or (all_true if allow_nan else check_flags)(
+    if not size_of(values) or (all_true if allow_nan else check_flags)(
         is_within(device, values, limit)
     ):
         return

@@ -6,16 +6,19 @@ failed, the batch runs again and reads each flag at once.
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import NamedTuple
 
 from . import blas
-from .device import Array, Device, device_of
+from .device import Array, Device, device_of, size_of
 from .threads import CALL, MIB, host_memory
 
 # Larger batches than this many bytes allow gain nothing on a GPU.
 DEVICE_MEMORY = 8192 * MIB
+# With fewer bytes free on a GPU, a call takes back what PyTorch has cached there.
+LEAST_FREE_BYTES = 1024 * MIB
 # Copying this many flags to the host is quicker than counting them on a GPU, and compiles nothing.
 MOST_DOWNLOADED_FLAGS = 1 << 18
 
@@ -32,13 +35,19 @@ class Settings(NamedTuple):
     progress: bool = True
 
 
+def is_watched() -> bool:
+    """Return whether this process writes to a terminal or a notebook."""
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
 class call_context:
     """Set up a public call that works on `device`, for arguments and results on `source`.
 
     Inside, `device` is current, `CALL` holds the settings, and any thread may read the arguments.
     Only the calling thread queues work on a GPU, on its own current stream. That work is waited for
     on the way out, so the caller may then overwrite its arguments, and may use results and models
-    on any stream or thread. With no `settings`, the algorithm is that of the enclosing call.
+    on any stream or thread. With no `settings`, the algorithm and `progress` are those of the
+    enclosing call.
     """
 
     def __init__(
@@ -46,10 +55,10 @@ class call_context:
     ) -> None:
         self.device = device
         self.source = source or device
-        self.settings = settings or Settings(CALL.algorithm)
+        self.settings = settings or Settings(CALL.algorithm, progress=CALL.progress)
 
     def __enter__(self) -> None:
-        self.outer = CALL.n_jobs, CALL.memory, CALL.blas, CALL.algorithm, CALL.deferred_flags
+        self.outer = dict(vars(CALL))
         # A call made from inside a worker stays on that worker's thread.
         n_jobs = 1 if CALL.n_jobs == 1 else self.settings.n_jobs
         try:
@@ -65,19 +74,20 @@ class call_context:
         CALL.memory = memory
         CALL.blas = CALL.blas or blas.BlasLimit()
         CALL.algorithm = self.settings.algorithm
+        CALL.progress = self.settings.progress
         CALL.deferred_flags = None
 
     def _working_bytes(self, n_jobs: int | None) -> int:
         if self.settings.working_memory is not None:
             return int(min(self.settings.working_memory * MIB, 2**60))
-        free = self.device.free_bytes()
+        free = self.device.reclaim(LEAST_FREE_BYTES)
         return host_memory(n_jobs) if free is None else min(free // 3, DEVICE_MEMORY)
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         blas_limit = CALL.blas
-        CALL.n_jobs, CALL.memory, CALL.blas, CALL.algorithm, CALL.deferred_flags = self.outer
+        vars(CALL).update(self.outer)
         try:
             if blas_limit is not CALL.blas:
                 blas_limit.release()
@@ -114,7 +124,7 @@ def all_true(flags: Array) -> bool:
     device = device_of(flags)
     if device.is_cuda and flags.size <= MOST_DOWNLOADED_FLAGS:
         return bool(device.download(flags).all())
-    return bool(device.xp.count_nonzero(flags) == flags.size)
+    return bool(device.xp.count_nonzero(flags) == size_of(flags))
 
 
 def assume_all_true(flags: Array) -> bool:
@@ -138,6 +148,12 @@ def confirm_all_true(flags: Array) -> bool:
     return bool(own.all())
 
 
+def confirm_deferred() -> None:
+    """Read the flags deferred so far, and raise DeferredCheckFailed if one is false."""
+    if CALL.deferred_flags and not confirm_all_true(CALL.deferred_flags[-1]):
+        raise DeferredCheckFailed
+
+
 @contextlib.contextmanager
 def no_deferred_checks() -> Iterator[None]:
     """Make every check read its flags at once, even inside `deferred_checks`."""
@@ -159,7 +175,6 @@ def deferred_checks() -> Iterator[None]:
             yield
         except ValueError as error:  # The error may only follow from a wrong assumption.
             raise DeferredCheckFailed from error
-        if CALL.deferred_flags and not confirm_all_true(CALL.deferred_flags[-1]):
-            raise DeferredCheckFailed
+        confirm_deferred()
     finally:
         CALL.deferred_flags = outer

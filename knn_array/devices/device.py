@@ -6,18 +6,23 @@ definition in the Array API, which a device's engine may override with a faster 
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
-lazy import array_api_compat.cupy
+lazy import array_api_compat.cupy as cupy_namespace
+lazy import array_api_compat.torch as torch_namespace
 lazy import cupy
 lazy import cupyx
+lazy import ml_dtypes
 lazy import psutil
+lazy import torch
 
 from .blas import matmul
 from .threads import CALL, parallel_map, split, uninterrupted
+lazy from . import pytorch
 
 
 def primitive[F: Callable[..., Any]](definition: F) -> F:
@@ -55,6 +60,8 @@ class Overrides(dict[Callable[..., Any], Callable[..., Any]]):
 
 
 type Array = Any
+# A model is on one device, or on several GPUs of which the first takes its queries.
+type Devices = tuple[Device, ...]
 
 # A pass over the data takes this many elements at a time, so that its temporaries stay in cache.
 BLOCK_ELEMENTS = 1 << 18
@@ -89,9 +96,13 @@ class Device:
         """Return the free memory of a device that has its own, and otherwise None."""
         return None
 
+    def reclaim(self, wanted: float) -> int | None:
+        """Like `free_bytes`. If fewer are free than `wanted`, PyTorch's cache is emptied."""
+        return self.free_bytes()
+
     def available_bytes(self) -> int:
         """Return the memory that a result on this device can use."""
-        if (free := self.free_bytes()) is not None:
+        if (free := self.reclaim(math.inf)) is not None:
             return free
         return uninterrupted(lambda: psutil.virtual_memory().available + psutil.swap_memory().free)
 
@@ -115,6 +126,10 @@ class Device:
 
     def download(self, array: Array) -> Array:
         return np.from_dlpack(array)
+
+    def download_into(self, array: Array, out: Array) -> None:
+        """Copy an array from this device into a NumPy array of its shape."""
+        out[...] = self.download(array)
 
     def download_all(self, arrays: Sequence[Array]) -> list[Array]:
         return [self.download(array) for array in arrays]
@@ -263,7 +278,12 @@ def is_array(value: object) -> bool:
     """Return whether the value is an array whose elements exist now, as Dask's do not."""
     if hasattr(value, "__array_namespace__"):
         return not is_dask(value)
-    return is_from(value, "cupy", "ndarray")
+    return is_from(value, "cupy", "ndarray") or is_from(value, "torch", "Tensor")
+
+
+def size_of(array: Array) -> int:
+    """Return the number of elements. PyTorch's `size` is a method, unlike the standard's."""
+    return math.prod(array.shape)
 
 
 def is_ml_dtype(dtype: Any) -> bool:
@@ -277,7 +297,7 @@ def is_sparse(value: object) -> bool:
     return hasattr(value, "tocsr") and hasattr(value, "nnz")
 
 
-_other_device = functools.cache(Device)
+standard_device = functools.cache(Device)
 
 
 def device_of(array: Array) -> Device:
@@ -288,56 +308,14 @@ def device_of(array: Array) -> Device:
         return cuda_device(array.device.id)
     if is_sparse(array):
         return device_of(array.data) if array.format in ("csr", "csc", "coo") else HOST
-    return _other_device(array.__array_namespace__(), array.device)
+    if is_from(array, "torch", "Tensor"):
+        return torch_device(array.device)
+    return standard_device(array.__array_namespace__(), array.device)
 
 
 def cuda_device(number: int | None) -> Device:
     """Return the GPU with that number, or with None the current one."""
     return _numbered_gpu(_current_gpu() if number is None else number)
-
-
-def named_device(device: Any) -> Device:
-    """Return the device that a user's `device=` argument names."""
-    if is_from(device, "array_api_strict", "Device"):
-        return _other_device(sys.modules["array_api_strict"], device)
-    if is_from(device, "cupy.cuda", "Device"):
-        return cuda_device(device.id)
-    kind, colon, number = str(device).partition(":")
-    if kind == "cpu" and not colon:
-        return HOST
-    if kind == "cuda" and (not colon or number.isdecimal()):
-        return cuda_device(int(number) if colon else None)
-    raise ValueError(f'device={device!r} is unknown; use "cpu", "cuda" or "cuda:1".')
-
-
-def nearest_device(name: str) -> Device:
-    """Return the named device if it is here, or else any GPU, or else the CPU."""
-    for candidate in (name, name.partition(":")[0]):
-        with contextlib.suppress(RuntimeError):
-            return named_device(candidate)
-    return HOST
-
-
-def require_float64(device: Device) -> None:
-    """Refuse a device that has no float64."""
-    if device.is_host or device.is_cuda:
-        return
-    if "float64" not in device.xp.__array_namespace_info__().dtypes(device=device.handle):
-        raise no_float64(device.handle)
-
-
-def no_float64(device: object) -> TypeError:
-    """Return the error for a device that has no float64."""
-    return TypeError(
-        f"Exact distances need float64, which {device} lacks; move the arrays to a CPU or CUDA."
-    )
-
-
-def working_device(name: Any, references: Device) -> Device:
-    """Return the device that the user names, or with None that of the references."""
-    device = references if name is None else named_device(name)
-    require_float64(device)
-    return device
 
 
 # These packages bring CuPy and the parts of the toolkit that it needs, for each major CUDA version.
@@ -348,25 +326,38 @@ PACKAGES = frozendict(
         13: "cupy-cuda13x triton nvidia-cublas nvidia-cuda-nvrtc nvidia-cuda-runtime nvidia-curand",
     }
 )
+# A smaller array comes to the host sooner without pinned memory.
+FEWEST_PINNED_BYTES = 1 << 20
+# One piece of a download has at most this many bytes, since CuPy keeps pinned memory for reuse.
+MOST_PINNED_BYTES = 1 << 26
 # These words in an error of CuPy's mean that a part of the CUDA toolkit is absent.
 ABSENT_PARTS = ("DynamicLibNotFoundError", "CUDA headers", "cannot open source file")
 
 
 @functools.cache
-def _require_gpu() -> None:
+def why_no_cupy() -> str | None:
+    """Return the reason that CuPy can use no GPU here, with its remedy, if there is one."""
     try:
         available = cupy.is_available()
     except ImportError as error:
-        raise RuntimeError(
-            "CUDA needs CuPy, which cannot be imported. From a checkout, run pip install "
-            '".[cuda12]", or ".[cuda13]" for a CUDA 13 driver. Without a checkout, run pip install '
-            f'{PACKAGES[12]}. Or use device="cpu".'
-        ) from error
-    if not available:
-        raise RuntimeError(
-            'device="cuda" needs a GPU and its driver, and CuPy finds none; check with '
-            'nvidia-smi, or use device="cpu".'
+        return (
+            f"CUDA needs CuPy, which cannot be imported ({error}). From a checkout, run pip "
+            'install ".[cuda12]", or ".[cuda13]" for a CUDA 13 driver. Without a checkout, run pip '
+            f'install {PACKAGES[12]}. Or use device="cpu".'
         )
+    except RuntimeError:  # The driver is absent or too old.
+        available = False
+    if available:
+        return None
+    return (
+        'device="cuda" needs a GPU and its driver, and CuPy finds none; check with '
+        'nvidia-smi, or use device="cpu".'
+    )
+
+
+def _require_gpu() -> None:
+    if reason := why_no_cupy():
+        raise RuntimeError(reason)
 
 
 def _current_gpu() -> int:
@@ -380,17 +371,17 @@ def device_count() -> int:
     return int(cupy.cuda.runtime.getDeviceCount())
 
 
-_PLACES: dict[int, Cuda] = {}
+_GPUS: dict[int, Cuda] = {}
 
 
 def _numbered_gpu(number: int) -> Cuda:
-    if number not in _PLACES:
+    if number not in _GPUS:
         if number >= (count := device_count()):
             raise RuntimeError(
                 f"There is no cuda:{number}; choose from cuda:0 to cuda:{count - 1}."
             )
-        _PLACES.setdefault(number, Cuda(number))
-    return _PLACES[number]
+        _GPUS.setdefault(number, Cuda(number))
+    return _GPUS[number]
 
 
 class Cuda(Device):
@@ -400,7 +391,7 @@ class Cuda(Device):
     float_sizes = (2, 4, 8)
 
     def __init__(self, number: int) -> None:
-        super().__init__(array_api_compat.cupy, cupy.cuda.Device(number))
+        super().__init__(cupy_namespace, cupy.cuda.Device(number))
         self.name = f"cuda:{number}"
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
@@ -420,6 +411,13 @@ class Cuda(Device):
     def free_bytes(self) -> int:
         with self.active():
             return int(self.handle.mem_info[0] + cupy.get_default_memory_pool().free_bytes())
+
+    def reclaim(self, wanted: float) -> int:
+        free = self.free_bytes()
+        if free >= wanted or "torch" not in sys.modules:
+            return free
+        torch.cuda.empty_cache()  # This does nothing unless PyTorch has used CUDA.
+        return self.free_bytes()
 
     def explained(self, error: Exception) -> Exception | None:
         if any(part in repr(error) for part in ABSENT_PARTS):
@@ -452,8 +450,20 @@ class Cuda(Device):
         return copy
 
     def download(self, array: Array) -> Array:
+        if array.nbytes < FEWEST_PINNED_BYTES:
+            with self.active():
+                return array.get()
+        out = np.empty(array.shape, array.dtype)
+        self.download_into(array, out)
+        return out
+
+    def download_into(self, array: Array, out: Array) -> None:
+        """A large array crosses in pieces through pinned memory, which the host's threads empty."""
+        if array.nbytes < FEWEST_PINNED_BYTES:
+            return super().download_into(array, out)
         with self.active():
-            return array.get()
+            for rows in split(len(array), MOST_PINNED_BYTES * len(array) // array.nbytes):
+                _copy_in_parallel(self.download_all([array[rows]])[0], out[rows])
 
     def download_all(self, arrays: Sequence[Array]) -> list[Array]:
         """Copy several arrays to the host, with one wait."""
@@ -501,9 +511,59 @@ class Cuda(Device):
         return array if array.flags.c_contiguous else array.copy(order="C")
 
 
+def _copy_in_parallel(source: Array, out: Array) -> None:
+    def copy(rows: slice) -> None:
+        out[rows] = source[rows]
+
+    HOST.map_blocks(copy, len(source), source[0].size)
+
+
 def widen_by_bits(xp: Any, values: Array) -> Array:
     """Convert float32 to float64 with subnormals kept. CuPy's own kernels flush them to 0."""
     bits = values.view(xp.int32)
     magnitude = bits & 0x7FFFFFFF
     subnormal = xp.where(bits < 0, -magnitude, magnitude).astype(xp.float64) * 2.0**-149
     return xp.where(magnitude < 0x800000, subnormal, values.astype(xp.float64))
+
+
+class Torch(Device):
+    """A PyTorch device that neither NumPy nor CuPy can serve. It runs the standard core."""
+
+    def __init__(self, handle: Any) -> None:
+        super().__init__(torch_namespace, handle)
+        self.name = str(handle)
+        self.module = torch.get_device_module(handle)
+
+    def active(self) -> contextlib.AbstractContextManager[Any]:
+        return pytorch.ExactDivision()
+
+    def wait(self) -> None:
+        self.module.synchronize(self.handle)
+
+    def free_bytes(self) -> int | None:
+        module = self.module
+        if module is torch.cpu:
+            return None
+        cached = module.memory_reserved(self.handle) - module.memory_allocated(self.handle)
+        return int(module.mem_get_info(self.handle)[0] + cached)
+
+    def _receive(self, array: Array, source: Device) -> Array:
+        if not isinstance(source, Torch):
+            array = source.download(array)
+            # PyTorch takes neither read-only memory nor negative strides.
+            array = torch.from_numpy(np.array(array, self.storable(array.dtype), order="C"))
+        return array.to(self.handle)
+
+    def download(self, array: Array) -> Array:
+        if array.dtype == torch.bfloat16:
+            return array.view(torch.int16).cpu().numpy().view(ml_dtypes.bfloat16)
+        return array.cpu().numpy()
+
+    def compact(self, array: Array) -> Array:
+        return array.contiguous()
+
+    def product(self, left: Array, right: Array) -> Array:
+        return pytorch.product(left, right)
+
+
+torch_device = functools.cache(Torch)

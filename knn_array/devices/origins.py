@@ -9,6 +9,7 @@ lazy import ml_dtypes
 lazy import polars
 lazy import torch
 
+from .choosing import device_for_tensors, or_host
 from .device import (
     HOST,
     Array,
@@ -19,8 +20,7 @@ from .device import (
     is_dask,
     is_from,
     is_ml_dtype,
-    no_float64,
-    require_float64,
+    why_no_cupy,
 )
 
 _DLPACK_CPU = 1
@@ -52,7 +52,10 @@ def computed(value: Any) -> Any:
 
 
 def unwrap(value: Any, keep_bfloat16: bool = False) -> tuple[Any, Origin]:
-    """View PyTorch and JAX arrays as NumPy or CuPy. What is not an array comes from the host.
+    """Return the array that a device works on, for a user's array, and where its results go.
+
+    PyTorch and JAX arrays are viewed as NumPy or CuPy where they can be. An array on a device
+    without float64 is copied to the host, and what is not an array comes from the host.
 
     bfloat16 and the narrower types become float32, or with `keep_bfloat16`, bfloat16. Either
     holds their values exactly.
@@ -60,13 +63,12 @@ def unwrap(value: Any, keep_bfloat16: bool = False) -> tuple[Any, Origin]:
     if type(value) is np.ndarray and not is_ml_dtype(value.dtype):
         return value, FROM_HOST
     if is_from(value, "torch", "Tensor"):
-        array, origin = _from_torch(value)
+        array, origin = _from_torch(value, keep_bfloat16)
     elif is_from(value, "jax", "Array"):
         array, origin = _from_jax(value)
     elif is_array(value):
-        array = value
-        origin = Origin(device_of(value))
-        require_float64(origin.device)
+        origin = Origin(or_host(device_of(value)))
+        array = origin.device.put(value)
     else:
         return readable_column(value), FROM_HOST
     if not is_ml_dtype(array.dtype):
@@ -103,12 +105,19 @@ def readable_column(value: Any) -> Any:
     return value
 
 
-def _from_torch(value: Any) -> tuple[Array, Origin]:
-    if value.device.type not in ("cpu", "cuda"):
-        raise no_float64(value.device)
+def _from_torch(value: Any, keep_bfloat16: bool) -> tuple[Array, Origin]:
+    if value.is_meta:
+        raise TypeError("A tensor on the meta device has no values; load or compute them first.")
     if value.layout != torch.strided:
         raise TypeError("Sparse tensors are not supported; call .to_dense() first.")
     value = value.detach().resolve_conj().resolve_neg()
+    device = device_for_tensors(value.device)
+    if device.library == "torch":
+        if has_ml_dtype(value):
+            value = value.bfloat16() if keep_bfloat16 else value.float()
+        return value, Origin(device)
+    if device.is_host:
+        value = value.cpu()
     with torch.cuda.device_of(value):  # PyTorch exports only from its own current device.
         if has_ml_dtype(value):
             return _view_bfloat16(value.bfloat16().view(torch.int16), torch.from_dlpack)
@@ -116,8 +125,12 @@ def _from_torch(value: Any) -> tuple[Array, Origin]:
 
 
 def _from_jax(value: Any) -> tuple[Array, Origin]:
-    if len(value.devices()) > 1:  # DLPack describes only one device's memory.
-        value = jax.device_put(value, min(value.devices(), key=lambda d: d.id))
+    first = min(value.devices(), key=lambda device: device.id)
+    is_cuda = "cuda" in first.client.platform_version.lower()
+    if first.platform != "cpu" and (not is_cuda or why_no_cupy()):
+        value = jax.device_put(value, jax.devices("cpu")[0])
+    elif len(value.devices()) > 1:  # DLPack describes only one device's memory.
+        value = jax.device_put(value, first)
     if has_ml_dtype(value):
         return _view_bfloat16(value.astype("bfloat16").view("int16"), _to_jax)
     return _view(value, _to_jax)

@@ -26,12 +26,15 @@ THREAD_MEMORY = 64 * MIB
 class _Call(threading.local):
     """The settings of the public call that this thread is working on, which `call_context` sets."""
 
-    n_jobs: int | None = None
-    memory = HOST_MEMORY  # This thread, with any that it starts, may use so many working bytes.
-    blas: Any = None
-    algorithm = "auto"  # "portable" forbids kernels and overrides, and "tuned" insists on kernels.
-    deferred_flags: list[Any] | None = None  # These flags have yet to be read.
-    stop: threading.Event | None = None
+    def __init__(self) -> None:
+        self.n_jobs: int | None = None
+        # This thread, with any that it starts, may use so many working bytes.
+        self.memory = HOST_MEMORY
+        self.blas: Any = None
+        self.algorithm = "auto"  # "portable" forbids kernels and overrides, and "tuned" insists.
+        self.progress = True  # The call may show a watching user what it is doing.
+        self.deferred_flags: list[Any] | None = None  # These flags have yet to be read.
+        self.stop: threading.Event | None = None
 
 
 CALL = _Call()

@@ -48,6 +48,7 @@ class Machine(NamedTuple):
     has_kernels: bool
     available: Container[str] = frozenset()  # These kernels are loaded or cached, by name.
     withdrawn: frozenset[Hashable] = frozenset()
+    has_tensor_cores: bool = False  # The GPU has tensor cores that Triton can use.
 
     def would_load(self, kernels: Kernels, saving: float) -> bool:
         """Return whether the kernels are available, or save enough seconds to wait for."""
@@ -65,7 +66,7 @@ class Engine:
         self.version = 0
         self.why_no_kernels: str | None = f"there are no kernels for {device.library}"
         self.compiles: list[Any] = []  # These compilers are running in the background.
-        self.verified: set[Hashable] = set()
+        self.warnings: set[str] = set()
         self.withdrawn: dict[Hashable, KernelError] = {}
 
     def machine(self) -> Machine:
@@ -106,19 +107,11 @@ class Engine:
         else:
             self.note_missing(kernels, saving)
 
-    def verify(self, name: str, variant: Hashable, self_test: Callable[[], bool]) -> None:
-        """Run the self-test of a kernel's variant once, and raise a KernelError if it fails."""
-        if (name, variant) in self.verified:
-            return
-        try:
-            has_passed = self_test()
-        except KernelError, MemoryError:
-            raise
-        except Exception as error:  # A fault on a GPU surfaces at the next synchronisation.
-            raise KernelError(f"{name} failed its self-test: {error}") from error
-        if not has_passed:
-            raise KernelError(f"{name} did not reproduce the portable answer")
-        self.verified.add((name, variant))
+    def warn_once(self, message: str) -> None:
+        """Warn that searches on this device are slowed, unless that message has been given."""
+        if message not in self.warnings:
+            self.warnings.add(message)
+            warnings.warn(message, stacklevel=2)
 
     def withdraw(self, error: KernelError) -> None:
         """Stop using the kernel that failed, and warn once for each reason.
@@ -133,11 +126,12 @@ class Engine:
         if CALL.algorithm == "tuned":
             raise error
         if is_first and not is_known:
-            if error.kernel is None:
-                effect = f"Using the portable core on {self.device.name}"
-            else:
-                effect = "A CPU kernel is withdrawn, so searches that need it may be much slower"
-            warnings.warn(f"{effect}: {error}", stacklevel=2)
+            warnings.warn(self._withdrawal_warning(error), stacklevel=2)
+
+    def _withdrawal_warning(self, error: KernelError) -> str:
+        if error.kernel is None:
+            return f"Using the portable core on {self.device.name}: {error}"
+        return f"A CPU kernel is withdrawn, so searches that need it may be much slower: {error}"
 
     def retrying[T](self, run: Callable[[], T]) -> T:
         """Call `run`. If a kernel fails, withdraw it and call `run` again."""

@@ -15,8 +15,9 @@ from ..core.containers import batch_as_table, check_same_columns, column_names
 from ..core.inputs import as_matrix, check_shape
 from ..core.metrics import asks_for_packed, resolve_metric, unused_p
 from ..core.validation import check_k, check_option
+from ..devices.choosing import nearest_devices, stored_name, working_devices
 from ..devices.context import Settings, call_context
-from ..devices.device import HOST, Array, Device, is_dask, is_sparse, nearest_device, working_device
+from ..devices.device import HOST, Array, Device, Devices, is_dask, is_sparse
 from ..devices.origins import FROM_HOST, Origin, computed
 from ..devices.threads import Lock
 from ..models.model import AnyIndex, Model, Queries
@@ -99,14 +100,14 @@ class NeighborsBase(RequestsMetadata):
         return (X.tocsr() if is_graph else X), FROM_HOST
 
     def _make_index(
-        self, values: Any, metric_options: tuple[Any, Any, Any], device: Device, *, copy: bool
+        self, values: Any, metric_options: tuple[Any, Any, Any], devices: Devices, *, copy: bool
     ) -> AnyIndex:
         metric = resolve_metric(*metric_options, values.shape[1]).for_references(values)
         if is_dask(values):
             return Shards(values, metric, self.device, self._settings())
         if metric.name == "precomputed":
-            return Precomputed(values, metric, device, copy=copy)
-        return Segments.fit(values, metric, device, "X", copy=copy)
+            return Precomputed(values, metric, devices[0], copy=copy)
+        return Segments.fit(values, metric, devices, "X", copy=copy)
 
     def _fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, is_partial: bool = False
@@ -124,15 +125,16 @@ class NeighborsBase(RequestsMetadata):
                 return self._add_rows(X, y, sample_weight)
             values, origin = self._read_matrix(X, self.metric, self.metric_params)
             given_params = deepcopy(storage.with_host_arrays(self.metric_params))
-            device = HOST if is_dask(values) else working_device(self.device, origin.device)
-            with call_context(device, origin.device, self._settings()):
+            devices = (HOST,) if is_dask(values) else working_devices(self.device, origin.device)
+            with call_context(devices[0], origin.device, self._settings()):
                 options = self.metric, self.p, with_learnt_scales(self.metric, given_params, values)
-                index = self._make_index(values, options, device, copy=self.copy)
+                index = self._make_index(values, options, devices, copy=self.copy)
                 targets = self._make_targets(
                     y, sample_weight, index.count, index.device, is_partial
                 )
+            device_name = stored_name(self.device, devices)
             model = Model(
-                index, RowIds(index.count), targets, origin, options, column_names(X), device.name
+                index, RowIds(index.count), targets, origin, options, column_names(X), device_name
             )
             return self._publish(model, X)
 
@@ -266,24 +268,27 @@ class NeighborsBase(RequestsMetadata):
         with self._write_lock():
             is_fitted = self.__sklearn_is_fitted__()
             is_moving = is_fitted and params.get("device") is not None
-            device = working_device(params["device"], HOST) if is_moving else None
+            devices = working_devices(params["device"], HOST) if is_moving else None
             super().set_params(**params)
-            if is_moving or (is_fitted and "working_memory" in params):
-                self._fitted = self._moved(self._model, device or self._model.index.device)
+            if devices is not None:
+                moved = self._moved(self._model, devices)
+                self._fitted = replace(moved, device_name=stored_name(self.device, devices))
+            elif is_fitted and "working_memory" in params:
+                self._fitted = self._moved(self._model, self._model.index.devices)
         return self
 
-    def _moved(self, old: Model, device: Device) -> Model:
-        """Return the model on `device`, stored to suit the estimator's working memory."""
+    def _moved(self, old: Model, devices: Devices) -> Model:
+        """Return the model on `devices`, stored to suit the estimator's working memory."""
         targets = None
         if old.targets is not None:
             with call_context(old.index.device):
                 targets = Targets.from_state(old.targets.state()).without(old.row_ids.removed)
-        with call_context(device, old.index.device, self._settings()):
+        with call_context(devices[0], old.index.device, self._settings()):
             if isinstance(old.index, Index):
-                index: AnyIndex = old.index.moved(device)
+                index: AnyIndex = old.index.moved(devices)
             else:
-                index = self._make_index(old.index.rows(), old.metric_options, device, copy=False)
-        return replace(old, index=index, targets=targets, device_name=device.name)
+                index = self._make_index(old.index.rows(), old.metric_options, devices, copy=False)
+        return replace(old, index=index, targets=targets)
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = dict(vars(self))
@@ -308,9 +313,9 @@ class NeighborsBase(RequestsMetadata):
         self.__dict__.update(state["attributes"])
         if "references" not in state:
             return
-        device = nearest_device(state["device"])
-        with call_context(device, HOST, self._settings()):
-            index = self._make_index(state["references"], state["metric"], device, copy=False)
+        devices = nearest_devices(state["device"])
+        with call_context(devices[0], HOST, self._settings()):
+            index = self._make_index(state["references"], state["metric"], devices, copy=False)
         self._fitted = Model(
             index,
             RowIds(index.count, state["numbers"], state["gone"]),

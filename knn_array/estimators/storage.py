@@ -12,12 +12,20 @@ FORMAT = 2
 
 
 def with_host_arrays(value: Any) -> Any:
-    """Return a parameter with its arrays in NumPy and a CUDA device by name, to load anywhere."""
+    """Return a parameter with its arrays in NumPy and its devices by name, to load anywhere."""
     if isinstance(value, dict):
         return {key: with_host_arrays(item) for key, item in value.items()}
+    if type(value) in (list, tuple) and any(map(_is_device, value[:1])):
+        return type(value)(map(with_host_arrays, value))
     if is_from(value, "cupy.cuda", "Device"):
         return f"cuda:{value.id}"
+    if is_from(value, "torch", "device"):
+        return str(value)
     return on_host(value)
+
+
+def _is_device(value: Any) -> bool:
+    return is_from(value, "cupy.cuda", "Device") or is_from(value, "torch", "device")
 
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:

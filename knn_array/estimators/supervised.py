@@ -11,7 +11,7 @@ from sklearn.exceptions import DataConversionWarning
 
 from ..core import votes
 from ..core.inputs import as_numbers, as_weights
-from ..core.labels import as_labels, encode
+from ..core.labels import as_labels, device_for_labels, encode
 from ..core.validation import check_lengths, check_values
 from ..devices.device import HOST, Array, Device
 from ..models.model import Model, Queries
@@ -123,7 +123,7 @@ def _by_output(y: Array, count: int) -> Array:
 
 def read_labels(y: Any, sample_weight: Any, count: int, device: Device) -> Targets:
     """Check a classifier's y for `count` rows, and encode each output's labels on `device`."""
-    labels = as_labels(y, "y", device)
+    labels = as_labels(y, "y", device_for_labels(count, device))
     outputs = _by_output(labels, count)
     codes = []
     classes = []

@@ -11,8 +11,9 @@ from ..core.inputs import as_matrix, as_numbers
 from ..core.metrics import asks_for_packed
 from ..core.selection import smallest
 from ..core.validation import Count, check_k, check_option
+from ..devices.choosing import working_devices
 from ..devices.context import call_context
-from ..devices.device import Array, working_device
+from ..devices.device import Array
 from ..devices.origins import computed, has_ml_dtype
 from ..docstrings import documented
 from ..engines import engine_of
@@ -54,7 +55,8 @@ def pairwise_distances(
     )
     a = Queries(b, home) if B is None else read_queries(A, "A", B, b.shape[1], metric, packed)
     bound = read_metric(metric, p, metric_params, b)
-    working = working_device(device, home.device)
+    # Making the engine registers the overrides that check the rows.
+    working = engine_of(working_devices(device, home.device)[0]).device
 
     def ready(values: Array, name: str) -> Array:
         return ingest(working, values, functools.partial(bound.check, name=name), copy=False)

@@ -7,12 +7,13 @@ from typing import Any
 from ..core import votes
 from ..core.containers import check_same_columns, column_names
 from ..core.inputs import as_matrix, as_rows, check_shape
-from ..core.labels import as_labels, encode
+from ..core.labels import as_labels, device_for_labels, encode
 from ..core.metrics import Metric, asks_for_packed, resolve_metric, unused_p
 from ..core.selection import Neighbors
 from ..core.validation import Count, check_k, check_lengths, check_option
+from ..devices.choosing import working_devices
 from ..devices.context import Settings, call_context
-from ..devices.device import Array, is_sparse, working_device
+from ..devices.device import Array, is_sparse
 from ..docstrings import documented
 from ..models.model import Model, Queries
 from ..models.row_ids import RowIds
@@ -70,8 +71,8 @@ def _fit(
     if queries is not None:
         asked = read_queries(queries, "queries", references, values.shape[1], metric, packed)
     resolved = read_metric(metric, p, metric_params, values)
-    working = working_device(device, origin.device)
-    with call_context(working, origin.device, settings):
+    working = working_devices(device, origin.device)
+    with call_context(working[0], origin.device, settings):
         index = Segments.fit(values, resolved, working, "references", copy=False)
         targets = None if read_targets is None else read_targets(index)
     return Model(index, RowIds(index.count), targets), asked
@@ -190,7 +191,7 @@ def knn_classify(
 
 def _read_labels(given: Any, index: Index) -> Targets:
     """Check that there is one label for each row of the index, and encode them."""
-    labels = as_labels(given, "labels", index.device)
+    labels = as_labels(given, "labels", device_for_labels(index.count, index.device))
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1:

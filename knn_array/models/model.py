@@ -53,7 +53,7 @@ class Model:
     # Only an estimator's model has the fields below.
     metric_options: tuple[Any, Any, Any] = (None, None, None)  # These are metric, p, metric_params.
     columns: list[Any] | None = None  # These are the names of the fitted columns.
-    device_name: str = "cpu"  # A stored model is loaded onto this device, if it is there.
+    device_name: str = "cpu"  # A stored model is loaded onto these devices, if they are there.
     attributes: dict[str, Any] = field(default_factory=dict)  # These are the public attributes.
 
     # These two fields are caches.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..core.filters import Filter
 from ..core.rows import Rows
 from ..core.selection import partition_smallest, renumber, to_rectangle
-from ..devices.device import Array, Device
+from ..devices.device import Array, Device, size_of
 from ..devices.threads import parallel_map, split, split_evenly, stop_if_cancelled
 from . import costs
 from .bounds import BEYOND, FLOAT32, FLOAT64, LONGEST_SUM, TF32, ProductBound, product_error, summed
@@ -70,7 +70,7 @@ class Hits:
         owners = cells // groups
         scores, starts = chunk.open(owners, cells % groups)
         size = scores.shape[1]
-        flat = (scores.size,)
+        flat = (size_of(scores),)
         passed = xp.nonzero(xp.reshape(scores <= gather(threshold, owners)[:, None], flat))[0]
         ids = gather(starts, passed // size) + passed % size * chunk.stride
         self.parts.append(
@@ -149,7 +149,7 @@ class PortableScreen:
         self.table = self._table(slice(0, self.padded)) if stored else None
         self.longest = BEYOND
         if self.table is not None:
-            self.nbytes = self.table.size * (8 if fine else 4)
+            self.nbytes = size_of(self.table) * (8 if fine else 4)
             self.longest = math.sqrt(float(xp.max(self.table[: self.count, -1]))) * 1.001
 
     def candidates(self, queries: Rows, request: ScreenRequest) -> Candidates:
@@ -293,7 +293,7 @@ class PortableRates(NamedTuple):
 PORTABLE_RATES = {
     "default": PortableRates(),
     "avx512": PortableRates(22e3, 15, 0.98, 170e3, 0.023, 0.3, 0.6, 120, 4.2, 1.3, 18, 0.0063),
-    "cuda": PortableRates(0, 0, 0.05, 2e6, 5e-5, 0, 3e-3, 0, 0, 0, 10, 0),
+    "cuda": PortableRates(0, 0, 0.05, 5e6, 5e-5, 0, 3e-3, 0, 0, 0, 10, 0),
 }
 # This many rows come first, in small groups.
 SMALL_GROUP_ROWS = 1000
@@ -352,9 +352,9 @@ def _option(problem: Problem, with_kernels: bool) -> PlanOption:
 
 
 def options(problem: Problem) -> Iterator[PlanOption]:
-    """Yield the screen for the 2-norm, on a CPU or on a device without kernels."""
+    """Yield the screen for the 2-norm, on a CPU or on a device that lacks kernels."""
     has_enough_rows = ROWS_PER_NEIGHBOUR * problem.k <= problem.references
-    suits_device = has_enough_rows and not problem.may_use_kernels
+    suits_device = has_enough_rows and (problem.machine.withdrawn or not problem.may_use_kernels)
     if problem.norm == 2 and (problem.machine.is_cpu or suits_device):
         yield _option(problem, with_kernels=False)
         if problem.exact_kernels:

@@ -10,7 +10,7 @@ import numpy as np
 from ..core.measure import Measure
 from ..core.rows import Rows
 from ..devices.blas import matmul
-from ..devices.device import HOST, Array
+from ..devices.device import HOST, Array, size_of
 from .bounds import LONGEST_SUM
 from .spaces import Space, sample_rows, space_for
 
@@ -69,7 +69,7 @@ class Profile:
         rows = self.rows
         sample = rows.sample(max(256, min(len(rows) // 16, 4 * SAMPLE_ELEMENTS // rows.width)))
         within = self.measure.dense(self.queries, sample) <= radius
-        return int(rows.device.xp.count_nonzero(within)) * len(rows) // int(within.size)
+        return int(rows.device.xp.count_nonzero(within)) * len(rows) // size_of(within)
 
     @property
     def equal_references(self) -> float:

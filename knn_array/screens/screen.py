@@ -10,7 +10,6 @@ from ..core.filters import Filter
 from ..core.measure import Measure
 from ..core.metrics import resolve_metric
 from ..core.rows import Rows
-from ..core.selection import ABSENT
 from ..devices.device import HOST, Array, Device, device_of
 from .spaces import Space
 
@@ -72,42 +71,43 @@ SELF_TEST_QUERIES = 11
 SELF_TEST_K = 2
 
 
-def hard_problem(device: Device, norm: float, width: int, count: int) -> tuple[Space, Rows, Rows]:
-    """Return a space, references far from the origin with near ties, and some queries."""
+def passes_self_test(build: Callable[..., Screen], norm: float, width: int, count: int) -> bool:
+    """Return whether the CPU screen build(space, rows, members) passes `finds_the_nearest`.
+
+    Its references are far from the origin, and have near ties.
+    """
     values = 1000 + np.random.default_rng(0).standard_normal((count + 37, width))
     values[-3:] = values[:3] + 1e-6
-    references, queries = (
-        Rows(device, device.put(a)) for a in (values, values[:SELF_TEST_QUERIES] + 0.01)
-    )
-    return Space(resolve_metric("minkowski", norm, None, width), references), references, queries
+    references = Rows(HOST, values)
+    queries = Rows(HOST, values[:SELF_TEST_QUERIES] + 0.01)
+    space = Space(resolve_metric("minkowski", norm, None, width), references)
+    screen = build(space, references, None)
+    distances = Measure(space.metric, HOST).dense(queries, references)
+    return finds_the_nearest(screen, queries, reaches_of(screen.space, queries, distances))
 
 
-def passes_self_test(
-    build: Callable[..., Screen], device: Device, norm: float, width: int, count: int
+def reaches_of(space: Any, queries: Rows, distances: Array) -> Array:
+    """Return the reach of each of the (queries, rows) distances, on the host."""
+    repeated = queries[np.arange(distances.size) // distances.shape[1]]
+    return space.reach(distances.reshape(-1), repeated).reshape(distances.shape)
+
+
+def finds_the_nearest(
+    screen: Screen, queries: Rows, reaches: Array, filter: Filter | None = None
 ) -> bool:
-    """Return whether the screen build(space, rows, members) passes `finds_the_nearest`."""
-    space, references, queries = hard_problem(device, norm, width, count)
-    on_host = (Rows(HOST, HOST.put(rows.values)) for rows in (queries, references))
-    distances = Measure(space.metric, HOST).dense(*on_host)
-    return finds_the_nearest(build(space, references, None), queries, distances)
+    """Return whether a screen misses no row within a horizon, and yet leaves most others out.
 
-
-def finds_the_nearest(screen: Screen, queries: Rows, distances: Array) -> bool:
-    """Return whether no row within a horizon is missed, most horizons reach k, and most rows are
-    out.
+    Most horizons must also take in k rows. `reaches` has NaN for the rows that `filter` refuses.
     """
-    device = queries.device
-    (count, total) = distances.shape
-    found = screen.candidates(queries, ScreenRequest(SELF_TEST_K, None, total, 1 << 26))
-    repeated = queries[device.put(np.arange(count * total) // total)]
-    reach = HOST.put(screen.space.reach(device.put(distances.reshape(-1)), repeated))
-    needed = reach.reshape(distances.shape) <= HOST.put(found.horizon)[:, None]
-    ids = HOST.put(found.ids)
-    complete = all(
-        set(np.flatnonzero(row)) <= set(own) for row, own in zip(needed, ids, strict=True)
-    )
+    request = ScreenRequest(SELF_TEST_K, None, reaches.shape[1], 1 << 26, filter=filter)
+    found = screen.candidates(queries, request)
+    needed = reaches <= HOST.put(found.horizon)[:, None]
+    returned = np.zeros(reaches.shape, bool)
+    for marks, ids in zip(returned, HOST.put(found.ids), strict=True):
+        marks[ids[(ids >= 0) & (ids < len(marks))]] = True
     return bool(
-        complete
+        returned[needed].all()
+        and not returned[np.isnan(reaches)].any()
         and np.median(needed.sum(axis=1)) >= SELF_TEST_K
-        and (ids != ABSENT).sum() < needed.size / 2
+        and returned[~needed].mean() < 1 / 2
     )

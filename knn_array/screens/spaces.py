@@ -30,12 +30,12 @@ def screen_norm(p: float) -> float:
     return p if p in (1.0, math.inf) else 1.0 if p < 1 else 2.0
 
 
-def _middle(xp: Any, points: Array) -> Array:
+def _middle(points: Array) -> Array:
     """Return a centre that outliers do not move: the mean of repeated medians of three."""
-    while (third := points.shape[0] // 3) >= 3:
-        a, b, c = (points[i * third : (i + 1) * third, :] for i in range(3))
-        points = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
-    return xp.mean(points, axis=0)
+    while (third := len(points) // 3) >= 3:
+        a, b, c = (points[i * third : (i + 1) * third] for i in range(3))
+        points = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+    return points.mean(axis=0)
 
 
 class Space:
@@ -62,31 +62,30 @@ class Space:
         )
 
     def _settle(self, sample: Rows) -> None:
-        xp = self.device.xp
+        """Set the centre and the factors from a sample. The host does it, and compiles nothing."""
         metric = self.metric
         assert metric.norm is not None
-        points = sample.read()
+        points = sample.on(HOST).read()
         count, self.width = points.shape
-        self.centre = _middle(xp, points)
+        centre = _middle(points)
         weights = np.ones(self.width)
         if metric.weights is not None and not self.lifts:
             weights = metric.weights ** (1.0 if math.isinf(metric.norm) else 1 / metric.norm)
-        weights = self.device.put(weights)
-        gaps = points - self.centre
+        gaps = points - centre
         if metric.weights is not None:
             gaps *= weights
-        extents = np.sort(HOST.put(xp.maximum(xp.max(gaps, axis=1), -xp.min(gaps, axis=1))))
+        extents = np.sort(np.maximum(gaps.max(axis=1), -gaps.min(axis=1)))
         typical = float(extents[count // 2] or extents[-1] or 1.0)
         self.scale = 2.0 ** min(max(-math.frexp(typical)[1], -500), 500)
-        self.factors = weights * self.scale
         # With a float32 centre, and factors that are a power of two, float32 rounds only once.
-        centre = HOST.put(self.centre)
         plain = metric.weights is None and abs(math.log2(self.scale)) < 60
         self.single = (
             plain and bool(np.abs(centre).max() * self.scale < 2.0**12) and self.device.is_host
         )
         if self.single:
-            self.centre = centre.astype(np.float32).astype(np.float64)
+            centre = centre.astype(np.float32).astype(np.float64)
+        self.centre = self.device.put(centre)
+        self.factors = self.device.put(weights * self.scale)
 
     @property
     def frame(self) -> Frame:

@@ -274,9 +274,15 @@ class Cascade:
     def _search_directly(self, queries: Rows, params: SearchParams) -> Neighbors:
         # A radius search holds a tile and also all that it has kept so far.
         memory = self.memory if params.k else self.memory // 2
-        plan = self.plan
+        has_every_kernel = self.plan.uses_kernels and not self.cache.engine.withdrawn
         return search_directly(
-            self.measure, queries, self.references, params, memory, plan.slices, plan.uses_kernels
+            self.measure,
+            queries,
+            self.references,
+            params,
+            memory,
+            self.plan.slices,
+            has_every_kernel,
         )
 
     def _search_zero_queries(self, queries: Rows, params: SearchParams) -> Neighbors:

@@ -19,7 +19,7 @@ from ..core.selection import (
     sort_neighbors,
     stack_queries,
 )
-from ..devices.device import Array, Device
+from ..devices.device import Array, Device, size_of
 from ..devices.threads import parallel_map, split, stop_if_cancelled
 from .params import ENTRY_BYTES, RADIUS_ENTRY_BYTES, SearchParams
 
@@ -43,7 +43,7 @@ def _within_radius(device: Device, distances: Array, params: SearchParams) -> Ne
     """Select from (queries, rows) distances those within the radius, in no order."""
     xp = device.xp
     near = distances <= params.edge
-    if 2 * int(xp.count_nonzero(near)) <= near.size:
+    if 2 * int(xp.count_nonzero(near)) <= size_of(near):
         return select_marked(device, distances, near)
     # Most are near, so padding the others where they stand is cheaper than moving those.
     columns = device.arange(0, distances.shape[1])

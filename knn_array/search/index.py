@@ -1,7 +1,6 @@
 """The interface of fitted references, and the loop that searches them batch by batch."""
 
 import itertools
-import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -21,8 +20,9 @@ from ..devices.context import (
     all_true,
     assume_all_true,
     deferred_checks,
+    is_watched,
 )
-from ..devices.device import Array, Device, is_sparse
+from ..devices.device import Array, Device, Devices, is_sparse
 from ..devices.threads import parallel_map, prefetched, split
 from .layouts import sample_of_rows, stored_width
 from .params import BatchTooLargeError, SearchParams
@@ -48,7 +48,8 @@ class Batching(NamedTuple):
 class Index(ABC):
     """Fitted references in one process. A call takes three steps: restrict, prepare and search."""
 
-    device: Device
+    device: Device  # Batches of queries, and their neighbours, are here.
+    devices: Devices  # The rows are on these, of which `device` is the first.
     metric: Metric
     count: int  # This is the number of rows.
     width: int  # The user's rows have this many columns.
@@ -92,8 +93,8 @@ class Index(ABC):
         """Return all the rows in one array, unpacked. Sparse input may come back dense."""
 
     @abstractmethod
-    def moved(self, device: Device) -> Index:
-        """Return the same references on `device`, stored to suit the current working memory."""
+    def moved(self, devices: Devices) -> Index:
+        """Return the same references on `devices`, stored to suit the current working memory."""
 
     def load_queries(self, queries: Any, are_stored_rows: bool, prefetch: bool = False) -> Any:
         """Check a block of queries, convert it, and bring it to the index's device.
@@ -129,8 +130,7 @@ class Progress:
     """A bar on a terminal or in a notebook, which appears once a call has proved to be long."""
 
     def __init__(self, total: int, enabled: bool) -> None:
-        is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-        self.enabled = enabled and is_watched
+        self.enabled = enabled and is_watched()
         self.total = total
         self.done = 0
         self.started = time.monotonic()

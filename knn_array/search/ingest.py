@@ -25,6 +25,8 @@ def ingest(device: Device, values: Array, check: RowCheck, *, copy: bool) -> Arr
         check(values)
         return values.copy() if copy else values
     if not isinstance(values, np.ndarray):
+        if copy:
+            device.reclaim(getattr(values, "nbytes", 0))
         moved = device.put(values)
         shares_memory = moved is values or not (device.is_cuda or device_of(values).is_cuda)
         device.map_blocks(lambda block: check(moved[block, :]), *values.shape)

@@ -91,8 +91,8 @@ def _words_as_bytes(words: Array, word_bytes: int) -> Array:
 
 
 def _viewed_as(values: Array, dtype: Any) -> Array:
-    """View the bytes as another dtype. An array of a library without views comes to the host."""
-    values = values if hasattr(values, "view") else HOST.put(values)
+    """View the bytes as another dtype. Only NumPy and CuPy can, so others come to the host."""
+    values = values if isinstance(values.dtype, np.dtype) else HOST.put(values)
     return device_of(values).compact(values).view(dtype)
 
 
@@ -158,7 +158,7 @@ def cast_if_exact(values: Any, like: Any) -> Any:
     if is_sparse(values) or is_sparse(like) or is_read_only_map(values):
         return values
     device = device_of(values)
-    if values.dtype == like.dtype or device_of(like) is not device:
+    if device_of(like) is not device or values.dtype == like.dtype:
         return values
     with np.errstate(all="ignore"):
         cast = device.xp.astype(values, like.dtype)

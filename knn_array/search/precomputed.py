@@ -10,7 +10,7 @@ from ..core.metrics import Metric
 from ..core.selection import ABSENT, Neighbors, keep_marked, sort_neighbors, to_rectangle
 from ..core.validation import check_values
 from ..devices.context import FlagCheck, all_true
-from ..devices.device import HOST, Array, Device, device_of, is_sparse
+from ..devices.device import HOST, Array, Device, Devices, device_of, is_sparse
 from ..devices.threads import CALL, thread_count
 from .direct import CACHED_TILE, hide_refused, pad_hidden, select_neighbors
 from .index import Batching, DrawQueries, Index
@@ -29,6 +29,7 @@ class Precomputed(Index):
             )
         self.metric = metric
         self.device = device
+        self.devices = (device,)
         self.count, self.width = matrix.shape
         self.matrix = ingest(device, matrix, self.check_queries, copy=copy)
         self.file = MappedFile(self.matrix)
@@ -106,5 +107,5 @@ class Precomputed(Index):
         self.file.check()
         return self.matrix
 
-    def moved(self, device: Device) -> Precomputed:
-        return Precomputed(self.rows(), self.metric, device, copy=False)
+    def moved(self, devices: Devices) -> Precomputed:
+        return Precomputed(self.rows(), self.metric, devices[0], copy=False)

@@ -10,7 +10,7 @@ import numpy as np
 from ..core.rows import scattered
 from ..core.selection import ABSENT, Neighbors, stack_queries
 from ..core.validation import require_memory
-from ..devices.device import HOST, Array, Device, device_of
+from ..devices.device import HOST, Array, Device, device_of, size_of
 from ..devices.threads import HOST_MEMORY
 from .index import Index, search_in_batches
 from .layouts import gather_rows
@@ -41,32 +41,36 @@ class ResultArrays:
 
     def __call__(self, rows: slice, found: Neighbors) -> None:
         """Reduce the neighbours of the queries `rows`, and store the results."""
-        results = []
-        for result in self.reduce(found):
-            is_numpy = isinstance(result, np.ndarray)
-            stays = is_numpy and (self.device is HOST or result.dtype.kind not in "biuf")
-            results.append(result if stays else self.device.put(result))
+        results = self.reduce(found)
         if rows.stop - rows.start == self.count:
-            self.arrays = [device_of(result).compact(result) for result in results]
+            placed = [self._home(result).put(result) for result in results]
+            self.arrays = [device_of(result).compact(result) for result in placed]
             return
         with self.lock:
             if not self.arrays:
                 self._allocate(results, rows.stop - rows.start)
         for array, result in zip(self.arrays, results, strict=True):
-            array[rows, ...] = result
+            if isinstance(array, np.ndarray):
+                device_of(result).download_into(result, array[rows])
+            else:
+                array[rows, ...] = self.device.put(result)
 
-    def _allocate(self, results: list[Array], batch_size: int) -> None:
-        batch_bytes = sum(getattr(result, "nbytes", 8 * result.size) for result in results)
+    def _home(self, result: Array) -> Device:
+        """Return the device of the array that is to hold this result."""
+        is_not_numbers = isinstance(result, np.ndarray) and result.dtype.kind not in "biuf"
+        return HOST if is_not_numbers else self.device
+
+    def _allocate(self, results: Sequence[Array], batch_size: int) -> None:
+        batch_bytes = sum(getattr(result, "nbytes", 8 * size_of(result)) for result in results)
         require_memory(
             self.device,
             batch_bytes * self.count / batch_size,
             f"The results for {self.count:,} queries",
             "pass fewer queries at a time, or ask for less for each",
         )
-        self.arrays = [
-            device_of(result).empty((self.count, *result.shape[1:]), result.dtype)
-            for result in results
-        ]
+        # An empty part of each result shows its dtype in the library of its array.
+        parts = [self._home(result).put(result[:0, ...]) for result in results]
+        self.arrays = [device_of(it).empty((self.count, *it.shape[1:]), it.dtype) for it in parts]
 
 
 def all_neighbors(index: Index, queries: Any, params: SearchParams) -> Neighbors:

@@ -17,6 +17,7 @@ from ..core.selection import Neighbors, merge_neighbors, renumber, stack_queries
 from ..devices.context import no_deferred_checks
 from ..devices.device import Array, Device, device_of, is_sparse
 from ..devices.threads import CALL, memory_limit, parallel_map, split
+from ..engines import engine_of
 from ..engines.engine import KernelError
 from ..planning import planner
 from ..planning.planner import Plan
@@ -59,12 +60,15 @@ class BaseSegment(ABC):
     Among all the stored rows of the model, row i of `values` has the position `first + i`.
     """
 
+    cache: SegmentCache  # Only a segment that has plans has this.
+
     def __init__(
         self, values: Any, metric: Metric, device: Device, first: int, positions: Array | None
     ) -> None:
         self.values = values
         self.metric = metric
         self.device = device
+        self.devices: tuple[Device, ...] = (device,)
         self.first = first
         self.positions = positions
         self.count: int = values.shape[0] if positions is None else len(positions)
@@ -74,6 +78,19 @@ class BaseSegment(ABC):
         self.keys: Array | None = None
         # This is the latest mask whose rows were copied, and the segment of that copy.
         self.subset: tuple[Array, BaseSegment] | None = None
+
+    @property
+    def is_joinable(self) -> bool:
+        """Whether the rows may be copied into a larger segment. Streamed or mapped ones may not."""
+        return False
+
+    @abstractmethod
+    def plan_call(self, draw: DrawQueries, params: SearchParams) -> Plan | None:
+        """Return the plan for a new call, ready to run, or None if the rows are streamed."""
+
+    @abstractmethod
+    def explain(self, draw: DrawQueries, params: SearchParams) -> str:
+        """Describe the plan that a new call would get, without keeping or building anything."""
 
     @abstractmethod
     def search(self, queries: Array, params: SearchParams) -> Neighbors:
@@ -155,6 +172,10 @@ class Segment(BaseSegment):
         if positions is None and not self.is_made_dense:
             self.values = self.cache.values  # Only the copy on the device is kept.
 
+    @property
+    def is_joinable(self) -> bool:
+        return self.file is None
+
     def with_keys(self, keys: Array, params: SearchParams) -> Self:
         view = super().with_keys(self.device.put(keys), params)
         has_intervals = params.filter is not None and params.filter.lows is not None
@@ -201,7 +222,6 @@ class Segment(BaseSegment):
         return plan
 
     def explain(self, draw: DrawQueries, params: SearchParams) -> str:
-        """Describe the plan that a new call would get, without keeping or building anything."""
         params = params.at_most(self.count)
 
         def preview() -> Plan:
@@ -299,6 +319,12 @@ def _search_distinct(cascade: Cascade, queries: Array, params: SearchParams) -> 
 class StreamedSegment(BaseSegment):
     """Rows too large to keep with a screen. Each batch of queries loads them block by block."""
 
+    def plan_call(self, draw: DrawQueries, params: SearchParams) -> None:
+        return None
+
+    def explain(self, draw: DrawQueries, params: SearchParams) -> str:
+        return "in blocks: no index fits, so each block is planned as it is loaded."
+
     def search(self, queries: Array, params: SearchParams) -> Neighbors:
         params = replace(params, total_queries=queries.shape[0])
         value_bytes = BLOCK_VALUE_BYTES + 8 * self.is_made_dense
@@ -343,6 +369,28 @@ def merge_within_memory(device: Device, parts: list[Neighbors], params: SearchPa
     return merged
 
 
+def _resident_bytes(
+    values: Any, metric: Metric, device: Device, positions: Array | None, screen_bytes: int
+) -> int:
+    """Return the memory that a resident segment adds, if its screen has so many bytes a value."""
+    is_made_dense = is_sparse(values) and metric.layout != "sparse"
+    is_copied = is_made_dense or positions is not None or device_of(values) is not device
+    is_rewritten = metric.transform is not None or metric.lift == "sphere"
+    itemsize = getattr(values.dtype, "itemsize", 8)
+    value_bytes = screen_bytes + is_copied * itemsize + is_rewritten * REWRITTEN_BYTES
+    count = values.shape[0] if positions is None else len(positions)
+    return int(count * (values.shape[1] * value_bytes + ROW_BYTES))
+
+
+def fits_on_device(
+    values: Any, metric: Metric, device: Device, positions: Array | None = None
+) -> bool:
+    """Return whether the rows and a screen fit in a device's own memory, if it has any."""
+    size = _resident_bytes(values, metric, device, positions, DEVICE_SCREEN_BYTES)
+    free = device.reclaim(size / RESIDENT_SHARE)
+    return free is None or size <= RESIDENT_SHARE * free
+
+
 def make_segment(
     values: Any, metric: Metric, device: Device, first: int = 0, positions: Array | None = None
 ) -> BaseSegment:
@@ -351,24 +399,20 @@ def make_segment(
     On the host, only memory maps and sparse rows that are made dense can be streamed. The arguments
     are those of BaseSegment.
     """
-    is_made_dense = is_sparse(values) and metric.layout != "sparse"
-    is_copied = is_made_dense or positions is not None or device_of(values) is not device
-    is_rewritten = metric.transform is not None or metric.lift == "sphere"
-
-    def fits(screen_bytes: int, memory: float) -> bool:
-        value_bytes = (
-            screen_bytes + is_copied * values.dtype.itemsize + is_rewritten * REWRITTEN_BYTES
-        )
-        count = values.shape[0] if positions is None else len(positions)
-        return bool(count * (values.shape[1] * value_bytes + ROW_BYTES) <= memory)
-
     max_screen_bytes = math.inf
     is_resident = True
-    if (free := device.free_bytes()) is not None:
-        is_resident = fits(DEVICE_SCREEN_BYTES, RESIDENT_SHARE * free)
-    elif device.is_host and (is_made_dense or is_read_only_map(values)):
+    if not device.is_host:
+        is_resident = fits_on_device(values, metric, device, positions)
+        if not is_resident:
+            engine_of(device).warn_once(
+                f"The references do not fit the free memory of {device.name}, so they are searched "
+                "in blocks, which is much slower. Free some memory, store them in a narrower "
+                'dtype, or add GPUs with device="cuda:all".'
+            )
+    elif (is_sparse(values) and metric.layout != "sparse") or is_read_only_map(values):
         max_screen_bytes = CALL.memory // 2
-        is_resident = fits(HOST_SCREEN_BYTES, max_screen_bytes)
+        size = _resident_bytes(values, metric, device, positions, HOST_SCREEN_BYTES)
+        is_resident = size <= max_screen_bytes
 
     segment: BaseSegment
     if is_resident:

@@ -9,8 +9,9 @@ import numpy as np
 
 from ..core.metrics import Metric
 from ..core.selection import Neighbors, all_padding
+from ..devices.choosing import nearest_devices
 from ..devices.context import FlagCheck, Settings, all_true, call_context
-from ..devices.device import HOST, Array, Device, is_sparse, nearest_device
+from ..devices.device import HOST, Array, Devices, is_sparse
 from ..devices.threads import CALL, split
 from ..engines import engine_of
 from ..planning.planner import ASSUMED_WITHIN
@@ -26,15 +27,16 @@ from .layouts import (
     is_nearly_dense,
     to_layout,
 )
+from .multi_device import place_segment
 from .params import ENTRY_BYTES, SearchParams
-from .segment import BaseSegment, Segment, StreamedSegment, make_segment, merge_within_memory
+from .segment import BaseSegment, StreamedSegment, merge_within_memory
 
 # Queries are tested for being binary in blocks of this many values.
 TESTED_VALUES = 1 << 22
 
 
 class Segments(Index):
-    """Successive segments with one layout, on one device. Adding rows adds a segment.
+    """Successive segments with one layout, on the same devices. Adding rows adds a segment.
 
     `user_metric` is the metric as the user gave it, and `metric` has the layout of the segments.
     """
@@ -45,6 +47,7 @@ class Segments(Index):
         self.user_metric = user_metric
         self.metric = first.metric
         self.device = first.device
+        self.devices = first.devices
         self.engine = engine_of(self.device)
         self.count = sum(segment.count for segment in segments)
         # Rows of zeros and ones may be stored as bits, though the user did not pack them.
@@ -54,12 +57,13 @@ class Segments(Index):
             self.width = first.values.shape[1] // user_metric.word_bytes
 
     @classmethod
-    def fit(cls, values: Any, metric: Metric, device: Device, name: str, *, copy: bool) -> Self:
+    def fit(cls, values: Any, metric: Metric, devices: Devices, name: str, *, copy: bool) -> Self:
         """Check a user's rows, which errors call `name`, and store them or a copy of them."""
+        engine = engine_of(devices[0])  # Making it registers the overrides that check the rows.
         if CALL.algorithm == "tuned":
-            engine_of(device).require_kernels(metric)
+            engine.require_kernels(metric)
         check = functools.partial(metric.check, name=name)
-        return cls([_store_in_best_layout(values, metric, device, check, copy)], metric)
+        return cls([_store_in_best_layout(values, metric, devices, check, copy)], metric)
 
     def restrict(self, queries: Any, params: SearchParams, keep: bool = True) -> Segments:
         self._check_files()
@@ -75,10 +79,9 @@ class Segments(Index):
     def prepare(self, draw: DrawQueries, params: SearchParams, query_bytes: int) -> Batching:
         if self.engine.compiles:
             self.engine.poll()
-        resident = [segment for segment in self.segments if isinstance(segment, Segment)]
-        plans = [segment.plan_call(draw, params) for segment in resident]
-        if resident and len(resident) == len(self.segments):
-            return choose_batching([it.cache for it in resident], plans, params, query_bytes)
+        plans = [plan for it in self.segments if (plan := it.plan_call(draw, params)) is not None]
+        if plans and len(plans) == len(self.segments):
+            return choose_batching([it.cache for it in self.segments], plans, params, query_bytes)
         # Each batch loads the streamed rows again, so it takes as many queries as will fit.
         query_bytes += 2 * ENTRY_BYTES * (params.k or ASSUMED_WITHIN)
         if self.metric.layout != "sparse":
@@ -97,9 +100,7 @@ class Segments(Index):
         return all_padding(self.device, queries.shape[0], 1) if best is None else best
 
     def explain(self, draw: DrawQueries, params: SearchParams) -> str:
-        lines = [it.explain(draw, params) for it in self.segments if isinstance(it, Segment)]
-        if len(lines) < len(self.segments):
-            lines.append("in blocks: no index fits, so each block is planned as it is loaded.")
+        lines = [segment.explain(draw, params) for segment in self.segments]
         lines = lines or ["no search: no row may be found."]
         if self.metric.layout == "sparse":
             lines[0] += " The rows are sparse, so the search runs on the host."
@@ -122,27 +123,31 @@ class Segments(Index):
         self._check_files()
         return from_layout(concatenate_rows(self.stored_arrays()), self.metric)
 
-    def moved(self, device: Device) -> Segments:
+    def moved(self, devices: Devices) -> Segments:
         self._check_files()
         if self.is_packed or any(map(is_sparse, self.stored_arrays())):
-            segment = _store_in_best_layout(self.rows(), self.user_metric, device, _no_check, False)
+            segment = _store_in_best_layout(
+                self.rows(), self.user_metric, devices, _no_check, False
+            )
             return Segments([segment], self.user_metric)
         segments = []
         for old in self.segments:
-            values = old.values if isinstance(old.values, np.ndarray) else device.put(old.values)
-            segments.append(make_segment(values, self.metric, device, old.first))
+            values = old.values
+            if len(devices) == 1 and not isinstance(values, np.ndarray):
+                values = devices[0].put(values)
+            segments.append(place_segment(values, self.metric, devices, old.first))
         return Segments(segments, self.user_metric)
 
     def extended(self, values: Any, *, copy: bool) -> Segments:
         """Return these rows and then a user's `values`, in the same dtype if that loses nothing."""
         self._check_files()
         check = functools.partial(self.user_metric.check, name="X")
-        added = _store(values, self.metric, self.device, check, copy, self.count)
+        added = _store(values, self.metric, self.devices, check, copy, self.count)
         if added is None:
             return self._unpacked.extended(values, copy=copy)
         cast = cast_if_exact(added.values, self.segments[0].values)
         if cast is not added.values:
-            added = make_segment(cast, self.metric, self.device, self.count)
+            added = place_segment(cast, self.metric, self.devices, self.count)
         return Segments(append_and_join(self.segments, added, _join), self.user_metric)
 
     def kept(self, mask: Array) -> Segments:
@@ -156,7 +161,7 @@ class Segments(Index):
                 segment = old.renumbered(first)
             else:
                 values = gather_rows(old.values, np.flatnonzero(own))
-                segment = make_segment(values, self.metric, self.device, first)
+                segment = place_segment(values, self.metric, self.devices, first)
             segments.append(segment)
             first += segment.count
         return Segments([it for it in segments if it.count] or segments[:1], self.user_metric)
@@ -179,7 +184,7 @@ class Segments(Index):
     def _unpacked(self) -> Segments:
         """The same rows, not as bits, for queries or new rows that are not all zeros and ones."""
         segment = _store_in_best_layout(
-            self.rows(), self.user_metric, self.device, _no_check, copy=False, may_pack=False
+            self.rows(), self.user_metric, self.devices, _no_check, copy=False, may_pack=False
         )
         return Segments([segment], self.user_metric)
 
@@ -198,9 +203,9 @@ class Segments(Index):
 
 def _unpickle(kind: type[Segments], values: Any, metric: Metric, on_gpu: bool) -> Segments:
     """Fit the pickled rows again, on a GPU if they were on one and this process has one."""
-    device = nearest_device("cuda" if on_gpu else "cpu")
-    with call_context(device, settings=Settings()):
-        return kind.fit(values, metric, device, "X", copy=False)
+    devices = nearest_devices("cuda" if on_gpu else "cpu")
+    with call_context(devices[0], settings=Settings()):
+        return kind.fit(values, metric, devices, "X", copy=False)
 
 
 def _no_check(rows: Array) -> None:
@@ -208,22 +213,29 @@ def _no_check(rows: Array) -> None:
 
 
 def _store_in_best_layout(
-    values: Any, metric: Metric, device: Device, check: RowCheck, copy: bool, may_pack: bool = True
+    values: Any,
+    metric: Metric,
+    devices: Devices,
+    check: RowCheck,
+    copy: bool,
+    may_pack: bool = True,
 ) -> BaseSegment:
     """Check a user's rows, and make a segment of them in the layout that suits them."""
-    segment = _store(values, *choose_layout(values, metric, device, may_pack), check, copy)
+    laid_out, device = choose_layout(values, metric, devices[0], may_pack)
+    segment = _store(values, laid_out, (HOST,) if device is HOST else devices, check, copy)
     if segment is None:  # The rows are not all zeros and ones.
-        return _store_in_best_layout(values, metric, device, check, copy, may_pack=False)
+        return _store_in_best_layout(values, metric, devices, check, copy, may_pack=False)
     return segment
 
 
 def _store(
-    values: Any, metric: Metric, device: Device, check: RowCheck, copy: bool, first: int = 0
+    values: Any, metric: Metric, devices: Devices, check: RowCheck, copy: bool, first: int = 0
 ) -> BaseSegment | None:
     """Check a user's rows, and make a segment of them in the metric's layout.
 
     Returns None if that layout is bits, and the rows are not all zeros and ones.
     """
+    device = devices[0]
     needs_converting = metric.layout != "dense" or (is_sparse(values) and is_nearly_dense(values))
     if needs_converting:
         values = ingest(device, values, check, copy=False)
@@ -232,20 +244,21 @@ def _store(
         copy = copy and (converted is values or metric.packed)  # Otherwise it is a copy already.
         values = converted
         check = _no_check
-    is_uploaded = device.is_cuda and isinstance(values, np.ndarray)  # That makes a copy too.
+    # An upload makes a copy too, but shards on several GPUs also keep the host's rows.
+    is_uploaded = device.is_cuda and len(devices) == 1 and isinstance(values, np.ndarray)
     values = ingest(device, values, check, copy=copy and not is_uploaded)
-    segment = make_segment(values, metric, device, first)
+    segment = place_segment(values, metric, devices, first)
     if copy and is_uploaded and isinstance(segment, StreamedSegment) and segment.file is None:
         segment.values = values.copy()
     return segment
 
 
 def _join(first: BaseSegment, second: BaseSegment) -> BaseSegment | None:
-    """Join two successive segments into one, or return None if either is streamed or mapped."""
-    if any(isinstance(it, StreamedSegment) or it.file is not None for it in (first, second)):
+    """Join two successive segments into one, or return None if either may not be copied."""
+    if not (first.is_joinable and second.is_joinable):
         return None
     values = concatenate_rows([first.values, second.values])
-    return make_segment(values, first.metric, first.device, first.first)
+    return place_segment(values, first.metric, first.devices, first.first)
 
 
 class HasCount(Protocol):

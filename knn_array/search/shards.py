@@ -20,8 +20,9 @@ from ..core.inputs import as_matrix, check_shape
 from ..core.metrics import Metric
 from ..core.selection import Neighbors, all_padding, merge_neighbors, pad_to, renumber, without_self
 from ..core.votes import QueryError
+from ..devices.choosing import working_devices
 from ..devices.context import Settings, call_context
-from ..devices.device import HOST, Array, device_of, is_sparse, working_device
+from ..devices.device import HOST, Array, device_of, is_sparse
 from ..devices.origins import Origin
 from ..devices.threads import split
 from .index import Index, search_in_batches
@@ -70,6 +71,7 @@ class Shards:
         blocks, sizes = _row_blocks(array)
         self.metric = metric
         self.device = HOST
+        self.devices = (HOST,)
         self.count = sum(sizes)
         self.width = array.shape[1]
         check_shape((self.count, self.width), "X")
@@ -226,8 +228,8 @@ def _identity(value: Any) -> Any:
 def _fit_shard(block: Any, metric: Metric, device: Any, settings: Settings) -> Segments:
     """Check one chunk of the references, and make an index of a copy of it."""
     values, origin = as_matrix(block, "X", metric.name, packed=metric.packed)
-    working = working_device(device, origin.device)
-    with call_context(working, origin.device, settings):
+    working = working_devices(device, origin.device)
+    with call_context(working[0], origin.device, settings):
         return _Shard.fit(values, metric, working, "X", copy=True)
 
 

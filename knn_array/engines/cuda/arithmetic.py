@@ -13,6 +13,7 @@ from . import programs
 from .launches import Aligned, Launch
 from .tracing import function_of
 
+EXACT_DISTANCE = "the exact distance"
 # One program takes so many queries and references, in each kind of measurement.
 TILES = frozendict({"many queries": (32, 32), "one query": (1, 128), "pairs": (8, 16)})
 # Fewer queries than this are each measured alone.
@@ -68,7 +69,7 @@ class DeviceArithmetic:
         if not self.is_self_test:
             variant = self.fold, values.dtype, scaled, vector, (measurement,)
             self_test = functools.partial(passes_self_test, self.engine, *variant)
-            self.engine.verify("the exact distance", variant, self_test)
+            self.engine.verify(EXACT_DISTANCE, variant, self_test)
         count = len(queries)
         columns = len(references) if ids is None else ids.shape[1]
         out = self.device.empty((count, columns))
@@ -98,7 +99,8 @@ class DeviceArithmetic:
         tiles = -(-count // high) * -(-columns // wide)
         constants |= _traced(self.fold)
         registers = None if vector == 1 else VECTOR_REGISTERS
-        self.engine.launch(Launch(programs.exact, tiles, arguments, constants, registers=registers))
+        launch = Launch(programs.exact, tiles, arguments, constants, registers=registers)
+        self.engine.launch(EXACT_DISTANCE, launch)
         return out
 
 

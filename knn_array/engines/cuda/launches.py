@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import sys
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,10 +15,12 @@ from triton.compiler import ASTSource
 from triton.runtime.cache import get_cache_manager
 lazy import cupy
 
+from ...devices.context import is_watched
 from ...devices.device import Array, is_ml_dtype
-from ...devices.threads import Lock
+from ...devices.threads import CALL, Lock
 
 _LOCK = Lock()
+_HAS_ANNOUNCED = threading.Event()
 
 
 class Aligned(NamedTuple):
@@ -80,7 +84,8 @@ def compiled(launch: Launch, capability: int, driver: int) -> Binary:
         if isinstance(launch.arguments[position], Aligned):
             attributes[(position,)] = [["tt.divisibility", 16]]
     signature |= dict.fromkeys(launch.constants, "constexpr")
-    with _LOCK, _assembler_for(driver):
+    with _LOCK, _assembler_for(driver), triton.knobs.compilation.scope():
+        triton.knobs.compilation.listener = _announce
         kernel = triton.compile(
             ASTSource(launch.program, signature, dict(launch.constants), attributes),
             target=GPUTarget("cuda", capability, 32),
@@ -92,6 +97,13 @@ def compiled(launch: Launch, capability: int, driver: int) -> Binary:
             },
         )
     return Binary(kernel, _spare_parameters(kernel, len(launch.arguments)))
+
+
+def _announce(*, cache_hit: bool, **_: Any) -> None:
+    """Tell a watching user, after the first kernel that was not in Triton's cache."""
+    if not cache_hit and CALL.progress and is_watched() and not _HAS_ANNOUNCED.is_set():
+        _HAS_ANNOUNCED.set()
+        print("knn_array is compiling its GPU kernels, which are then cached.", file=sys.stderr)
 
 
 @contextlib.contextmanager

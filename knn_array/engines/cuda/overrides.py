@@ -40,24 +40,24 @@ def kernel_for(primitive: Callable[..., Any], self_test: Callable[..., tuple[Any
     take. A variant is known by its launch, and is tested before its first.
     """
 
+    name = f"the one for `{primitive.__name__}`"
+
     def register(faster: Callable[..., Any]) -> None:
         def run(engine: Any, device: Device, *arguments: Any) -> Any:
             def launch(it: Launch) -> None:
-                engine.verify(
-                    it.program.__name__, it.variant, lambda: agrees(*self_test(*arguments))
-                )
-                engine.launch(it)
+                engine.verify(name, it.variant, lambda: agrees(*self_test(*arguments)))
+                engine.launch(name, it)
 
             def agrees(*problem: Any) -> bool:
                 on_device = (device.put(x) if is_array(x) else x for x in problem)
                 on_host = (HOST.put(x) if is_array(x) else x for x in problem)
-                ours = faster(device, engine.launch, *on_device)
+                ours = faster(device, functools.partial(engine.launch, name), *on_device)
                 with np.errstate(all="ignore"):
                     theirs = standard(primitive)(HOST, *on_host)
                 return _same(ours, theirs, primitive is validation.is_within)
 
             result = None
-            if engine.why_no_kernels is None:
+            if name not in engine.withdrawn:
                 try:
                     result = faster(device, launch, *arguments)
                 except KernelError as error:

@@ -16,6 +16,7 @@ from .. import costs
 from ..options import Cost, Fallback, PlanOption, Problem, ScreenInput
 from ..profile import Profile
 from ..screen import Screen, ScreenRequest
+from .names import BOX_SCREEN, tensor_screen_name
 lazy from .boxes import BoxScreen
 lazy from .tensor import TensorScreen
 
@@ -123,7 +124,7 @@ def _byte_option(problem: Problem, per_neighbour: float) -> PlanOption:
         name="GPU screen in int8",
         build=functools.partial(_build_tensor, in_bytes=True),
         key="tensor in bytes",
-        fallbacks=(FLOAT16,),
+        fallbacks=(FLOAT16,) if _suits_tensor_screen(problem) else (),
     )
 
 
@@ -138,15 +139,19 @@ def _box_option(problem: Problem) -> PlanOption:
     return PlanOption("GPU box screen", cost, build=_build_boxes, key="boxes", has_kernels=True)
 
 
-def _can_run(problem: Problem) -> bool:
-    return problem.machine.family == "cuda" and problem.may_use_kernels and problem.norm is not None
+def _can_run(problem: Problem, name: str) -> bool:
+    """Return whether the screen with that name may run for this problem."""
+    machine = problem.machine
+    has_kernel = machine.family == "cuda" and name not in machine.withdrawn
+    return has_kernel and problem.may_use_kernels and problem.norm is not None
 
 
-def _suits_tensor_screen(problem: Problem) -> bool:
+def _suits_tensor_screen(problem: Problem, in_bytes: bool = False) -> bool:
     # Another norm bounds a metric so loosely that measuring every pair is the faster.
     is_own_norm = problem.norm == problem.metric.norm
     most = min(MOST_NEIGHBOURS, problem.references // ROWS_PER_NEIGHBOUR)
-    return _can_run(problem) and is_own_norm and problem.k <= most
+    name = tensor_screen_name(problem.norm, in_bytes)
+    return _can_run(problem, name) and is_own_norm and problem.k <= most
 
 
 def options(problem: Problem) -> Iterator[PlanOption]:
@@ -154,13 +159,15 @@ def options(problem: Problem) -> Iterator[PlanOption]:
     if _suits_tensor_screen(problem):
         yield _tensor_option(problem, HALF_RATES if problem.norm == 2 else GAP_RATES, 1.0)
     is_narrow = problem.width <= WIDEST_IN_BOXES and problem.k <= MOST_NEIGHBOURS_IN_BOXES
-    if is_narrow and _can_run(problem) and problem.algorithm != "brute":
+    if is_narrow and _can_run(problem, BOX_SCREEN) and problem.algorithm != "brute":
         yield _box_option(problem)
 
 
 def probed_options(problem: Problem, profile: Profile, rival: PlanOption) -> Iterator[PlanOption]:
     """Yield the tensor screen in int8, if it could beat `rival` and gives few candidates."""
-    if not _suits_tensor_screen(problem) or problem.norm != 2 or problem.width < NARROWEST_IN_BYTES:
+    suits_bytes = problem.norm == 2 and problem.width >= NARROWEST_IN_BYTES
+    has_tensor_cores = problem.machine.has_tensor_cores
+    if not (suits_bytes and has_tensor_cores and _suits_tensor_screen(problem, in_bytes=True)):
         return
     if problem.seconds(_byte_option(problem, 1.0)) < problem.seconds(rival):
         per_neighbour = profile.fact(probe_byte_candidates, problem.k)

@@ -8,17 +8,21 @@ import triton
 import triton.language as tl
 
 from ...core.rows import Rows
-from ...devices.device import Array
+from ...devices.device import HOST, Array
 from ...engines.cuda.launches import Launch
 from ...engines.cuda.programs import program
 from ..bounds import SumBound, horizon_and_threshold
-from ..screen import Candidates, ScreenRequest, passes_self_test
+from ..screen import Candidates, ScreenRequest
 from ..spaces import Space
 from .collecting import append, pad
+from .names import BOX_SCREEN
 from .scanning import allowed
+from .self_test import verify_screen
 from .tables import GAPS, ROWS, Encoder, Keys
 
 FAN = tl.constexpr(32)  # A leaf has this many rows, and a node this many boxes.
+# This many of a cell's rows show which of its features is the widest.
+SPANNING_ROWS = tl.constexpr(8)
 
 
 @triton.jit
@@ -199,66 +203,85 @@ def walk(
     tl.store(visited + query, seen)
 
 
+@triton.jit
+def split_keys(
+    points: tl.tensor,
+    order: tl.tensor,
+    keys: tl.tensor,
+    stride: tl.int64,
+    count: tl.int64,
+    size: tl.int64,
+    width: tl.int64,
+) -> None:
+    """Write keys that sort each cell of `size` rows, in `order`, along its widest feature.
+
+    `points` is (width, stride). A program takes two leaves' rows, which are in one cell.
+    """
+    slots = program() * (2 * FAN) + tl.arange(0, 2 * FAN)
+    cell = program() * (2 * FAN) // size
+    length = tl.minimum(count - cell * size, size)
+    some = tl.load(order + cell * size + length * tl.arange(0, SPANNING_ROWS) // SPANNING_ROWS)
+    widest = width * 0
+    longest = tl.full((), -1.0, tl.float32)
+    for feature in range(width):
+        x = tl.load(points + feature * stride + some)
+        span = tl.max(x) - tl.min(x)
+        widest = tl.where(span > longest, feature, widest)
+        longest = tl.maximum(span, longest)
+    rows = tl.load(order + slots, slots < count, 0)
+    bits = tl.load(points + widest * stride + rows).to(tl.int32, bitcast=True)
+    tl.store(
+        keys + slots, (cell << 32) + tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), slots < count
+    )
+
+
 FAN_OUT: int = FAN.value
-# Each sort cuts a cell into this many parts, across its widest feature.
-PARTS = 2
-# This many of the cell's rows show which feature that is.
-SPANNING_ROWS = 8
 # Fewer queries than this gain nothing from being taken in spatial order.
 FEWEST_SORTED = 1024
+# The self-test has this many rows, which fill more than one node.
+SELF_TEST_ROWS = 1137
 
 
 class BoxScreen:
     """Rows in spatial order, under three levels of boxes."""
+
+    name = BOX_SCREEN
 
     def __init__(
         self, space: Space, references: Rows, members: Array | None, is_self_test: bool = False
     ):
         self.space = space
         self.device = space.device
-        self.encoder = Encoder(space, GAPS)
+        self.references = references
+        self.is_self_test = is_self_test
+        self.encoder = Encoder(self.name, space, GAPS)
         self.engine = self.encoder.engine
         xp = space.device.xp
-        if not is_self_test:
-            build = functools.partial(BoxScreen, is_self_test=True)
-            self_test = functools.partial(
-                passes_self_test, build, self.device, space.norm, space.width, 1100
-            )
-            self.engine.verify("the box screen", (space.norm, space.width), self_test)
         members = self.device.arange(0, len(references)) if members is None else members
         table = self.encoder.empty(-(-len(members) // ROWS) * ROWS, ROWS)
         self.encoder.references(references, members, table)
-        points = table.values.array[:, : len(members)]
-        order = self._spatial_order(points)
-        self.points = xp.take(points, order, axis=1)
+        order = self._spatial_order(table.values.array, len(members))
+        self.points = xp.take(table.values.array, order, axis=1)
         self.members = xp.take(members, order)
         self.levels = [self._around(self.points[None], self.points[None])]
         for _ in range(2):
             self.levels.append(self._around(self.levels[-1][:1], self.levels[-1][1:]))
         self.nbytes = self.points.nbytes + self.members.nbytes + 2 * self.levels[0].nbytes
-        self.axis = int(xp.argmax(xp.max(self.points, axis=1) - xp.min(self.points, axis=1)))
+        lows, highs = HOST.put(self.levels[-1])
+        self.axis = int((highs.max(axis=1) - lows.min(axis=1)).argmax())
 
-    def _spatial_order(self, points: Array) -> Array:
-        """Return the order of the points in a k-d tree's leaves, by one sort for each level."""
+    def _spatial_order(self, table: Array, count: int) -> Array:
+        """Return the order of a table's rows in a k-d tree's leaves, by one sort for each level."""
         device = self.device
-        xp = self.device.xp
-        count = points.shape[1]
-        order = positions = device.arange(0, count)
-        size = FAN_OUT * PARTS ** max(0, math.ceil(math.log(count / FAN_OUT, PARTS)))
+        order = device.arange(0, count)
+        keys = device.empty(count, device.xp.int64)
+        size = FAN_OUT * 2 ** max(0, math.ceil(math.log2(count / FAN_OUT)))
+        programs = -(-count // (2 * FAN_OUT))
         while size > FAN_OUT:
-            starts = device.arange(0, count, size)
-            some = (
-                starts[:, None]
-                + xp.minimum(count - starts, size)[:, None]
-                * device.arange(0, SPANNING_ROWS)
-                // SPANNING_ROWS
-            )
-            spanned = points[:, order[some]]
-            cells = positions // size
-            widest = xp.argmax(xp.max(spanned, axis=2) - xp.min(spanned, axis=2), axis=0)
-            bits = points[widest[cells], order].view(xp.int32)
-            order = order[xp.argsort((cells << 32) + xp.where(bits < 0, bits ^ 0x7FFFFFFF, bits))]
-            size //= PARTS
+            arguments = table, order, keys, table.shape[1], count, size, self.space.width
+            self.engine.launch(self.name, Launch(split_keys, programs, arguments, warps=2))
+            order = device.gather(order, device.xp.argsort(keys))
+            size //= 2
         return order
 
     def _around(self, lows: Array, highs: Array) -> Array:
@@ -275,7 +298,11 @@ class BoxScreen:
         xp = self.device.xp
         count = len(queries)
         k = request.k
-        table, sums = self.encoder.queries(self.space.lift(queries, as_queries=True), ROWS)
+        lifted = self.space.lift(queries, as_queries=True)
+        if not self.is_self_test:
+            build = functools.partial(BoxScreen, is_self_test=True)
+            verify_screen(self, lifted, request.filter, build, SELF_TEST_ROWS)
+        table, sums = self.encoder.queries(lifted, ROWS)
         points = table.values.array
         order = (
             xp.argsort(points[self.axis, :count])
@@ -312,7 +339,7 @@ class BoxScreen:
                 "SLOTS": slots,
                 "FILTER": keys.kind,
             }
-            self.engine.launch(Launch(walk, count, arguments, constants, warps=1))
+            self.engine.launch(self.name, Launch(walk, count, arguments, constants, warps=1))
 
         def aim(xp: Any, sizes: Array, kth: Array, reach: Array) -> tuple[Array, Array]:
             return horizon_and_threshold(xp, SumBound(sizes, self.space.width), kth, reach)

@@ -3,9 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...core.filters import Filter
 from ...core.rows import Rows
-from ...devices.device import Array, device_of
+from ...devices.device import HOST, Array, device_of
 from ...devices.threads import split
 from ...engines import engine_of
 from ...engines.cuda.launches import Aligned, Launch, bits_of
@@ -55,16 +57,21 @@ def bound_of(
 
 
 class Encoder:
-    """Writes tables of one kind. Rows for products are padded to a multiple of `step` features."""
+    """Writes tables of one kind, for the screen called `name`.
 
-    def __init__(self, space: Space, kind: int, step: int = 1) -> None:
+    Rows for products are padded to a multiple of `step` features.
+    """
+
+    def __init__(self, name: str, space: Space, kind: int, step: int = 1) -> None:
+        self.name = name
         self.space = space
         self.kind = kind
         self.device = space.device
         self.engine: Any = engine_of(space.device)
         rounds = kind < GAPS
         self.width = -(-space.width // step) * step if rounds else space.width
-        self.frame = self.device.xp.stack([space.centre, space.factors * (GAIN if rounds else 1.0)])
+        factors = HOST.put(space.factors) * (GAIN if rounds else 1.0)
+        self.frame = self.device.put(np.stack([HOST.put(space.centre), factors]))
         self.step = 32 if rounds else 16
         rounding = _rounding(kind, self.width)
         box, penalty = (HALF_BOX, rounding.penalty) if rounds else (BOX, 0.0)
@@ -105,7 +112,9 @@ class Encoder:
         )
         constants = {"KIND": self.kind, "STEP": self.step, "SCALED": lifted.scaling is not None}
         programs = (slots.stop - slots.start) // ROWS
-        self.engine.launch(Launch(encoding.encode, programs, arguments, constants, warps=8))
+        self.engine.launch(
+            self.name, Launch(encoding.encode, programs, arguments, constants, warps=8)
+        )
         return sums
 
     def queries(self, lifted: Rows, unit: int) -> tuple[Table, Array]:

@@ -11,18 +11,23 @@ from ...core.rows import Rows, scattered
 from ...devices.device import Array
 from ...devices.threads import split
 from ...engines import engine_of
+from ...engines.cuda.engine import OLDEST_WITH_TENSOR_CORES
 from ...engines.cuda.launches import Aligned, Launch
 from ...engines.cuda.tracing import function_of
 from ..bounds import horizon_and_threshold
-from ..screen import Candidates, ScreenRequest, passes_self_test
+from ..screen import Candidates, ScreenRequest
 from ..spaces import Space
 from . import collecting, scanning
+from .names import tensor_screen_name
+from .self_test import verify_screen
 from .tables import BYTES, GAPS, Encoder, Keys, Table, bound_of, kind_of
 
 # Rows up to this wide are multiplied in one step, so that their queries stay in shared memory.
 WIDEST_WHOLE = 128
 # This is the compute capability of the H100, times ten.
 HOPPER = 90
+# More stages than this hide no more of the wait for memory.
+MOST_STAGES = 4
 
 
 class Shape(NamedTuple):
@@ -47,23 +52,30 @@ class Shape(NamedTuple):
         return self.wide // self.cell
 
 
-def shape_for(kind: int, width: int, capability: int) -> Shape:
-    """Choose the shape for rows of `width` features.
-
-    No shape has been timed. Those for GPUs other than Hopper fit the 99 KB of shared memory that a
-    block may have on the smallest of them.
-    """
+def shape_for(kind: int, width: int, capability: int, shared_bytes: int) -> Shape:
+    """Choose the shape for rows of `width` features, where a block has so much shared memory."""
     is_whole = width <= WIDEST_WHOLE
     whole = max(32, 1 << (width - 1).bit_length())
     if kind >= GAPS:
         return Shape(128, 1, 64, 8, 32, 4, 2, across=1)
+    if capability < OLDEST_WITH_TENSOR_CORES:
+        return Shape(128, 1, 64, 8, 16, 8, 1, across=1)
     if capability != HOPPER:
-        return Shape(128, 1, 64, 8, whole if is_whole else 64, 4, 3 if kind == BYTES else 2, 8)
-    if kind == BYTES:
-        return (
-            Shape(128, 2, 128, 32, whole, 8, 3) if is_whole else Shape(128, 1, 256, 16, 128, 8, 4)
-        )
-    return Shape(128, 2, 64, 16, whole, 8, 2) if is_whole else Shape(128, 1, 128, 16, 64, 8, 3)
+        shape = Shape(128, 1, 64, 8, whole if is_whole else 64, 4, MOST_STAGES, across=8)
+    elif kind == BYTES and is_whole:
+        shape = Shape(128, 2, 128, 32, whole, 8, 3)
+    elif kind == BYTES:
+        shape = Shape(128, 1, 256, 16, 128, 8, 4)
+    elif is_whole:
+        shape = Shape(128, 2, 64, 16, whole, 8, 2)
+    else:
+        shape = Shape(128, 1, 128, 16, 64, 8, 3)
+    row_bytes = shape.step * (1 if kind == BYTES else 2)
+    query_bytes = shape.queries * row_bytes
+    stage_bytes = shape.wide * row_bytes + (0 if is_whole else query_bytes)
+    # With four warps, a multiprocessor is busy only if it holds two blocks.
+    spare_bytes = shared_bytes * shape.warps // 8 - (query_bytes if is_whole else 0)
+    return shape._replace(stages=max(2, min(shape.stages, spare_bytes // stage_bytes)))
 
 
 # A query has the first number of groups if that gives each candidate GROUPS_PER_CANDIDATE, so that
@@ -73,8 +85,12 @@ GROUPS = 1024, 4096
 GROUPS_PER_CANDIDATE = 64
 # The scan stores this many bytes for each query and group.
 GROUP_BYTES = 12
-# The self-test has this many tiles, in two runs.
-SELF_TEST_TILES = 7
+# A batch of up to this many queries gets the most groups, so that its programs fill the device.
+FEW_QUERIES = 512
+# The self-test has this many tiles, in two runs that are each longer than a pipeline of loads.
+SELF_TEST_TILES = 13
+# With wide rows it has fewer tiles, so as to hold about this many values.
+SELF_TEST_VALUES = 1 << 22
 
 
 @functools.cache
@@ -86,7 +102,10 @@ def _traced_aim(kind: int, width: int) -> Any:
 
 
 class TensorScreen:
-    """A table of the references in float16, in int8 if `in_bytes`, or in float32 for gaps."""
+    """A table of the references in float16, in int8 if `in_bytes`, or in float32 for gaps.
+
+    A screen that is built for a self-test is given the `tested_groups` of the screen under test.
+    """
 
     def __init__(
         self,
@@ -95,26 +114,20 @@ class TensorScreen:
         members: Array | None,
         in_bytes: bool = False,
         shape: Shape | None = None,
-        is_self_test: bool = False,
+        tested_groups: int | None = None,
     ) -> None:
         self.space = space
+        self.references = references
         self.device = device = space.device
         engine: Any = engine_of(device)
         self.engine = engine
+        self.name = tensor_screen_name(space.norm, in_bytes)
         self.kind = kind_of(space.norm, in_bytes)
-        self.shape = shape = shape or shape_for(self.kind, space.width, engine.capability)
-        self.encoder = Encoder(space, self.kind, shape.step)
-        if not is_self_test:
-            build = functools.partial(
-                TensorScreen, in_bytes=in_bytes, shape=shape, is_self_test=True
-            )
-            rows = (SELF_TEST_TILES - 1) * shape.wide
-            self_test = functools.partial(
-                passes_self_test, build, device, space.norm, space.width, rows
-            )
-            variant = self.kind, self.encoder.width, shape
-            self.engine.verify("the GPU screen", variant, self_test)
-        self.most_groups = 2 * shape.cells if is_self_test else GROUPS[-1]
+        shape = shape or shape_for(self.kind, space.width, engine.capability, engine.shared_bytes)
+        self.shape = shape
+        self.encoder = Encoder(self.name, space, self.kind, shape.step)
+        self.tested_groups = tested_groups
+        self.most_groups = GROUPS[-1] if tested_groups is None else 2 * shape.cells
         count = len(references) if members is None else len(members)
         order = scattered(device, count, count)  # Sorted data would crowd into few groups.
         self.members = order if members is None else device.gather(members, order)
@@ -141,7 +154,10 @@ class TensorScreen:
     def candidates(self, queries: Rows, request: ScreenRequest) -> Candidates:
         lifted = self.space.lift(queries, as_queries=True)
         expected = request.k if request.k and self.kind != BYTES else request.capacity // 8
-        groups = min(self.most_groups, GROUPS[expected * GROUPS_PER_CANDIDATE > GROUPS[0]])
+        wants_most = expected * GROUPS_PER_CANDIDATE > GROUPS[0] or len(lifted) <= FEW_QUERIES
+        groups = self.tested_groups or GROUPS[wants_most]
+        if self.tested_groups is None:
+            self._verify(lifted, request, groups)
         size = max(self.shape.queries, request.memory // (GROUP_BYTES * groups))
         if len(lifted) <= size:
             return self._candidates_at_once(lifted, request, groups)
@@ -152,15 +168,23 @@ class TensorScreen:
         concat = self.device.xp.concat
         return Candidates(concat([it.ids for it in parts]), concat([it.horizon for it in parts]))
 
-    def _candidates_at_once(
-        self, lifted: Rows, request: ScreenRequest, most_groups: int
-    ) -> Candidates:
+    def _verify(self, lifted: Rows, request: ScreenRequest, groups: int) -> None:
+        shape = self.shape
+        build = functools.partial(
+            TensorScreen, in_bytes=self.kind == BYTES, shape=shape, tested_groups=groups
+        )
+        tiles = max(3, min(SELF_TEST_TILES, SELF_TEST_VALUES // (shape.wide * lifted.width)))
+        count = tiles * shape.wide - 27  # The last tile is ragged.
+        verify_screen(self, lifted, request.filter, build, count, (shape, groups))
+
+    def _candidates_at_once(self, lifted: Rows, request: ScreenRequest, slots: int) -> Candidates:
+        """Like `candidates`, with at most `slots` groups for each query."""
         device = self.device
         shape = self.shape
         count = len(lifted)
         queries, sums = self.encoder.queries(lifted, shape.queries)
         keys = Keys.of(request.filter, self.members, self.table.size, count, queries.size)
-        run_tiles = -(-self.tiles * shape.cells // most_groups)
+        run_tiles = -(-self.tiles * shape.cells // min(slots, self.most_groups))
         bests = self.scanned(queries, run_tiles, keys)
         groups = bests.shape[2]
 
@@ -186,9 +210,10 @@ class TensorScreen:
         constants = {
             "AIMED": _traced_aim(self.kind, self.encoder.width),
             "CELLS": shape.cells,
-            "SLOTS": max(most_groups, GROUPS[0]),
+            "SLOTS": slots,
         }
-        self.engine.launch(Launch(collecting.set_thresholds, count, arguments, constants))
+        launch = Launch(collecting.set_thresholds, count, arguments, constants)
+        self.engine.launch(self.name, launch)
 
         arguments = (
             *self._operands(queries, bests, keys),
@@ -201,9 +226,8 @@ class TensorScreen:
         )
         programs = count * -(-groups // collecting.REOPENED_GROUPS.value)
         constants = self._constants(keys)
-        self.engine.launch(
-            Launch(collecting.reopen, programs, arguments, constants, warps=1, fused=True)
-        )
+        launch = Launch(collecting.reopen, programs, arguments, constants, warps=1, fused=True)
+        self.engine.launch(self.name, launch)
         return Candidates(ids, horizons)
 
     def scanned(self, queries: Table, run_tiles: int, keys: Keys) -> Array:
@@ -222,7 +246,7 @@ class TensorScreen:
             shape.stages,
             fused=True,
         )
-        self.engine.launch(launch)
+        self.engine.launch(self.name, launch)
         return bests
 
     def _operands(self, queries: Table, bests: Array, keys: Keys) -> tuple[Any, ...]:

@@ -59,7 +59,7 @@ def self_test(variant: str) -> bool:
     """Return whether the tile's kernels miss no neighbour, on narrow rows and on wide ones."""
     build = functools.partial(IntegerScreen, variant=variant)
     norm = 1 if "gaps" in variant else 2
-    return all(passes_self_test(build, HOST, norm, width, 1200) for width in (5, 300))
+    return all(passes_self_test(build, norm, width, 1200) for width in (5, 300))
 
 
 def _numbered(shape: tuple[int, ...]) -> Array:

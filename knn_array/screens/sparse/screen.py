@@ -20,7 +20,7 @@ from ...devices.threads import split, stop_if_cancelled
 from ...engines.host.arguments import aligned, as_rectangles, empty_results, keys_of
 from ...engines.host.kernel import Kernel, kernel_at
 from ..bounds import UNDERFLOW
-from ..screen import Candidates, ScreenRequest, finds_the_nearest
+from ..screen import Candidates, ScreenRequest, finds_the_nearest, reaches_of
 from ..spaces import BOX, SHORTEST, radius_of
 
 # This many queries share one pass over the entries. It is also the number of bits in a word.
@@ -342,4 +342,4 @@ def self_test(variant: str) -> bool:
     rows = SparseRows(HOST, Entries.of(scipy.sparse.csr_array(values)))
     screen = SparseScreen(metric, rows, None, np.dtype(dtype), compiled=True)
     distances = Measure(metric, HOST).dense(Rows(HOST, values[:70]), Rows(HOST, values))
-    return finds_the_nearest(screen, rows[:70], distances)
+    return finds_the_nearest(screen, rows[:70], reaches_of(screen.space, rows[:70], distances))

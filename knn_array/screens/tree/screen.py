@@ -71,7 +71,7 @@ def tree_kernel(norm: float, width: int) -> Kernel:
 
 def self_test(variant: str) -> bool:
     norm, _, width = variant.partition(" ")
-    return passes_self_test(TreeScreen, HOST, float(norm), int(width or 7), 1000)
+    return passes_self_test(TreeScreen, float(norm), int(width or 7), 1000)
 
 
 def leaf_rows(width: int) -> int:
