@@ -45,9 +45,9 @@ def counted(call):
     return simgpu.counters()
 
 
-def warm_predict(queries, k=10, metric="euclidean", dtype="f4", **options):
-    """(launches, waits), for 8,000 references of 32 features."""
-    width = 2 if metric == "haversine" else 32
+def warm_predict(queries, k=10, metric="euclidean", dtype="f4", width=32, **options):
+    """Return the launches and the waits, for 8,000 references."""
+    width = 2 if metric == "haversine" else width
     references, asked = drawn(8000, width, dtype), drawn(queries, width, dtype)
     model = ka.KNeighborsClassifier(k, metric=metric.strip(), **options).fit(
         references, np.arange(8000) % 10

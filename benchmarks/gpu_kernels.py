@@ -55,7 +55,7 @@ def kernel_times(call):
 
 def describe(job, model, queries, rehearse):
     """Print the route's time, its kernels' times, and the counts of its last batch."""
-    seconds = warm_seconds(lambda: model.kneighbors(queries), rehearse)[0]
+    seconds = None if rehearse else warm_seconds(lambda: model.kneighbors(queries), rehearse)[0]
     index = model._fitted.index.segments[0].cache
     retry = Cascade._attempt_in_parts
     with mock.patch.object(Cascade, retry.__name__, autospec=True, side_effect=retry) as retries:

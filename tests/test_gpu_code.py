@@ -14,6 +14,7 @@ from knn_array.engines import engine_of
 from knn_array.screens.spaces import Space
 
 BLOCK_SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+OLDEST_SHARED_BYTES = 64 << 10
 SEARCHES = [
     ("euclidean", "f4", 2100, 128),
     ("euclidean", "f8", 2100, 768),
@@ -82,7 +83,12 @@ def scan_for(gpu, capability, in_bytes, width, filtered=False):
 
     rows = Rows(gpu.place, gpu(np.eye(9, width)))
     space = Space(resolve_metric("euclidean", 2, None, width), rows)
-    shape = shape_for(kind_of(2, in_bytes), width, capability, BLOCK_SHARED_BYTES[capability])
+    shape = shape_for(
+        kind_of(2, in_bytes),
+        width,
+        capability,
+        BLOCK_SHARED_BYTES.get(capability, OLDEST_SHARED_BYTES),
+    )
     keys = gpu(np.zeros(1, np.int32))
     with mock.patch.object(engine_of(gpu.place), "launch") as launch:
         screen = TensorScreen(space, rows, None, in_bytes, shape, tested_groups=8)
@@ -99,6 +105,14 @@ def test_every_shape_fits_its_gpu_and_uses_tensor_cores(gpu, in_bytes, width, ca
     assert re.search(r"mma.*(s8|i8)" if in_bytes else r"mma.*f16", kernel.asm["ptx"])
     assert ("wgmma" in kernel.asm["ptx"]) == (capability == 90)
     assert "STACK:0 " in dump(kernel, "-res-usage")
+
+
+@pytest.mark.parametrize(("width", "filtered"), [(9, False), (768, True)])
+def test_without_tensor_cores_the_scan_spills_nothing(gpu, width, filtered):
+    kernel = compiled(scan_for(gpu, 75, False, width, filtered), 75)
+    assert kernel.metadata.shared <= OLDEST_SHARED_BYTES
+    assert "STACK:0 " in dump(kernel, "-res-usage")
+    assert "mma" not in kernel.asm["ptx"]
 
 
 def test_the_int8_scan_takes_few_instructions_for_each_pair(gpu):

@@ -41,6 +41,7 @@ class Shape(NamedTuple):
     warps: int
     stages: int  # Loads take this many tiles of shared memory in turn.
     across: int = 4  # This many threads share a query's scores. It is 1 without tensor cores.
+    registers: int | None = None  # A thread may use this many. With None, the assembler chooses.
 
     @property
     def queries(self) -> int:
@@ -59,7 +60,7 @@ def shape_for(kind: int, width: int, capability: int, shared_bytes: int) -> Shap
     if kind >= GAPS:
         return Shape(128, 1, 64, 8, 32, 4, 2, across=1)
     if capability < OLDEST_WITH_TENSOR_CORES:
-        return Shape(128, 1, 64, 8, 16, 8, 1, across=1)
+        return Shape(128, 1, 64, 8, 16, 8, 1, across=1, registers=255)
     if capability != HOPPER:
         shape = Shape(128, 1, 64, 8, whole if is_whole else 64, 4, MOST_STAGES, across=8)
     elif kind == BYTES and is_whole:
@@ -245,6 +246,7 @@ class TensorScreen:
             shape.warps,
             shape.stages,
             fused=True,
+            registers=shape.registers,
         )
         self.engine.launch(self.name, launch)
         return bests
