@@ -13,6 +13,7 @@ from routes import forced, named
 import knn_array as ka
 from knn_array import engines
 from knn_array.devices import device as device_module
+from knn_array.devices.context import Settings, call_context
 from knn_array.devices.device import HOST, widen_by_bits
 from knn_array.engines import engine_of
 from knn_array.engines.cuda.engine import CudaEngine
@@ -21,6 +22,7 @@ from knn_array.planning import planner
 from knn_array.screens import costs
 from knn_array.screens import gpu as gpu_options
 from knn_array.search.cascade import Cascade
+from knn_array.search.params import SearchParams
 
 RNG = np.random.default_rng(0)
 X, Q = RNG.integers(0, 5, (3000, 9)).astype("f4"), RNG.integers(0, 5, (150, 9)).astype("f4")
@@ -163,6 +165,14 @@ def test_one_query_is_screened_once_a_table_exists(gpu, monkeypatch):
     model.kneighbors(Q)
     assert model.explain(Q[:1]).startswith("GPU screen")
     oracle.assert_same(model.kneighbors(Q[:1]), oracle.kneighbors(X, Q[:1], 5))
+
+
+def test_a_million_points_make_few_batches(gpu, rng):
+    points = gpu(rng.random((5000, 3)))
+    index = ka.NearestNeighbors().fit(points)._fitted.index
+    params = SearchParams(10, Settings(working_memory=8192), total_queries=1_000_000)
+    with call_context(gpu.place, settings=params.settings):
+        assert index.prepare(lambda most: points[:most], params, 0).size >= 250_000
 
 
 def test_large_results_come_back_in_pieces_through_pinned_memory(cuda, monkeypatch):

@@ -37,10 +37,8 @@ def device_for_tensors(handle: Any) -> Device:
         if (reason := why_no_cupy()) is None:
             return cuda_device(handle.index)
         _warn_once(f"Using the portable core on PyTorch, which is much slower: {reason}")
-    if not has_exact_float64(handle):
-        return HOST
-    # A new tensor's device has an index, even if the handle has none.
-    return torch_device(torch.empty(0, device=handle).device)
+    handle = torch.empty(0, device=handle).device  # This gives a handle its index, or refuses it.
+    return torch_device(handle) if has_exact_float64(handle) else HOST
 
 
 @functools.cache
@@ -70,7 +68,7 @@ def named_device(name: Any) -> Device:
         return or_host(standard_device(sys.modules["array_api_strict"], name))
     if is_from(name, "cupy.cuda", "Device"):
         return cuda_device(name.id)
-    if is_from(name, "torch", "device"):
+    if is_from(name, "torch", "device") and name.type == "cpu":
         return device_for_tensors(name)
     kind, colon, number = str(name).partition(":")
     if kind == "cpu" and not colon:

@@ -42,6 +42,8 @@ def has_exact_float64(handle: Any) -> bool:
     try:
         tensor = torch.asarray(values, device=handle)
         found = xp.sqrt(tensor[1:] / tensor[:-1]).cpu().numpy()
+    except torch.OutOfMemoryError:
+        raise
     except TypeError, RuntimeError:  # Apple's devices raise the first, and Intel's the second.
         return False
     return np.array_equal(found, np.sqrt(values[1:] / values[:-1]))
