@@ -1,6 +1,6 @@
 """python -m benchmarks.gpu_candidates: the int8 screen's candidates, cells and retries, k=10.
 
-The kernels themselves count them, on a real GPU or on a simulated one with 9 GB of memory.
+The kernels themselves count them, on a real GPU or on a simulated one with 16 GB of memory.
 """
 
 import argparse

@@ -13,6 +13,7 @@ from routes import EVERY_NAME
 from knn_array.comparison import available_devices
 from knn_array.devices import choosing
 from knn_array.devices.choosing import named_device
+from knn_array.devices.context import warn_once
 from knn_array.devices.device import HOST, device_of
 from knn_array.engines import engine_of
 
@@ -185,8 +186,9 @@ def _cold(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _tensors_as_usual(monkeypatch):
-    """The torch back end changes this setting, which is then put back after its test."""
+def _devices_as_usual(monkeypatch):
+    """No test inherits a warning already given, or the setting that the torch back end changes."""
+    warn_once.cache_clear()
     monkeypatch.setattr(choosing, "VIEWED_BY_NUMPY", choosing.VIEWED_BY_NUMPY)
 
 

@@ -59,7 +59,6 @@ def test_host_queries_stream_through_the_device(away, monkeypatch, tmp_path):
 def test_references_larger_than_the_device_are_searched_in_blocks(away, monkeypatch):
     monkeypatch.setattr(away.place, "free_bytes", lambda: 2_000_000)
     references = np.vstack([X, X, X, X])
-    monkeypatch.setattr(engine_of(away.place), "warnings", set())
     with pytest.warns(UserWarning, match="in blocks.*narrower dtype") as warned:
         model, _ = (ka.NearestNeighbors(device=away.device).fit(references) for _ in range(2))
     assert len(warned) == 1
@@ -92,7 +91,7 @@ class Faulty:
 
 
 def new_engine(place, monkeypatch, runtime=None):
-    """Give the device an engine that has verified nothing, withdrawn nothing and never warned."""
+    """Give the device an engine that has verified nothing and withdrawn nothing."""
     runtime = runtime or engine_of(place).runtime
     monkeypatch.setattr(place, "overrides", place.overrides)  # A new engine sets its own.
     monkeypatch.setitem(engines.ENGINES, place, engine := CudaEngine(place))

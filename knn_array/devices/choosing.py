@@ -1,13 +1,12 @@
 """Choose the devices for a `device=` argument, for a user's array, or for a stored model."""
 
 import contextlib
-import functools
 import sys
-import warnings
 from typing import Any
 
 lazy import torch
 
+from .context import warn_once
 from .device import (
     HOST,
     Device,
@@ -36,14 +35,9 @@ def device_for_tensors(handle: Any) -> Device:
     if handle.type == "cuda" and torch.version.hip is None:
         if (reason := why_no_cupy()) is None:
             return cuda_device(handle.index)
-        _warn_once(f"Using the portable core on PyTorch, which is much slower: {reason}")
+        warn_once(f"Using the portable core on PyTorch, which is much slower: {reason}")
     handle = torch.empty(0, device=handle).device  # This gives a handle its index, or refuses it.
     return torch_device(handle) if has_exact_float64(handle) else HOST
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
 
 
 def or_host(device: Device) -> Device:

@@ -6,7 +6,9 @@ failed, the batch runs again and reads each flag at once.
 """
 
 import contextlib
+import functools
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import NamedTuple
@@ -33,6 +35,12 @@ class Settings(NamedTuple):
     n_jobs: int | None = None
     working_memory: float | None = None  # This is in MiB.
     progress: bool = True
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Warn of a much slower route, unless this process has already given that message."""
+    warnings.warn(message, stacklevel=2)
 
 
 def is_watched() -> bool:

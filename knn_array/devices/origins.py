@@ -10,6 +10,7 @@ lazy import polars
 lazy import torch
 
 from .choosing import device_for_tensors, or_host
+from .context import warn_once
 from .device import (
     HOST,
     Array,
@@ -127,6 +128,8 @@ def _from_torch(value: Any, keep_bfloat16: bool) -> tuple[Array, Origin]:
 def _from_jax(value: Any) -> tuple[Array, Origin]:
     first = min(value.devices(), key=lambda device: device.id)
     is_cuda = "cuda" in first.client.platform_version.lower()
+    if is_cuda and (reason := why_no_cupy()):
+        warn_once(f"JAX's arrays are searched on the CPU, which is much slower: {reason}")
     if first.platform != "cpu" and (not is_cuda or why_no_cupy()):
         value = jax.device_put(value, jax.devices("cpu")[0])
     elif len(value.devices()) > 1:  # DLPack describes only one device's memory.

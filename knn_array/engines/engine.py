@@ -66,7 +66,6 @@ class Engine:
         self.version = 0
         self.why_no_kernels: str | None = f"there are no kernels for {device.library}"
         self.compiles: list[Any] = []  # These compilers are running in the background.
-        self.warnings: set[str] = set()
         self.withdrawn: dict[Hashable, KernelError] = {}
 
     def machine(self) -> Machine:
@@ -106,12 +105,6 @@ class Engine:
             self.load(kernels)
         else:
             self.note_missing(kernels, saving)
-
-    def warn_once(self, message: str) -> None:
-        """Warn that searches on this device are slowed, unless that message has been given."""
-        if message not in self.warnings:
-            self.warnings.add(message)
-            warnings.warn(message, stacklevel=2)
 
     def withdraw(self, error: KernelError) -> None:
         """Stop using the kernel that failed, and warn once for each reason.

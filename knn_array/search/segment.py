@@ -14,10 +14,9 @@ from ..core.filters import Filter, RowsByKey, masked_keys
 from ..core.metrics import Metric
 from ..core.rows import Rows
 from ..core.selection import Neighbors, merge_neighbors, renumber, stack_queries
-from ..devices.context import no_deferred_checks
+from ..devices.context import no_deferred_checks, warn_once
 from ..devices.device import Array, Device, device_of, is_sparse
 from ..devices.threads import CALL, memory_limit, parallel_map, split
-from ..engines import engine_of
 from ..engines.engine import KernelError
 from ..planning import planner
 from ..planning.planner import Plan
@@ -404,7 +403,7 @@ def make_segment(
     if not device.is_host:
         is_resident = fits_on_device(values, metric, device, positions)
         if not is_resident:
-            engine_of(device).warn_once(
+            warn_once(
                 f"The references do not fit the free memory of {device.name}, so they are searched "
                 "in blocks, which is much slower. Free some memory, store them in a narrower "
                 'dtype, or add GPUs with device="cuda:all".'

@@ -8,7 +8,7 @@ lazy import triton
 from ...core.distances import Arithmetic
 from ...core.folds import Fold
 from ...core.metrics import Metric
-from ...devices.context import no_deferred_checks
+from ...devices.context import no_deferred_checks, warn_once
 from ...devices.device import Array, Device
 from ..engine import Engine, KernelError, Machine
 lazy from . import overrides
@@ -55,7 +55,7 @@ class CudaEngine(Engine):
             device.overrides = overrides.overrides_for(self)
             self.runtime = CupyRuntime(self.capability)
         else:
-            self.warn_once(f"Using the portable core on {device.name}: {self.why_no_kernels}")
+            warn_once(f"Using the portable core on {device.name}: {self.why_no_kernels}")
 
     def machine(self) -> Machine:
         has_kernels = self.why_no_kernels is None
