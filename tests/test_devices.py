@@ -22,7 +22,7 @@ from conftest import SIMULATED
 from ml_dtypes import bfloat16
 
 import knn_array as ka
-from knn_array.devices import origins
+from knn_array.devices import choosing, origins
 
 RNG = np.random.default_rng(0)
 X, Q = (RNG.integers(0, 9, (count, 8)).astype("f4") for count in (280, 32))
@@ -301,7 +301,8 @@ def test_a_tensor_is_exported_from_pytorchs_own_current_device(cuda, monkeypatch
         layout = None
 
         def __init__(self, array):
-            self.array, self.device = array, types.SimpleNamespace(type="cuda")
+            self.array = array
+            self.device = types.SimpleNamespace(type="cuda", index=array.device.id)
             self.__dlpack_device__ = array.__dlpack_device__
 
         detach = resolve_conj = resolve_neg = lambda self: self
@@ -323,11 +324,13 @@ def test_a_tensor_is_exported_from_pytorchs_own_current_device(cuda, monkeypatch
     torch = types.SimpleNamespace(
         Tensor=Tensor,
         strided=None,
+        version=types.SimpleNamespace(hip=None),
         from_dlpack=Tensor,
         cuda=types.SimpleNamespace(device_of=device_of),
     )
     monkeypatch.setitem(sys.modules, "torch", torch)
-    monkeypatch.setitem(vars(origins), "torch", torch)
+    for module in (origins, choosing):
+        monkeypatch.setitem(vars(module), "torch", torch)
     with Machine(False, "cuda:1") as machine:
         found = ka.kneighbors(*(Tensor(machine.late(a, "cuda:1")) for a in (X, Q)), 3)
         assert machine.read(found.indices.array, "cuda:1") == oracle.kneighbors(X, Q, 3)[1].tolist()

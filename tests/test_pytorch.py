@@ -41,6 +41,11 @@ def test_a_tensor_that_needs_gradients_is_searched_without_them(on):
     oracle.assert_same(on.found(found), oracle.kneighbors(X, Q, 5))
 
 
+def test_a_tensor_without_values_is_refused():
+    with pytest.raises(TypeError, match="meta device has no values"):
+        ka.kneighbors(torch.empty((5, 2), device="meta"), Q, 1)
+
+
 def test_settings_that_coarsen_products_change_no_answer(on, request):
     """All the references are nearly equally far, so a coarse product would pick wrong ones."""
     rows = X / np.linalg.norm(X, axis=1, keepdims=True) * (1 + 1e-3 * RNG.random((len(X), 1)))

@@ -107,7 +107,7 @@ def readable_column(value: Any) -> Any:
 
 
 def _from_torch(value: Any, keep_bfloat16: bool) -> tuple[Array, Origin]:
-    if value.is_meta:
+    if value.device.type == "meta":
         raise TypeError("A tensor on the meta device has no values; load or compute them first.")
     if value.layout != torch.strided:
         raise TypeError("Sparse tensors are not supported; call .to_dense() first.")
