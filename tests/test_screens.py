@@ -24,7 +24,7 @@ from knn_array.engines.host.arguments import RECTANGLE
 from knn_array.engines.host.arithmetic import PRODUCTS
 from knn_array.engines.host.kernels.candidates import rank_value
 from knn_array.engines.host.kernels.vectors import Vectors
-from knn_array.screens import portable
+from knn_array.screens import bounds, portable
 from knn_array.screens.integer import pruning
 from knn_array.screens.integer.layout import TILES, runnable_tiles
 from knn_array.screens.integer.pruning import BlockPruner
@@ -339,3 +339,20 @@ def test_portable_rounding_in_clusters_far_from_the_centre(on, rng):
 
 def test_projection_in_clusters_far_from_the_centre(rng):
     assert settled_in_far_clusters(HOST, rng, 1e7, True, projected) == 1
+
+
+@pytest.mark.parametrize("rounding", [bounds.rounding_to_bytes(64), bounds.rounding_to_halves(64)])
+def test_the_bound_of_gpu_screens_covers_the_worst_rounding(rng, rounding):
+    """Rounding moves each query and its row straight apart, by amounts of every size."""
+    queries, gaps = rng.standard_normal((2, 999, 64))
+    distances = np.linalg.norm(gaps, axis=1)
+    shares = 10 ** rng.uniform(-5, 0, (2, 999))
+    query_losses, row_losses = (shares * distances) ** 2
+    rounded_queries = queries - shares[0][:, None] * gaps
+    rounded_rows = queries + (1 + shares[1][:, None]) * gaps
+    bases = np.vecdot(rounded_rows, rounded_rows) - rounding.penalty * row_losses
+    scores = bases - 2 * np.vecdot(rounded_queries, rounded_rows)
+    squares = np.vecdot(rounded_queries, rounded_queries)
+    bound = bounds.RoundedBound(np, squares, query_losses, rounding, gain=1.0)
+    assert np.all(scores <= bound.threshold(distances))
+    assert np.any(scores > bound.threshold(0.99 * distances))
