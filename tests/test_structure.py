@@ -88,7 +88,8 @@ def test_only_the_planner_and_its_own_folder_import_a_screen():
     ],
 )
 def test_who_imports_each_library(library, parts):
-    importers = (m for m in SOURCES if any(part(name, 0) == library for name in IMPORTS[m]))
+    pattern = re.compile(rf"\b(import {library}\b|from {library}\S* import )")
+    importers = (module for module, path in SOURCES.items() if pattern.search(path.read_text()))
     assert set(map(part, importers)) == parts
 
 
