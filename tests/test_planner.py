@@ -172,3 +172,18 @@ def test_no_table_prices_a_row_in_the_cache_above_one_that_must_be_fetched():
     """Otherwise a loose projection, with its many candidates, looks cheap on large references."""
     tables = (*costs.COMPILED.values(), *costs.PORTABLE.values())
     assert all(rates.cached_term <= rates.chosen_term for rates in tables)
+
+
+@pytest.mark.parametrize(
+    ("queries", "name"), [(5000, "direct distances"), (500_000, "byte screen")]
+)
+def test_a_first_call_waits_only_for_the_kernels_that_repay_it(monkeypatch, queries, name):
+    """One kernel spares this job most of its time, and a screen's others repay only a long one."""
+    monkeypatch.setattr("knn_array.engines.engine.WORTH_WAITING", 1.5)
+    metric = resolve_metric("manhattan", 2, None, 64)
+    kernels = engine_of(HOST).exact_kernels(metric.folds)
+    machine = Machine(True, family(), threads=2, has_kernels=True)
+    problem = Problem(metric, 100_000, 64, queries, 10, machine, metric_kernels=kernels)
+    chosen = planner.choose(problem, planner.options_by_shape(problem))
+    assert chosen.name == name
+    assert chosen.kernels

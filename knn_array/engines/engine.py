@@ -50,10 +50,14 @@ class Machine(NamedTuple):
     withdrawn: frozenset[Hashable] = frozenset()
     has_tensor_cores: bool = False  # The GPU has tensor cores that Triton can use.
 
+    def compile_seconds(self, kernels: Kernels) -> float:
+        """Return the time that a call would wait for those of the kernels that are unavailable."""
+        return WORTH_WAITING * len([it for it in kernels if it.name not in self.available])
+
     def would_load(self, kernels: Kernels, saving: float) -> bool:
         """Return whether the kernels are available, or save enough seconds to wait for."""
-        absent = len([kernel for kernel in kernels if kernel.name not in self.available])
-        is_worthwhile = not absent or saving >= WORTH_WAITING * absent
+        wait = self.compile_seconds(kernels)
+        is_worthwhile = not wait or saving >= wait
         return is_worthwhile and self.withdrawn.isdisjoint(kernels)
 
 

@@ -90,15 +90,18 @@ def plan(problem: Problem, profile: Profile, options: list[PlanOption]) -> Plan:
 
 
 def choose(problem: Problem, options: list[PlanOption]) -> PlanOption:
-    """Return the cheapest option whose kernels are available, or worth waiting for."""
+    """Return the cheapest option, counting any wait for its kernels that this call would repay."""
     ready = choose_ready(problem, options)
     if problem.algorithm == "tuned":
         return ready
-    would_load = problem.machine.would_load
     if ready is min(options, key=problem.seconds):
         return ready
-    worthwhile = [it for it in options if would_load(it.kernels, problem.saving(it, ready))]
-    return min(worthwhile, key=problem.seconds)
+    machine = problem.machine
+    worthwhile = [it for it in options if machine.would_load(it.kernels, problem.saving(it, ready))]
+    return min(
+        worthwhile,
+        key=lambda it: problem.seconds(it) / machine.threads + machine.compile_seconds(it.kernels),
+    )
 
 
 def choose_ready(problem: Problem, options: list[PlanOption]) -> PlanOption:
