@@ -69,10 +69,11 @@ class Encoder:
         self.device = space.device
         self.engine: Any = engine_of(space.device)
         rounds = kind < GAPS
-        self.width = -(-space.width // step) * step if rounds else space.width
+        self.step = 32 if rounds else 16  # The kernel writes this many features at a time.
+        unit = math.lcm(step, self.step)
+        self.width = -(-space.width // unit) * unit if rounds else space.width
         factors = HOST.put(space.factors) * (GAIN if rounds else 1.0)
         self.frame = self.device.put(np.stack([HOST.put(space.centre), factors]))
-        self.step = 32 if rounds else 16
         rounding = _rounding(kind, self.width)
         box, penalty = (HALF_BOX, rounding.penalty) if rounds else (BOX, 0.0)
         self.numbers = [bits_of(number) for number in (box, penalty, rounding.caution)]
