@@ -7,6 +7,7 @@ import functools
 from importlib import import_module
 
 import numpy as np
+from scipy.spatial import KDTree
 from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut
 
 from . import datasets, turns
@@ -34,6 +35,17 @@ SEARCHES = {
 }
 
 
+def kd_tree(X):
+    """Return SciPy's tree with the options that build it fastest."""
+    return KDTree(X, balanced_tree=False, compact_nodes=False)
+
+
+POINT_SEARCHES = {
+    "SciPy": lambda X, Q: KDTree(X).query(Q, K, workers=-1),
+    "SciPy, unbalanced": lambda X, Q: kd_tree(X).query(Q, K, workers=-1),
+}
+
+
 def embeddings():
     rows = datasets.text_embeddings()[0]
     return rows[:50_000], rows[-4000:]
@@ -44,11 +56,21 @@ def fashion(count):
     return images[:count].astype(np.float32), labels[:count]
 
 
+def function(X, Q, where, **options):
+    """Search by the function, which borrows the rows. `where` makes the filter from the module."""
+    ka = import_module("knn_array")
+    return ka.kneighbors(X, Q, K, where=where(ka), **options)
+
+
+def searches_for(X):
+    return POINT_SEARCHES if X.shape[1] <= 3 else SEARCHES
+
+
 def masked(share):
     X, Q = embeddings()
     mask = np.random.default_rng(0).random(len(X)) < share
     peers = {name: lambda s=search: s(X[mask], Q) for name, search in SEARCHES.items()}
-    return {"knn_array": lambda: fitted("knn_array", X).kneighbors(Q, where=mask), **peers}
+    return {"knn_array": lambda: function(X, Q, lambda _: mask), **peers}
 
 
 def by_key(X, Q, keys, own, condition, test):
@@ -58,16 +80,98 @@ def by_key(X, Q, keys, own, condition, test):
         return [search(X[test(keys, key)], Q[own == key]) for key in np.unique(own)]
 
     def ours():
-        where = getattr(import_module("knn_array"), condition)(keys, own)
-        return fitted("knn_array", X).kneighbors(Q, where=where)
+        return function(X, Q, lambda ka: getattr(ka, condition)(keys, own))
 
-    peers = {name: functools.partial(each, search) for name, search in SEARCHES.items()}
+    peers = {name: functools.partial(each, search) for name, search in searches_for(X).items()}
     return {"knn_array": ours, **peers}
 
 
 def tenants(count):
     (X, Q), rng = embeddings(), np.random.default_rng(0)
     return by_key(X, Q, np.arange(len(X)) % count, rng.integers(0, count, len(Q)), "same", np.equal)
+
+
+def recent():
+    """Peers sort the rows by day, and search one slice for each day that is asked about."""
+    (X, Q), rng = embeddings(), np.random.default_rng(0)
+    days, today = rng.integers(0, 1000, len(X)), rng.integers(30, 1000, len(Q))
+
+    def each(search):
+        order = np.argsort(days)
+        rows, firsts = X[order], np.searchsorted(days[order], np.arange(1001))
+        return [search(rows[firsts[d - 30] : firsts[d]], Q[today == d]) for d in np.unique(today)]
+
+    def ours():
+        return function(X, Q, lambda ka: ka.between(days, today - 30, today))
+
+    return {"knn_array": ours, "FAISS": functools.partial(each, SEARCHES["FAISS"])}
+
+
+def point_groups(count):
+    rng = np.random.default_rng(0)
+    X, groups = rng.random((200_000, 3)), rng.integers(0, count, 200_000)
+    return by_key(X, X, groups, groups, "same", np.equal)
+
+
+def other_squares():
+    X = np.random.default_rng(0).random((200_000, 2))
+    squares = (3 * X).astype(int) @ [3, 1]
+    return by_key(X, X, squares, squares, "different", np.not_equal)
+
+
+def removed_from_map():
+    rng = np.random.default_rng(0)
+    X, Q = rng.random((800_000, 2)), rng.random((8000, 2))
+    is_gone = X[:, 0] < 0.2
+
+    def ours():
+        return fitted("knn_array", X).remove(np.flatnonzero(is_gone)).kneighbors(Q)
+
+    peers = {name: lambda s=search: s(X[~is_gone], Q) for name, search in POINT_SEARCHES.items()}
+    return {"knn_array": ours, **peers}
+
+
+def near_the_coast():
+    """The rows lie along a line, and most queries are far from it."""
+    rng = np.random.default_rng(0)
+    along = rng.random(200_000)
+    X, Q = (
+        np.column_stack([along, along]) + rng.normal(0, 0.002, (200_000, 2)),
+        rng.random((200_000, 2)),
+    )
+    return {
+        "knn_array": lambda: function(X, Q, lambda _: None, max_distance=0.01),
+        "SciPy": lambda: kd_tree(X).query(Q, K, distance_upper_bound=0.01, workers=-1),
+    }
+
+
+def service(calls=2000):
+    """Both are fitted beforehand. The peer has its tenants as numbers, and makes a bitmap."""
+    import faiss
+
+    import knn_array as ka
+
+    (X, Q), rng = embeddings(), np.random.default_rng(0)
+    codes, names = rng.integers(0, 300, len(X)), [f"tenant {i}" for i in range(300)]
+    days = np.datetime64("2024-01-01") + rng.integers(0, 1000, len(X))
+    asked = [(names[i % 300], np.datetime64("2024-06-01") + i % 800) for i in range(calls)]
+    model = ka.NearestNeighbors(K).fit(X, keys={"tenant": np.take(names, codes), "day": days})
+    index = faiss.IndexFlatL2(X.shape[1])
+    index.add(X)
+    code_of = {name: np.int16(code) for code, name in enumerate(names)}
+    codes, day_numbers = codes.astype(np.int16), days.astype(np.int32)
+
+    def ours():
+        for query, (tenant, day) in zip(Q[:, None], asked, strict=False):
+            model.kneighbors(query, where=ka.same("tenant", tenant) & ka.earlier("day", day))
+
+    def with_bitmap():
+        for query, (tenant, day) in zip(Q[:, None], asked, strict=False):
+            passes = (codes == code_of[tenant]) & (day_numbers < day.astype(np.int32))
+            selector = faiss.IDSelectorBitmap(np.packbits(passes, bitorder="little"))
+            index.search(query, K, params=faiss.SearchParameters(sel=selector))
+
+    return {"knn_array": ours, "FAISS": with_bitmap}
 
 
 def other_classes():
@@ -142,6 +246,13 @@ JOBS = {
     "The same, a mask that keeps 0.5%": lambda: masked(0.005),
     "The same, each query in one of 20 tenants": lambda: tenants(20),
     "The same, each query in one of 1,000 tenants": lambda: tenants(1000),
+    "The same, each query in the last 30 of 1,000 days": recent,
+    "One query at a time on those rows, for a stored tenant among 300 and a date": service,
+    "200,000 3-D points in 100 groups, each within its group": lambda: point_groups(100),
+    "The same in 2,000 groups": lambda: point_groups(2000),
+    "200,000 2-D points in 9 map squares, each outside its square": other_squares,
+    "800,000 2-D points, a fifth of the map removed, 8,000 queries": removed_from_map,
+    "200,000 2-D points on a coast, 200,000 queries, `max_distance`": near_the_coast,
     "20 clusters, 50,000 x 64, 4,000 queries, each without its own cluster": crowded,
     "20,000 Fashion-MNIST images, each one's nearest in other classes": other_classes,
     "`LocalOutlierFactor`, 30,000 Fashion-MNIST images": outliers,

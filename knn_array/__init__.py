@@ -1,6 +1,6 @@
 """Exact k-nearest neighbours: one right answer, the same on every device."""
 
-from .core.conditions import apart, different, earlier, same
+from .core.conditions import apart, between, different, earlier, excluding, later, same
 from .core.selection import NO_ROW
 from .functions.distances import pairwise_distances, top_k
 from .functions.searches import kneighbors, knn_classify, radius_neighbors
@@ -36,11 +36,14 @@ __all__ = [
     "RadiusNeighborsRegressor",
     "RadiusNeighborsTransformer",
     "apart",
+    "between",
     "different",
     "earlier",
+    "excluding",
     "kneighbors",
     "kneighbors_graph",
     "knn_classify",
+    "later",
     "pairwise_distances",
     "plot_decision_boundary",
     "plot_k_selection",

@@ -117,9 +117,8 @@ def test_only_rows_that_pass_vote(on, weights):
 
 def test_a_query_that_nobody_may_vote_for_is_named():
     own = np.where(np.arange(40) == 31, 99, OWN)
-    for model in (ka.KNeighborsClassifier(), ka.KNeighborsRegressor()):
-        with pytest.raises(ValueError, match=r"query 31.*where"):
-            model.fit(X, Y).predict(Q, where=ka.same(KEYS, own))
+    with pytest.raises(ValueError, match=r"query 31.*where.*outlier_label"):
+        ka.KNeighborsClassifier().fit(X, Y).predict(Q, where=ka.same(KEYS, own))
 
 
 DAYS = np.datetime64("2024-01-01") + np.concatenate([KEYS, OWN])
@@ -155,7 +154,7 @@ def test_keys_as_users_have_them(keys, gap):
         (np.ones(399, bool), "has 399 values"),
         (ka.same(KEYS[1:], OWN), "has 399 values"),
         (ka.same(KEYS), "no query_keys.*each of 40 queries"),
-        ([ka.same(KEYS, OWN), KEYS > 3], "one mask or one condition"),
+        ([ka.same(KEYS, OWN), KEYS > 3], "combine them with &"),
         (pd.array([True, None] * 200), "fillna"),
         (ka.same(pd.Series(DAYS[:400]).dt.tz_localize("UTC"), DAYS[0]), "time zone"),
         (ka.same(KEYS, OWN.astype(str)), "use one type"),

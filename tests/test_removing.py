@@ -79,7 +79,7 @@ def test_every_row_can_go_and_others_come():
         ka.RadiusNeighborsClassifier(outlier_label="most_frequent").fit(X, Y).remove(range(300))
     )
     for empty in (model, radial):
-        with pytest.raises(ValueError, match="Every row has been removed"):
+        with pytest.raises(ValueError, match="no rows left"):
             empty.predict(Q)
     model = pickle.loads(pickle.dumps(model)).partial_fit(X[50:], Y[50:])
     check(model, 300, np.arange(300) >= 50)

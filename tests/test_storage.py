@@ -71,8 +71,8 @@ def test_format_2_opens():
 
 @pytest.mark.parametrize("kind", [ka.KNeighborsClassifier, ka.KNeighborsClassifierCV])
 def test_a_newer_format_is_refused(kind):
-    state = kind().fit(X, Y).__getstate__() | {"format": 3}
-    with pytest.raises(ValueError, match=r"format 3.*upgrade"):
+    state = kind().fit(X, Y).__getstate__() | {"format": 4}
+    with pytest.raises(ValueError, match=r"format 4.*upgrade"):
         kind().__setstate__(state)
 
 

@@ -1,90 +1,117 @@
-"""Which rows each query may find: those whose key is inside, or outside, the query's interval."""
+"""Which rows each query may find: those whose keys are all in the query's intervals."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 import numpy as np
 
-from ..devices.device import Array, Device
+from ..devices.device import Array, Device, device_of
 from .selection import ABSENT
+
+# Every key is below this.
+PAST_EVERY_KEY = 2**31 - 1
+# A mask is one more condition, in which the rows that it allows have the key 0.
+_MASK_INTERVAL = np.array([[[0, 1]]], np.int32)
 
 
 class Filter(NamedTuple):
-    """A key for each row, and an interval of keys for each query. Keys are int32 ranks.
+    """For each condition, a key for each row and an interval for each query. All are int32.
 
-    A row passes if its key is in [low, high), or with `outside` if it is not. A row with a key of
-    -1 passes for no query.
+    A row passes if each of its keys is in [low, high). An interval with low > high wraps around,
+    and so holds the keys outside [high, low). No key is negative.
     """
 
-    keys: Array
-    lows: Array | None = None  # With None, every query takes every row whose key is not -1.
-    highs: Array | None = None
-    outside: bool = False
+    keys: Array  # The shape is (conditions, rows).
+    intervals: Array  # The shape is (queries, conditions, 2). One row stands for every query.
 
     def on(self, device: Device) -> Filter:
-        lows, highs = (
-            None if ends is None else device.put(ends) for ends in (self.lows, self.highs)
-        )
-        return Filter(device.put(self.keys), lows, highs, self.outside)
+        return Filter(device.put(self.keys), device.put(self.intervals))
 
-    def for_queries(self, device: Device, which: slice | Array) -> Filter:
-        """Return the filter of the queries in a slice, or at positions on `device`."""
-        if self.lows is None or self.highs is None:
+    def for_queries(self, which: slice | Array) -> Filter:
+        """Return the filter of the queries in a slice, or at positions."""
+        if self.intervals.shape[0] == 1:
             return self
-        ends = (
-            it[which] if isinstance(which, slice) else device.gather(it, which)
-            for it in (self.lows, self.highs)
-        )
-        return self._replace(lows=next(ends), highs=next(ends))
+        return Filter(self.keys, select_rows(self.intervals, which))
 
-    def passes(self, keys: Array) -> Array:
-        """Mark the keys that pass. They have a row for each query, or one row for all."""
-        if self.lows is None or self.highs is None:
-            return keys >= 0
-        inside = (keys >= self.lows[:, None]) & (keys < self.highs[:, None])
-        return ~inside & (keys >= 0) if self.outside else inside
+    def passes(self, rows: slice | Array, but: int | None = None) -> Array:
+        """Mark the rows that pass every condition, except the one numbered `but`.
 
-    def intervals(self, device: Device, count: int) -> tuple[Array, Array]:
-        if self.lows is None or self.highs is None:
-            return device.full(count, 0, device.xp.int32), device.full(
-                count, 2**31 - 1, device.xp.int32
-            )
-        return self.lows, self.highs
+        `rows` is a slice, positions, or a row of positions for each query. The result has a row
+        for each row of `intervals`.
+        """
+
+        def holds(condition: int) -> Array:
+            keys = select_rows(self.keys[condition, :], rows)
+            low = self.intervals[:, condition, :1]
+            high = self.intervals[:, condition, 1:]
+            return (keys >= low) ^ (keys >= high) ^ (low > high)
+
+        tested = [it for it in range(self.keys.shape[0]) if it != but]
+        return functools.reduce(operator.and_, map(holds, tested))
 
 
-def masked_keys(keys: Array | None, mask: Array) -> Array:
-    """Return NumPy row keys with -1 outside the mask. With no `keys`, the others get 0."""
-    if keys is None:
-        return np.subtract(mask, 1, dtype=np.int32)
-    return np.where(mask, keys, np.int32(-1))
+def select_rows(array: Array, which: slice | Array) -> Array:
+    """Return the array's rows in a slice, or at positions that may be on any device."""
+    if isinstance(which, slice):
+        return array[which, ...]
+    device = device_of(array)
+    return device.gather(array, device.put(which))
+
+
+def keys_with_mask(keys: Array | None, mask: Array | None) -> Array:
+    """Return the NumPy keys of some conditions, if there are any, and then those of any mask."""
+    if mask is None:
+        return np.ascontiguousarray(keys)
+    refused = ~mask[None]
+    return refused.astype(np.int32) if keys is None else np.concatenate([keys, refused])
+
+
+def filter_with_keys(filter: Filter | None, keys: Array) -> Filter:
+    """Return a filter's NumPy intervals, if there is one, with keys from `keys_with_mask`."""
+    if filter is None:
+        return Filter(keys, _MASK_INTERVAL)
+    intervals = filter.intervals
+    if keys.shape[0] > intervals.shape[1]:
+        intervals = np.concatenate([intervals, _MASK_INTERVAL.repeat(len(intervals), 0)], axis=1)
+    return Filter(keys, intervals)
 
 
 class RowsByKey:
-    """The rows in order of their keys, so that those which pass for a query are one or two runs."""
+    """The rows in the order of one condition's NumPy keys, where an interval holds one run.
 
-    def __init__(self, device: Device, keys: Array) -> None:
+    A run that passes the last row goes on from the first.
+    """
+
+    def __init__(self, keys: Array, device: Device) -> None:
+        self.keys = keys
         self.device = device
-        self.order = device.xp.argsort(keys, stable=False)
-        self.keys = device.gather(keys, self.order)
-        self.first = int(device.xp.count_nonzero(keys < 0))
+        # The rows with the key i have the places from firsts[i] to firsts[i + 1] in the order.
+        self.firsts = np.cumulative_sum(np.bincount(keys), include_initial=True)
 
-    def runs(self, filter: Filter, count: int) -> tuple[Array, Array]:
-        """Return each query's first position and its count. Positions wrap around past the last."""
-        xp = self.device.xp
-        low, high = (
-            xp.searchsorted(self.keys, ends) for ends in filter.intervals(self.device, count)
-        )
-        return (
-            (high, self.keys.shape[0] - self.first - (high - low))
-            if filter.outside
-            else (low, high - low)
-        )
+    @functools.cached_property
+    def order(self) -> Array:
+        """The rows' positions, on the device."""
+        order = self.device.xp.argsort(self.device.put(self.keys), stable=False)
+        self.device.wait()  # Another thread may use it at once, on another stream.
+        return order
 
-    def ids(self, starts: Array, counts: Array) -> Array:
+    @property
+    def is_sorted(self) -> bool:
+        """Whether `order` has been worked out."""
+        return "order" in vars(self)
+
+    def runs(self, intervals: Array) -> tuple[Array, Array]:
+        """Return the first place and the length of each (queries, 2) interval's run."""
+        places: Array = self.firsts.take(intervals, mode="clip")
+        starts = places[:, 0]
+        return starts, places[:, 1] - starts + len(self.keys) * (intervals[:, 0] > intervals[:, 1])
+
+    def positions(self, starts: Array, lengths: Array) -> Array:
+        """Return on the device the rows of each run, padded with ABSENT."""
         device = self.device
-        xp = self.device.xp
-        span = max(1, self.keys.shape[0] - self.first)
-        steps = device.arange(0, max(1, int(xp.max(counts))))
-        positions = xp.minimum(
-            (starts[:, None] - self.first + steps) % span + self.first, self.keys.shape[0] - 1
-        )
-        return xp.where(steps < counts[:, None], device.gather(self.order, positions), ABSENT)
+        total = len(self.keys)
+        steps = device.arange(0, max(1, int(lengths.max())))
+        places = device.put(starts)[:, None] + steps
+        positions = device.gather(self.order, places % total)
+        return device.xp.where(steps < device.put(lengths)[:, None], positions, ABSENT)

@@ -94,6 +94,15 @@ def pad_to(device: Device, found: Neighbors, width: int) -> Neighbors:
     return side_by_side(device, [found, all_padding(device, count, short)])
 
 
+def cut_at(device: Device, found: Neighbors, radius: Array | float) -> Neighbors:
+    """Turn the neighbours beyond a radius, which may be a column, into padding."""
+    is_within = found.distances <= radius
+    where = device.xp.where
+    return Neighbors(
+        where(is_within, found.distances, math.inf), where(is_within, found.indices, ABSENT)
+    )
+
+
 def side_by_side(device: Device, parts: Sequence[Neighbors]) -> Neighbors:
     """Join the columns of several sets of neighbours of the same queries, without sorting."""
     return Neighbors(*(device.xp.concat(list(both), axis=1) for both in zip(*parts, strict=True)))

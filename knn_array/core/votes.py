@@ -23,10 +23,6 @@ NEAR = 2.0**-500
 FEW_CLASSES = 32
 # Up to this many neighbours, a pass over the classes for each is cheaper than sorting their codes.
 FEW_NEIGHBOURS = 32
-NONE_ALLOWED = (
-    "No row may vote for {query}: each has a weight of zero, or is excluded by `where`. Leave "
-    "that query out, or let more rows vote."
-)
 
 
 def check_weighting(weights: Any, temperature: Any, metric: str = "") -> None:

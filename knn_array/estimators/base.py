@@ -13,6 +13,7 @@ from sklearn.utils.validation import validate_data
 
 from ..core.containers import batch_as_table, check_same_columns, column_names
 from ..core.inputs import as_matrix, check_shape
+from ..core.keys import Keys
 from ..core.metrics import asks_for_packed, resolve_metric, unused_p
 from ..core.validation import check_k, check_option
 from ..devices.choosing import nearest_devices, stored_name, working_devices
@@ -20,6 +21,7 @@ from ..devices.context import Settings, call_context
 from ..devices.device import HOST, Array, Device, Devices, is_dask, is_sparse
 from ..devices.origins import FROM_HOST, Origin, computed
 from ..devices.threads import Lock
+from ..models import stored_keys
 from ..models.model import AnyIndex, Model, Queries
 from ..models.row_ids import RowIds
 from ..models.targets import Targets
@@ -38,8 +40,9 @@ MOST_REMOVED = 1 / 4
 EXPLAINED_METHODS = "predict", "kneighbors", "radius_neighbors"
 _WRITE_LOCKS: weakref.WeakKeyDictionary[Any, Lock] = weakref.WeakKeyDictionary()
 
-# This function returns what one of an estimator's methods would search for.
-type ParamsFor = Callable[[Model, Queries], SearchParams]
+# This function returns what one of an estimator's methods would search for. Its last argument says
+# whether the result may be padded.
+type ParamsFor = Callable[[Model, Queries, bool], SearchParams]
 
 
 @dataclass(repr=False, eq=False)
@@ -72,7 +75,7 @@ class NeighborsBase(RequestsMetadata):
         """Refuse invalid parameters. The metric is checked later, once the width is known."""
         check_k(self.leaf_size, name="leaf_size")
 
-    def _search_params(self, model: Model, queries: Queries) -> SearchParams:
+    def _search_params(self, model: Model, queries: Queries, may_pad: bool) -> SearchParams:
         """Return what the estimator's own n_neighbors or radius asks a search for."""
         raise NotImplementedError
 
@@ -110,7 +113,13 @@ class NeighborsBase(RequestsMetadata):
         return Segments.fit(values, metric, devices, "X", copy=copy)
 
     def _fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, is_partial: bool = False
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        keys: Any = None,
+        *,
+        is_partial: bool = False,
     ) -> Self:
         """Do the work of `fit` or, with `is_partial`, of `partial_fit`."""
         self._check_parameters()
@@ -121,9 +130,16 @@ class NeighborsBase(RequestsMetadata):
         if reason := unused_p(self.metric, self.p, self.metric_params):
             warnings.warn(reason, stacklevel=3)
         with self._write_lock():
-            if is_partial and self.__sklearn_is_fitted__():
-                return self._add_rows(X, y, sample_weight)
-            values, origin = self._read_matrix(X, self.metric, self.metric_params)
+            old = self._model if is_partial and self.__sklearn_is_fitted__() else None
+            if old is not None and old.row_ids.end:
+                return self._add_rows(X, y, sample_weight, keys)
+            # The first rows to come decide the dtype and the layout, so they are fitted anew.
+            if old is not None and not self._read_queries(X)[1].values.shape[0]:
+                return self
+            values, origin = self._read_matrix(
+                X, self.metric, self.metric_params, may_be_empty=is_partial
+            )
+            named = stored_keys.read_named_keys(keys, values.shape[0])
             given_params = deepcopy(storage.with_host_arrays(self.metric_params))
             devices = (HOST,) if is_dask(values) else working_devices(self.device, origin.device)
             with call_context(devices[0], origin.device, self._settings()):
@@ -132,17 +148,22 @@ class NeighborsBase(RequestsMetadata):
                 targets = self._make_targets(
                     y, sample_weight, index.count, index.device, is_partial
                 )
+                if old is not None and old.targets is not None and targets is not None:
+                    targets = old.targets.extended(targets)
             device_name = stored_name(self.device, devices)
+            columns = column_names(X)
             model = Model(
-                index, RowIds(index.count), targets, origin, options, column_names(X), device_name
+                index, RowIds(index.count), targets, origin, options, columns, device_name
             )
-            return self._publish(model, X)
+            if old is not None and old.keys:
+                return self._publish(replace(model, keys=stored_keys.extended(old.keys, named)), X)
+            return self._publish(replace(model, keys=stored_keys.stored(named)), X)
 
     def _write_lock(self) -> Lock:
         """Return the lock that is held while the model is replaced. Readers never wait for it."""
         return _WRITE_LOCKS.setdefault(self, Lock())
 
-    def _add_rows(self, X: Any, y: Any, sample_weight: Any) -> Self:
+    def _add_rows(self, X: Any, y: Any, sample_weight: Any, keys: Any) -> Self:
         old, added = self._read_queries(X)
         if not isinstance(old.index, Segments) or is_dask(added.values):
             raise TypeError(
@@ -153,13 +174,15 @@ class NeighborsBase(RequestsMetadata):
         count = added.values.shape[0]
         if not count:
             return self
+        all_keys = stored_keys.extended(old.keys, stored_keys.read_named_keys(keys, count))
         with old.context(added, self._settings()):
             index = old.index.extended(added.values, copy=self.copy)
             targets = self._make_targets(y, sample_weight, count, index.device, is_partial=True)
             if old.targets is not None and targets is not None:
                 targets = old.targets.extended(targets)
         row_ids = old.row_ids.extended(count)
-        return self._publish(replace(old, index=index, targets=targets, row_ids=row_ids))
+        model = replace(old, index=index, targets=targets, row_ids=row_ids, keys=all_keys)
+        return self._publish(model)
 
     def remove(self, row_numbers: Any) -> Self:
         """Remove rows for good. The others keep their numbers, and later rows get new ones.
@@ -190,6 +213,16 @@ class NeighborsBase(RequestsMetadata):
         model = self._model
         rows = model.rows()
         return rows if is_dask(rows) else HOST.put(rows).copy(), model.row_ids.numbers
+
+    def fitted_keys(self, row_numbers: Any = None) -> dict[str, Array]:
+        """Return by name the stored keys of the rows with these numbers, or of all that are left.
+
+        Each is a NumPy array with the shape of `row_numbers`. Times that had a zone are in UTC.
+        """
+        model = self._model
+        numbers = model.row_ids.numbers if row_numbers is None else row_numbers
+        positions = model.row_ids.positions_of(numbers, "fitted_keys")
+        return {name: column.at(positions).values[()] for name, column in model.keys.items()}
 
     def _publish(self, model: Model, X: Any = None) -> Self:
         """Make this the fitted model. A new fit passes its `X`, for the names of its columns."""
@@ -261,7 +294,7 @@ class NeighborsBase(RequestsMetadata):
         if method is None:
             method = next(name for name in EXPLAINED_METHODS if name in searches)
         check_option(method, "method", searches)
-        return model.explain(queries, searches[method](model, queries), where)
+        return model.explain(queries, searches[method](model, queries, where is not None), where)
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. A new `device` or `working_memory` also applies to a fitted model."""
@@ -306,6 +339,7 @@ class NeighborsBase(RequestsMetadata):
                 "device": model.device_name,
                 "numbers": model.row_ids.table,
                 "gone": model.row_ids.gone,
+                "keys": {name: column.whole()._asdict() for name, column in model.keys.items()},
             }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -324,6 +358,7 @@ class NeighborsBase(RequestsMetadata):
             columns=state["columns"],
             device_name=state["device"],
             attributes={name: it for name, it in state["attributes"].items() if name.endswith("_")},
+            keys=stored_keys.stored({name: Keys(**it) for name, it in state["keys"].items()}),
         )
 
     def __copy__(self) -> Self:

@@ -51,14 +51,14 @@ METHODS = (
     "transform",
     "score",
 )
-METADATA = frozenset({"sample_weight", "groups", "where"})
+METADATA = frozenset({"sample_weight", "groups", "keys", "where"})
 
 
 class RequestsMetadata(BaseEstimator):
     """A base whose subclasses get their metadata with no call to `set_fit_request`."""
 
     def get_metadata_routing(self) -> Any:
-        """Request weights, groups and filters wherever a method takes them, unless refused."""
+        """Request the METADATA wherever a method takes it, unless the user has refused it."""
         routing = super().get_metadata_routing()
         for method in METHODS:
             request = getattr(routing, method)

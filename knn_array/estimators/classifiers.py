@@ -12,9 +12,9 @@ from ..devices.device import Array, Device
 from ..docstrings import FITTED, documented
 from ..models.model import Model, Queries
 from ..models.targets import Targets
-from ..models.voting import Prediction, predicting_labels
+from ..models.voting import Prediction, outlier_labels, predicting_labels
 from .bases import ClassifierMixin
-from .searches import KSearch, RadiusSearch, to_host
+from .searches import BoundedKSearch, RadiusSearch, to_host
 from .supervised import Supervised, read_class_weight, read_labels, read_score_weights
 
 
@@ -42,9 +42,11 @@ class Classifier(ClassifierMixin, Supervised):
     _: KW_ONLY
     class_weight: Any = None
     tie_break: str = "smallest"
+    outlier_label: Any = None
 
     classes_: ClassVar[Any]
     outputs_2d_: ClassVar[bool]
+    outlier_label_: ClassVar[Any]
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -68,19 +70,22 @@ class Classifier(ClassifierMixin, Supervised):
         return super()._public_attributes(model) | {
             "classes_": targets.classes[0] if targets.is_flat else targets.classes,
             "outputs_2d_": not targets.is_flat,
+            "outlier_label_": outlier_labels(self.outlier_label, targets),
         }
 
-    def _prediction(self, model: Model, queries: Queries, method: str, where: Any) -> Prediction:
-        params, voting = self._voting(model, queries, where)
-        outlier_labels = model.attributes.get("outlier_label_")
-        voting = voting._replace(tie_break=self.tie_break, outlier_labels=outlier_labels)
+    def _prediction(self, model: Model, queries: Queries, method: str, may_pad: bool) -> Prediction:
+        assert model.targets is not None
+        params, voting = self._voting(model, queries, may_pad)
+        labels = outlier_labels(self.outlier_label, model.targets)
+        voting = voting._replace(tie_break=self.tie_break, outlier_labels=labels)
         if method == "predict":
             return predicting_labels(model, params, voting)
-        assert model.targets is not None
         result_bytes = 8 * sum(map(len, model.targets.classes or []))
         return Prediction(params, voting.probabilities, result_bytes, not model.targets.is_flat)
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None, *, keys: Any = None
+    ) -> Self:
         """Add rows, which may have new labels. The answers equal those of one fit on all the rows.
 
         Scales that were learnt for seuclidean or mahalanobis stay those of the first call.
@@ -90,20 +95,30 @@ class Classifier(ClassifierMixin, Supervised):
             X,
             y if classes is None else LabelsWithClasses(y, classes),
             sample_weight,
+            keys,
             is_partial=True,
         )
 
-    def predict(self, X: Any, *, where: Any = None) -> Array:
+    def predict(self, X: Any, *, where: Any = None, max_distance: Any = None) -> Array:
         """Return each query's label. With X=None, each fitted row is a query, and is left out."""
-        return self._predict(X, "predict", where)
+        return self._predict(X, "predict", where, max_distance)
 
-    def predict_proba(self, X: Any, *, where: Any = None) -> Any:
+    def predict_proba(self, X: Any, *, where: Any = None, max_distance: Any = None) -> Any:
         """Return each class's share of the votes, as in `classes_`. Many outputs give a list."""
-        return self._predict(X, "predict_proba", where)
+        return self._predict(X, "predict_proba", where, max_distance)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, where: Any = None) -> float:
+    def score(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        where: Any = None,
+        max_distance: Any = None,
+    ) -> float:
         """Return the share of the queries whose predicted label is right."""
-        right = are_correct(to_host(self.predict(X, where=where))[0], y, self._known_labels())
+        predicted = self.predict(X, where=where, max_distance=max_distance)
+        right = are_correct(to_host(predicted)[0], y, self._known_labels())
         return float(np.average(right, weights=read_score_weights(sample_weight, len(right))))
 
     def _known_labels(self) -> Array:
@@ -119,7 +134,7 @@ class Classifier(ClassifierMixin, Supervised):
 
 @documented("classes_", *FITTED)
 @dataclass(repr=False, eq=False)
-class KNeighborsClassifier(KSearch, Classifier):
+class KNeighborsClassifier(BoundedKSearch, Classifier):
     """Classifies each query by a vote of its `n_neighbors` nearest rows.
 
     >>> ka.KNeighborsClassifier(1).fit([[0], [1], [5]], [7, 7, 8]).predict([[4]])
@@ -135,38 +150,3 @@ class RadiusNeighborsClassifier(RadiusSearch, Classifier):
     >>> ka.RadiusNeighborsClassifier(2).fit([[0], [1], [5]], [7, 7, 8]).predict([[4]])
     array([8])
     """
-
-    _: KW_ONLY
-    outlier_label: Any = None
-
-    outlier_label_: ClassVar[Any]
-
-    def _public_attributes(self, model: Model) -> dict[str, Any]:
-        assert model.targets is not None
-        labels = self._outlier_labels(model.targets)
-        return super()._public_attributes(model) | {"outlier_label_": labels}
-
-    def _outlier_labels(self, targets: Targets) -> list[Any] | None:
-        given = self.outlier_label
-        classes = targets.classes or []
-        # There are no classes once every row has been removed.
-        if given is None or not all(map(len, classes)):
-            return None
-        if isinstance(given, str) and given == "most_frequent":
-            return [c[t.argmax()] for c, t in zip(classes, targets.tallies(False), strict=True)]
-        labels = list(given) if np.ndim(given) else [given] * len(classes)
-        if len(labels) != len(classes):
-            raise ValueError(f"outlier_label has {len(labels)} labels; pass one for each output.")
-        for label, known in zip(labels, classes, strict=True):
-            if np.ndim(label) or not _can_hold(known.dtype, label):
-                raise TypeError(
-                    f"outlier_label={label!r} does not suit labels of {known.dtype}; use that type."
-                )
-        return labels
-
-
-def _can_hold(dtype: np.dtype[Any], label: Any) -> bool:
-    """Return whether an array of labels of that dtype can hold `label` unchanged."""
-    if dtype.kind == "O" or isinstance(label, str) or dtype.kind == "U":
-        return dtype.kind == "O" or isinstance(label, str) == (dtype.kind == "U")
-    return bool(np.array(label).astype(dtype) == label)

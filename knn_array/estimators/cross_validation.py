@@ -151,7 +151,9 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
             return None, X
         return (preprocessor := clone(self.preprocessor)), preprocessor.fit_transform(X, y)
 
-    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None, *, keys: Any = None
+    ) -> Self:
         """Score every candidate with one search for each fold and metric, then fit the winner."""
         check_option(self.one_standard_error, "one_standard_error", (True, False))
         if is_dask(X):
@@ -164,7 +166,7 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         elif not (is_array(unwrap(X)[0]) or column_names(X) or isinstance(X, list)):
             X = np.asarray(X)
         preprocessor, rows = self._preprocessed(X, y)
-        model = self._estimator().fit(rows, y, sample_weight)
+        model = self._estimator().fit(rows, y, sample_weight, keys=keys)
         count = model.n_samples_fit_
         given = (y, sample_weight)
         y = to_host(y)[0]
@@ -219,7 +221,7 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         self.scoring_ = named[choosing]
         model.set_params(**every[self.best_index_])
         if self.best_index_ >= len(candidates):  # The model was fitted with the first metric.
-            model.fit(rows, *given)
+            model.fit(rows, *given, keys=keys)
         steps = [("preprocessor", preprocessor), ("neighbors", model)]
         self.best_estimator_ = model if preprocessor is None else Pipeline(steps)
         return self
@@ -326,10 +328,14 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
     def feature_names_in_(self) -> Array:
         return self._best.feature_names_in_
 
-    def predict(self, X: Any, *, where: Any = None) -> Array:
+    def predict(self, X: Any, *, where: Any = None, max_distance: Any = None) -> Array:
         """Return the predictions of the best estimator."""
         winner, queries = self._winner_and_queries(X)
-        return winner.predict(queries, where=where)
+        return winner.predict(queries, where=where, max_distance=max_distance)
+
+    def fitted_keys(self, row_numbers: Any = None) -> dict[str, Array]:
+        """Return the keys that the best estimator stores for these rows, or for all."""
+        return dict(self._winner_and_queries(None)[0].fitted_keys(row_numbers))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, where: Any = None) -> float:
         """Return the best estimator's score, by `scoring` where that is given."""
@@ -403,6 +409,7 @@ class KNeighborsClassifierCV(ClassifierMixin, _NeighborsCV):
     _: KW_ONLY
     class_weight: Any = None
     tie_break: str = "smallest"
+    outlier_label: Any = None
 
     score = _NeighborsCV.score
 
@@ -410,10 +417,10 @@ class KNeighborsClassifierCV(ClassifierMixin, _NeighborsCV):
     def classes_(self) -> Any:
         return self._best.classes_
 
-    def predict_proba(self, X: Any, *, where: Any = None) -> Any:
+    def predict_proba(self, X: Any, *, where: Any = None, max_distance: Any = None) -> Any:
         """Return the probabilities of the best estimator."""
         winner, queries = self._winner_and_queries(X)
-        return winner.predict_proba(queries, where=where)
+        return winner.predict_proba(queries, where=where, max_distance=max_distance)
 
 
 @documented(*RESULTS, *FEATURES, n_neighbors=CANDIDATES)

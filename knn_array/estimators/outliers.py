@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
-from ..core.conditions import Condition, resolve_where
 from ..core.selection import Neighbors
 from ..core.validation import Count, check_k, check_option
 from ..devices.context import Settings, call_context
@@ -115,9 +114,9 @@ class LocalOutlierFactor(OutlierMixin, KSearch):
                 f'contamination={share!r} is out of range; pass "auto", or a share up to 0.5.'
             )
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Keep the rows, and score each among the others. y is ignored."""
-        return self._fit(X)
+    def fit(self, X: Any, y: Any = None, *, keys: Any = None) -> Self:
+        """Keep the rows and any `keys`, and score each row among the others. y is ignored."""
+        return self._fit(X, keys=keys)
 
     def _public_attributes(self, model: Model) -> dict[str, Any]:
         """Score the rows that are left. `remove` calls this too, so the scores follow it."""
@@ -168,8 +167,6 @@ class LocalOutlierFactor(OutlierMixin, KSearch):
         """Return a copy fitted on only the masked rows, since a density depends on which rows
         count.
         """
-        if isinstance(where, Condition):
-            raise TypeError("Outlier factors take only a mask as where; score each group in turn.")
         if not isinstance(self._model.index, Segments):
             raise TypeError(
                 "Outlier factors take no where with Dask arrays or precomputed distances; fit on "
@@ -177,7 +174,7 @@ class LocalOutlierFactor(OutlierMixin, KSearch):
             )
         twin = copy.copy(self)
         row_ids = twin._model.row_ids
-        mask: Array = resolve_where(where, 0, row_ids.by_position)[0]
+        mask = twin._model.where_reader.shared_mask(where)
         return twin.remove(row_ids.numbers[~np.delete(mask, row_ids.removed)])
 
     def _scored(self, X: Any, where: Any, finish: Callable[[float, Array], Array]) -> Array:

@@ -25,6 +25,11 @@ def with_learnt_scales(metric: Any, given: Mapping[str, Any] | None, rows: Any) 
     """
     if metric not in ("seuclidean", "mahalanobis") or given:
         return given
+    if not rows.shape[0]:
+        raise ValueError(
+            f"{metric} learns its scales from the first rows, and X has none; start from some "
+            'rows, or pass metric_params={"V": ...}.'
+        )
     if metric == "mahalanobis":
         require_memory(HOST, 32 * rows.shape[1] ** 2, "The covariance of X", "use fewer columns")
     count, first = rows.shape[0], next(_blocks(rows, 0.0))[:, :1].copy()

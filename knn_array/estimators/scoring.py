@@ -59,7 +59,7 @@ class Predictions:
 
     def _search_from(self, method: str, position: int) -> list[Any]:
         """Return the results of as many candidates from `position` on as one search can serve."""
-        call = self.model, self.queries, method, self.where
+        call = self.model, self.queries, method, self.where is not None
         first = self.estimators[position]._prediction(*call)
         settings = first.params.settings
         with self.model.context(self.queries, settings):
@@ -95,9 +95,9 @@ class Predictions:
 
         def replay(method: str) -> Callable[[Any], Any]:
             @functools.wraps(getattr(twin, method))
-            def answer(X: Any, where: Any = None) -> Any:
-                if X is not queries or where is not None:
-                    return getattr(twin, method)(X, where=where)
+            def answer(X: Any, **options: Any) -> Any:
+                if X is not queries or any(it is not None for it in options.values()):
+                    return getattr(twin, method)(X, **options)
                 known = self.get(method, position)
                 return [part[rows] for part in known] if isinstance(known, list) else known[rows]
 

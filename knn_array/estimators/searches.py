@@ -1,6 +1,6 @@
 """The methods that return neighbours: the k nearest, those within a radius, and their graphs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -46,20 +46,23 @@ class KSearch(NeighborsBase):
         super()._check_parameters()
         check_k(self.n_neighbors, name="n_neighbors")
 
-    def _nearest_params(self, model: Model, queries: Queries, k: Any = None) -> SearchParams:
-        """Return the search for `k` neighbours, or by default for `n_neighbors`."""
-        k = self.n_neighbors if k is None else k
-        count = model.row_ids.count
-        if queries.values is None:
-            k = check_k(
-                k, max(0, count - 1), "n_neighbors", f"other fitted rows (n_samples = {count})"
-            )
-        else:
-            k = check_k(k, count, "n_neighbors", f"fitted rows (n_samples = {count})")
-        return SearchParams(k, self._settings())
+    def _nearest_params(
+        self, model: Model, queries: Queries, k: Any, may_pad: bool, max_distance: Any = None
+    ) -> SearchParams:
+        """Return the search for `k` neighbours. With None, the estimator's parameters apply.
 
-    def _search_params(self, model: Model, queries: Queries) -> SearchParams:
-        return self._nearest_params(model, queries)
+        With `may_pad` or a largest distance, k may exceed the number of rows.
+        """
+        k = self.n_neighbors if k is None else k
+        if max_distance is None:
+            max_distance = getattr(self, "max_distance", None)
+        k = model.checked_k(
+            k, queries, may_pad or max_distance is not None, "n_neighbors", "fitted rows"
+        )
+        return model.within_distance(SearchParams(k, self._settings()), queries, max_distance)
+
+    def _search_params(self, model: Model, queries: Queries, may_pad: bool) -> SearchParams:
+        return self._nearest_params(model, queries, None, may_pad)
 
     def _searches(self) -> dict[str, ParamsFor]:
         return super()._searches() | {"kneighbors": self._search_params}
@@ -72,6 +75,7 @@ class KSearch(NeighborsBase):
         return_distance: Literal[True] = True,
         *,
         where: Any = None,
+        max_distance: Any = None,
     ) -> Neighbors: ...
 
     @overload
@@ -82,6 +86,7 @@ class KSearch(NeighborsBase):
         return_distance: bool = True,
         *,
         where: Any = None,
+        max_distance: Any = None,
     ) -> Array: ...
 
     def kneighbors(
@@ -91,15 +96,17 @@ class KSearch(NeighborsBase):
         return_distance: bool = True,
         *,
         where: Any = None,
+        max_distance: Any = None,
     ) -> Any:
         """Find each query's nearest rows, ordered by distance and then by index.
 
         Returns (distances, indices), each with shape (queries, n_neighbors), or only the indices.
-        Without X, each fitted row is a query, and is left out of its own neighbours. Where fewer
-        rows pass `where` than are asked for, the rest are infinitely far, with the index `NO_ROW`.
+        Without X, each fitted row is a query, and is left out of its own neighbours. Where too few
+        rows pass `where` and are within `max_distance`, the rest are infinitely far, with the index
+        `NO_ROW`.
         """
         model, queries = self._read_queries(X)
-        params = self._nearest_params(model, queries, n_neighbors)
+        params = self._nearest_params(model, queries, n_neighbors, where is not None, max_distance)
         found = model.nearest(queries, params, where, with_distances=return_distance)
         return Neighbors(*found) if return_distance else found[0]
 
@@ -110,6 +117,7 @@ class KSearch(NeighborsBase):
         mode: str = "connectivity",
         *,
         where: Any = None,
+        max_distance: Any = None,
     ) -> Any:
         """Return the neighbours as a CSR matrix of ones or distances, with a row for each query.
 
@@ -117,15 +125,27 @@ class KSearch(NeighborsBase):
         """
         check_option(mode, "mode", MODES)
         model, queries = self._read_queries(X)
-        params = self._nearest_params(model, queries, n_neighbors)
+        params = self._nearest_params(model, queries, n_neighbors, where is not None, max_distance)
         distances, indices = to_host(*model.nearest(queries, params, where))
-        if where is None:
+        if where is None and not params.has_radius and indices.shape[1] < model.row_ids.count:
             counts = np.full(len(indices), indices.shape[1])
             found = Ragged(counts, distances.ravel(), indices.ravel())
         else:
             present = indices != NO_ROW
             found = Ragged(present.sum(axis=1), distances[present], indices[present])
         return _to_graph(found, mode, model.row_ids.end)
+
+
+@dataclass(repr=False, eq=False)
+class BoundedKSearch(KSearch):
+    """A search for the k nearest rows that can leave out those beyond a distance."""
+
+    max_distance: float | None = field(default=None, kw_only=True)
+
+    def _check_parameters(self) -> None:
+        super()._check_parameters()
+        if self.max_distance is not None:
+            check_radius(self.max_distance, self.metric, "max_distance")
 
 
 @dataclass(repr=False, eq=False)
@@ -141,14 +161,15 @@ class RadiusSearch(NeighborsBase):
     def _radius_params(self, model: Model, queries: Queries, radius: Any = None) -> SearchParams:
         """Return the search within `radius`, or by default within the estimator's own."""
         radius = self.radius if radius is None else radius
-        metric = model.metric_options[0]
-        return SearchParams.within(radius, metric, model.count_queries(queries), self._settings())
+        return model.within_distance(SearchParams(None, self._settings()), queries, radius)
 
-    def _search_params(self, model: Model, queries: Queries) -> SearchParams:
+    def _search_params(self, model: Model, queries: Queries, may_pad: bool) -> SearchParams:
         return self._radius_params(model, queries)
 
     def _searches(self) -> dict[str, ParamsFor]:
-        return super()._searches() | {"radius_neighbors": self._radius_params}
+        return super()._searches() | {
+            "radius_neighbors": lambda model, queries, _: self._radius_params(model, queries)
+        }
 
     def radius_neighbors(
         self,

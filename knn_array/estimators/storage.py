@@ -8,7 +8,7 @@ from ..devices.device import is_from
 from ..devices.origins import on_host
 
 # Models are stored in this format.
-FORMAT = 2
+FORMAT = 3
 
 
 def with_host_arrays(value: Any) -> Any:
@@ -31,8 +31,10 @@ def _is_device(value: Any) -> bool:
 def migrated(state: dict[str, Any]) -> dict[str, Any]:
     """Return a stored state in the current format, or refuse a newer format."""
     if state.get("format") == 1:  # No row could be removed in format 1.
-        state = {**state, "numbers": np.empty(0, np.int64), "gone": 0}
-    elif state.get("format") != FORMAT:
+        state = {**state, "format": 2, "numbers": np.empty(0, np.int64), "gone": 0}
+    if state.get("format") == 2:  # No keys could be stored in format 2.
+        state = {**state, "format": 3, "keys": {}}
+    if state.get("format") != FORMAT:
         raise ValueError(
             f"This model is stored in format {state.get('format')!r}, and this knn_array reads "
             f"formats up to {FORMAT}; upgrade knn_array."

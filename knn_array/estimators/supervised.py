@@ -13,7 +13,9 @@ from ..core import votes
 from ..core.inputs import as_numbers, as_weights
 from ..core.labels import as_labels, device_for_labels, encode
 from ..core.validation import check_lengths, check_values
-from ..devices.device import HOST, Array, Device
+from ..devices.context import call_context
+from ..devices.device import HOST, Array, Device, device_of, is_dask
+from ..devices.origins import unwrap
 from ..models.model import Model, Queries
 from ..models.targets import TargetChunk, Targets
 from ..models.voting import Prediction, Voting, voting_for
@@ -31,9 +33,12 @@ class Supervised(MultiOutputMixin, NeighborsBase):
     weights: Any = "uniform"
     temperature: float = 1.0
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Keep the rows and their targets. `sample_weight` scales each row's vote."""
-        return self._fit(X, y, sample_weight)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, keys: Any = None) -> Self:
+        """Keep the rows and their targets. `sample_weight` scales each row's vote.
+
+        `keys` is a dict or a DataFrame of keys for each row, which conditions can then name.
+        """
+        return self._fit(X, y, sample_weight, keys)
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -45,8 +50,11 @@ class Supervised(MultiOutputMixin, NeighborsBase):
         """Read y as labels or as numbers."""
         raise NotImplementedError
 
-    def _prediction(self, model: Model, queries: Queries, method: str, where: Any) -> Prediction:
-        """Return how `method`, which is "predict" or "predict_proba", is to be answered."""
+    def _prediction(self, model: Model, queries: Queries, method: str, may_pad: bool) -> Prediction:
+        """Return how `method`, which is "predict" or "predict_proba", is to be answered.
+
+        With `may_pad`, the call has a filter or a largest distance of its own.
+        """
         raise NotImplementedError
 
     def _make_targets(
@@ -62,32 +70,47 @@ class Supervised(MultiOutputMixin, NeighborsBase):
             raise ValueError("sample_weight is all zero; give some row a weight above zero.")
         return targets
 
-    def _voting(self, model: Model, queries: Queries, where: Any) -> tuple[SearchParams, Voting]:
+    def _voting(self, model: Model, queries: Queries, may_pad: bool) -> tuple[SearchParams, Voting]:
         """Check the parameters, and return the search for the voters and the rules of the vote."""
         self._check_parameters()
-        if not model.row_ids.count:
-            raise ValueError("Every row has been removed; add some with partial_fit.")
         votes.check_weighting(self.weights, self.temperature, model.metric_options[0])
-        params = self._search_params(model, queries)
-        return voting_for(model, params, self.weights, self.temperature, where is not None)
+        if not (model.row_ids.count or may_pad or getattr(self, "max_distance", None) is not None):
+            raise ValueError("The model has no rows left, or none yet; add some with partial_fit.")
+        params = self._search_params(model, queries, may_pad)
+        return voting_for(model, params, self.weights, self.temperature, may_pad)
 
     def _searches(self) -> dict[str, ParamsFor]:
-        return super()._searches() | {
-            "predict": lambda model, queries: self._voting(model, queries, None)[0]
-        }
+        return super()._searches() | {"predict": lambda *arguments: self._voting(*arguments)[0]}
 
-    def _predict(self, X: Any, method: str, where: Any) -> Any:
+    def _predict(self, X: Any, method: str, where: Any, max_distance: Any) -> Any:
         """Answer `method`. Its Prediction is cached while the parameters stay the same objects."""
         model, queries = self._read_queries(X)
-        key = method, X is None, where is None
+        may_pad = where is not None or max_distance is not None
+        key = method, X is None, may_pad
         parameters = [value for name, value in vars(self).items() if name != "_fitted"]
         earlier, prediction = model.predictions.get(key, ((), None))
         if prediction is None or not all(map(operator.is_, earlier, parameters)):
-            prediction = self._prediction(model, queries, method, where)
+            prediction = self._prediction(model, queries, method, may_pad)
             model.predictions[key] = parameters, prediction
-        params, reduce, _, is_list = prediction
-        results = model.answer(queries, params, reduce, where, prediction.query_bytes)
-        return results if is_list else results[0]
+        params = prediction.params
+        if max_distance is not None:
+            params = model.within_distance(params, queries, max_distance)
+        results = model.answer(queries, params, prediction.reduce, where, prediction.query_bytes)
+        if prediction.may_be_nan and not is_dask(results[0]) and _has_nan(unwrap(results[0])[0]):
+            cause = "within specified radius" if params.k is None else "that may vote"
+            warnings.warn(
+                f"One or more samples have no neighbors {cause}; predicting NaN. Let more rows "
+                "be found to avoid it.",
+                stacklevel=3,
+            )
+        return results if prediction.is_list else results[0]
+
+
+def _has_nan(values: Array) -> bool:
+    """Return whether an array on any device holds a NaN."""
+    device = device_of(values)
+    with call_context(device):
+        return bool(device.xp.any(device.xp.isnan(values)))
 
 
 def read_sample_weight(sample_weight: Any, count: int, device: Device) -> Array | None:

@@ -10,25 +10,28 @@ from ..models.model import Model, Queries
 from ..search.params import SearchParams, check_radius
 from .base import NeighborsBase
 from .bases import ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from .searches import MODES, KSearch, RadiusSearch
+from .searches import MODES, BoundedKSearch, RadiusSearch
 
 
 @dataclass(repr=False, eq=False)
 class Unsupervised(NeighborsBase):
     """The fitting methods of the estimators that have no targets."""
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Keep the rows. y is ignored."""
-        return self._fit(X)
+    def fit(self, X: Any, y: Any = None, *, keys: Any = None) -> Self:
+        """Keep the rows. y is ignored.
 
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        `keys` is a dict or a DataFrame of keys for each row, which conditions can then name.
+        """
+        return self._fit(X, keys=keys)
+
+    def partial_fit(self, X: Any, y: Any = None, *, keys: Any = None) -> Self:
         """Add rows, numbered after those already there."""
-        return self._fit(X, is_partial=True)
+        return self._fit(X, keys=keys, is_partial=True)
 
 
 @documented(*FITTED)
 @dataclass(repr=False, eq=False)
-class NearestNeighbors(KSearch, RadiusSearch, Unsupervised):
+class NearestNeighbors(BoundedKSearch, RadiusSearch, Unsupervised):
     """Finds the k nearest rows, or those within a radius.
 
     >>> ka.NearestNeighbors(2).fit([[0], [1], [5]]).kneighbors([[4]]).indices
@@ -44,6 +47,8 @@ class NearestNeighbors(KSearch, RadiusSearch, Unsupervised):
             check_k(self.n_neighbors, name="n_neighbors")
         if self.radius is not None:
             check_radius(self.radius, self.metric)
+        if self.max_distance is not None:
+            check_radius(self.max_distance, self.metric, "max_distance")
         NeighborsBase._check_parameters(self)
 
 
@@ -70,7 +75,7 @@ class GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Unsupe
 
 @documented(*FITTED)
 @dataclass(repr=False, eq=False)
-class KNeighborsTransformer(GraphTransformer, KSearch):
+class KNeighborsTransformer(GraphTransformer, BoundedKSearch):
     """Turns rows into a sparse graph of their neighbours, for estimators that take one.
 
     In "distance" mode each row has one more entry, since a fitted row is its own neighbour.
@@ -79,8 +84,9 @@ class KNeighborsTransformer(GraphTransformer, KSearch):
     array([[0., 3., 1.]])
     """
 
-    def _search_params(self, model: Model, queries: Queries) -> SearchParams:
-        return self._nearest_params(model, queries, self.n_neighbors + (self.mode == "distance"))
+    def _search_params(self, model: Model, queries: Queries, may_pad: bool) -> SearchParams:
+        k = self.n_neighbors + (self.mode == "distance")
+        return self._nearest_params(model, queries, k, may_pad)
 
     def transform(self, X: Any, *, where: Any = None) -> Any:
         """Return the sparse graph of each query's neighbours."""
@@ -140,6 +146,7 @@ def kneighbors_graph(
     mode: str = "connectivity",
     include_self: Any = False,
     where: Any = None,
+    max_distance: Any = None,
     **options: Any,
 ) -> Any:
     """Return the graph of each row's nearest rows, as a SciPy CSR matrix.
@@ -148,7 +155,9 @@ def kneighbors_graph(
     [1, 0, 1]
     """
     model, queries = _fitted_with_queries("kneighbors_graph", X, mode, include_self, options)
-    return model.kneighbors_graph(queries, n_neighbors, mode, where=where)
+    return model.kneighbors_graph(
+        queries, n_neighbors, mode, where=where, max_distance=max_distance
+    )
 
 
 @documented()

@@ -10,7 +10,7 @@ from ..core.inputs import as_matrix, as_rows, check_shape
 from ..core.labels import as_labels, device_for_labels, encode
 from ..core.metrics import Metric, asks_for_packed, resolve_metric, unused_p
 from ..core.selection import Neighbors
-from ..core.validation import Count, check_k, check_lengths, check_option
+from ..core.validation import Count, check_lengths, check_option
 from ..devices.choosing import working_devices
 from ..devices.context import Settings, call_context
 from ..devices.device import Array, is_sparse
@@ -18,7 +18,7 @@ from ..docstrings import documented
 from ..models.model import Model, Queries
 from ..models.row_ids import RowIds
 from ..models.targets import TargetChunk, Targets
-from ..models.voting import predicting_labels, voting_for
+from ..models.voting import outlier_labels, predicting_labels, voting_for
 from ..search.index import Index
 from ..search.params import SearchParams, checked_settings
 from ..search.results import split_by_query
@@ -78,13 +78,14 @@ def _fit(
     return Model(index, RowIds(index.count), targets), asked
 
 
-def _nearest_params(k: Count, model: Model, queries: Queries, settings: Settings) -> SearchParams:
-    """Check k against the number of rows that a query can find."""
-    if queries.values is None:
-        k = check_k(k, model.index.count - 1, what="other reference rows")
-    else:
-        k = check_k(k, model.index.count, what="reference rows")
-    return SearchParams(k, settings, total_queries=model.count_queries(queries))
+def _nearest_params(
+    k: Count, model: Model, queries: Queries, settings: Settings, where: Any, max_distance: Any
+) -> SearchParams:
+    """Check k and any `max_distance`. With that or a filter, k may exceed the number of rows."""
+    may_pad = where is not None or max_distance is not None
+    k = model.checked_k(k, queries, may_pad, "k", "reference rows")
+    params = SearchParams(k, settings, total_queries=model.count_queries(queries))
+    return model.within_distance(params, queries, max_distance)
 
 
 @documented()
@@ -93,6 +94,7 @@ def kneighbors(
     queries: Any,
     k: Count,
     *,
+    max_distance: Any = None,
     metric: Any = "minkowski",
     p: float = 2,
     metric_params: Mapping[str, Any] | None = None,
@@ -107,14 +109,16 @@ def kneighbors(
 
     Returns (distances, indices), each with shape (queries, k). A 1-D query is one query. With
     `queries=None`, each reference is a query, and is left out of its own neighbours. Where fewer
-    than k rows pass `where`, the rest of a result is an infinite distance and the index `NO_ROW`.
+    than k rows pass `where` and are within `max_distance`, the rest of a result is an infinite
+    distance and the index `NO_ROW`.
 
     >>> ka.kneighbors([[0], [1], [5]], [[4]], 2).indices
     array([[2, 1]])
     """
     settings = checked_settings(algorithm, n_jobs, working_memory, progress)
     model, asked = _fit(references, queries, metric, p, metric_params, device, settings)
-    return Neighbors(*model.nearest(asked, _nearest_params(k, model, asked, settings), where))
+    params = _nearest_params(k, model, asked, settings, where, max_distance)
+    return Neighbors(*model.nearest(asked, params, where))
 
 
 @documented()
@@ -144,7 +148,7 @@ def radius_neighbors(
     """
     settings = checked_settings(algorithm, n_jobs, working_memory, progress)
     model, asked = _fit(references, queries, metric, p, metric_params, device, settings)
-    params = SearchParams.within(radius, metric, model.count_queries(asked), settings)
+    params = model.within_distance(SearchParams(None, settings), asked, radius)
     if count_only:
         return model.count_within(asked, params, where)
     found = split_by_query(model.within(asked, params, where))
@@ -161,6 +165,8 @@ def knn_classify(
     weights: Any = "uniform",
     temperature: float = 1.0,
     tie_break: str = "smallest",
+    outlier_label: Any = None,
+    max_distance: Any = None,
     metric: Any = "minkowski",
     p: float = 2,
     metric_params: Mapping[str, Any] | None = None,
@@ -183,9 +189,12 @@ def knn_classify(
     model, asked = _fit(
         references, queries, metric, p, metric_params, device, settings, read_labels
     )
-    params = _nearest_params(k, model, asked, settings)
+    params = _nearest_params(k, model, asked, settings, where, max_distance)
     params, voting = voting_for(model, params, weights, temperature, where is not None)
-    prediction = predicting_labels(model, params, voting._replace(tie_break=tie_break))
+    assert model.targets is not None
+    for_outliers = outlier_labels(outlier_label, model.targets)
+    voting = voting._replace(tie_break=tie_break, outlier_labels=for_outliers)
+    prediction = predicting_labels(model, params, voting)
     return model.answer(asked, params, prediction.reduce, where, prediction.query_bytes)[0]
 
 

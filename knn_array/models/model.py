@@ -5,17 +5,20 @@ from copy import replace
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
-from ..core.conditions import resolve_where
 from ..core.selection import Neighbors
+from ..core.validation import check_k, require_memory
 from ..devices.context import Settings, call_context
 from ..devices.device import HOST, Array, is_dask
 from ..devices.origins import FROM_HOST, Origin
 from ..search.index import Index, explain_search, search_in_batches
-from ..search.params import SearchParams
+from ..search.params import ENTRY_BYTES, SearchParams
 from ..search.results import Ragged, ResultArrays, count_neighbors, ragged_neighbors
 from ..search.segments import Segments
+from . import stored_keys
 from .row_ids import RowIds
+from .stored_keys import StoredKeys
 from .targets import Targets
+from .where import WhereReader
 lazy from ..search.shards import Reducer, Shards, compute_ragged, reduce_lazily
 
 # A dataclass evaluates its annotations, so without this alias Model would import Dask.
@@ -55,6 +58,7 @@ class Model:
     columns: list[Any] | None = None  # These are the names of the fitted columns.
     device_name: str = "cpu"  # A stored model is loaded onto these devices, if they are there.
     attributes: dict[str, Any] = field(default_factory=dict)  # These are the public attributes.
+    keys: StoredKeys = field(default_factory=dict)
 
     # These two fields are caches.
     predictions: dict[Any, tuple[Any, Any]] = field(default_factory=dict, init=False)
@@ -79,7 +83,9 @@ class Model:
         with call_context(self.index.device):
             targets = None if self.targets is None else self.targets.kept(present)
             index = self.index.kept(present)
-        compacted = replace(self, index=index, targets=targets, row_ids=self.row_ids.compacted())
+        keys = stored_keys.kept(self.keys, present)
+        row_ids = self.row_ids.compacted()
+        compacted = replace(self, index=index, targets=targets, row_ids=row_ids, keys=keys)
         if keep:
             self._compacted[:] = [compacted]
         return compacted
@@ -97,13 +103,34 @@ class Model:
         is_local = isinstance(self.index, Index) and not is_dask(queries.values)
         return cast(Index, self.index) if is_local else None
 
+    @functools.cached_property
+    def where_reader(self) -> WhereReader:
+        return WhereReader(self.row_ids, self.keys)
+
+    def checked_k(self, k: Any, queries: Queries, may_pad: bool, name: str, rows: str) -> int:
+        """Return a user's k as an int. Only if the result `may_pad` can it exceed the `rows`."""
+        count = self.row_ids.count
+        if may_pad:
+            k = check_k(k, name=name)
+            if k > count:
+                require_memory(HOST, ENTRY_BYTES * k, f"The {k:,} neighbours", f"lower {name}")
+            return int(k)
+        if queries.values is None:
+            return check_k(k, max(0, count - 1), name, f"other {rows} (n_samples = {count})")
+        return check_k(k, count, name, f"{rows} (n_samples = {count})")
+
+    def within_distance(self, params: SearchParams, queries: Queries, given: Any) -> SearchParams:
+        """Add a user's radius or, in a search for k, any `max_distance`."""
+        if given is None and params.k is not None:
+            return params
+        name = "radius" if params.k is None else "max_distance"
+        return params.within(given, self.index.metric.name, self.count_queries(queries), name)
+
     def _restricted(self, queries: Queries, params: SearchParams, where: Any) -> SearchParams:
         """Restrict the search to rows that are not removed and that pass `where`."""
         present = self.row_ids.present
         if where is not None:
-            count = self.count_queries(queries)
-            mask, filter = resolve_where(where, count, self.row_ids.by_position, present)
-            params = replace(params, filter=filter).masked(mask)
+            params = self.where_reader.restrict(params, where, self.count_queries(queries))
         return params if present is None else params.masked(present)
 
     def answer(
@@ -139,7 +166,8 @@ class Model:
         self, queries: Queries, params: SearchParams, where: Any, with_distances: bool = True
     ) -> list[Array]:
         """Return the k nearest rows' distances, if wanted, and numbers, padded with NO_ROW."""
-        are_positions_numbers = where is None and not self.row_ids.gone
+        may_pad = params.has_radius or (params.k or 0) >= self.row_ids.count
+        are_positions_numbers = where is None and not self.row_ids.gone and not may_pad
         row_ids = None if are_positions_numbers else self.row_ids
         reduce = functools.partial(_distances_and_numbers, row_ids, with_distances)
         return self.answer(queries, params, reduce, where)

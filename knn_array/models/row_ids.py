@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.selection import with_public_padding
+from ..core.selection import NO_ROW, with_public_padding
 from ..devices.device import HOST, Array, device_of
-from ..devices.origins import on_host
+from ..devices.origins import computed, on_host
 
 _NONE = np.empty(0, np.int64)
 
@@ -85,31 +85,43 @@ class RowIds:
         """Return the numbering with `count` more rows."""
         return replace(self, stored=self.stored + count)
 
-    def without(self, row_numbers: Any) -> RowIds:
-        """Return the numbering with these rows removed too, or raise if one is not there."""
-        given = on_host(row_numbers)
+    def find(self, numbers: Array) -> tuple[Array, Array]:
+        """Return the positions of the rows with these int64 numbers, and which are stored."""
+        later = numbers - self.gone
+        positions: Array = np.searchsorted(self.table, numbers)
+        listed = positions < len(self.table)
+        is_stored = (later >= len(self.table)) & (later < self.stored)
+        is_stored[listed] = self.table[positions[listed]] == numbers[listed]
+        return np.where(listed, positions, later), is_stored
+
+    def positions_of(self, row_numbers: Any, method: str) -> Array:
+        """Return the positions of the rows that a user gave to `method`. All must be there."""
+        given = on_host(computed(row_numbers))
         numbers = np.asarray(sorted(given) if isinstance(given, set | frozenset) else given)
         if numbers.size and (numbers.dtype.kind not in "iu" or np.ma.is_masked(given)):
             raise TypeError(
-                f"remove takes row numbers, not {numbers.dtype} values; "
+                f"{method} takes row numbers, not {numbers.dtype} values; "
                 "for a mask, pass row_numbers_[mask]."
             )
-        numbers = np.unique(numbers).astype(np.int64)
-        later = numbers - self.gone
-        positions = np.searchsorted(self.table, numbers)
-        listed = positions < len(self.table)
-        known = (later >= len(self.table)) & (later < self.stored)
-        known[listed] = self.table[positions[listed]] == numbers[listed]
-        positions = np.where(listed, positions, later)
-        known &= self.removed.searchsorted(positions) == self.removed.searchsorted(
-            positions, "right"
-        )
+        flat = numbers.astype(np.int64).ravel()
+        positions, known = self.find(flat)
+        removed = self.removed
+        known &= removed.searchsorted(positions) == removed.searchsorted(positions, "right")
         if not known.all():
+            remedy = "row_numbers_ lists those that it has"
+            if NO_ROW in flat:
+                remedy = "leave out the padding, as in indices[indices != NO_ROW]"
             raise ValueError(
-                f"The model has no row {numbers[~known][:5].tolist()}, so nothing was removed; "
-                "row_numbers_ lists those that it has."
+                f"The model has no row {np.unique(flat[~known])[:5].tolist()}, so {method} did "
+                f"nothing; {remedy}."
             )
-        return replace(self, removed=np.sort(np.concatenate([self.removed, positions])))
+        return positions.reshape(numbers.shape)
+
+    def without(self, row_numbers: Any) -> RowIds:
+        """Return the numbering with these rows removed too, or raise if one is not there."""
+        positions = self.positions_of(row_numbers, "remove").ravel()
+        removed = np.sort(np.concatenate([self.removed, positions]))
+        return replace(self, removed=removed[np.diff(removed, prepend=-1) > 0])
 
     def compacted(self) -> RowIds:
         """Return the numbering once the removed rows are no longer stored."""

@@ -96,6 +96,8 @@ class Targets:
             raise ValueError(
                 "y has another shape than before; pass the same outputs in every call."
             )
+        if not any(chunk.count for chunk in self.chunks) and not any(map(len, self.classes or [])):
+            return more  # An empty y says nothing of the labels' type.
         classes = None
         if self.classes is not None and more.classes is not None:
             classes = [_union(*pair)[0] for pair in zip(self.classes, more.classes, strict=True)]
@@ -215,6 +217,8 @@ class Targets:
         labels = [as_labels(given, "classes") for given in classes]
         if len(labels) != self.outputs or any(given.ndim != 1 for given in labels):
             raise ValueError("classes must be a list of labels, or one such list for each output.")
+        if not chunk.count:  # An empty y says nothing of the labels' type.
+            chunk = TargetChunk(chunk.columns, [given[:0] for given in labels], None)
         return Targets(
             [_joined(TargetChunk(chunk.columns[:, :0], labels, None), chunk)], self.is_flat
         )
@@ -272,6 +276,13 @@ class DeviceTargets:
         self.classes = [Classes.of(values, device) for values in targets.classes or []]
         self.class_weights = [device.put(table) for table in targets.class_weights or []]
         self.has_weights = any(chunk.weights is not None for chunk in self.chunks)
+        if not any(chunk.count for chunk in self.chunks):
+            # Padding reads the first row before it is overruled, so there must be one.
+            columns = self.chunks[0].columns
+            self.chunks = [
+                TargetChunk(device.full((targets.outputs, 1), 0, columns.dtype), None, None)
+            ]
+            self.class_weights = []
         # A chunk that lacks some classes has a table from its own codes to the model's.
         self.recoding = {
             (i, output): device.put(targets.positions(chunk.classes, output))

@@ -13,6 +13,10 @@ from ..search.params import SearchParams
 from .model import Model
 from .targets import DeviceTargets, Targets
 
+NONE_ALLOWED = (
+    "No row may vote for {query}: each has a weight of zero, is excluded by `where`, or is beyond "
+    'max_distance. Let more rows vote, or set outlier_label to a label or "most_frequent".'
+)
 NONE_WITHIN = (
     "No neighbors found within the radius of {query}; raise radius, or set outlier_label to a "
     'class or "most_frequent".'
@@ -33,7 +37,7 @@ class Voting(NamedTuple):
     weights: Any
     temperature: float
     may_be_padded: bool  # A query may have fewer neighbours than its row has columns.
-    no_voter_message: str  # This is the error for a query with no voter.
+    no_voter_message: str  # This is a classifier's error for a query with no voter.
     may_be_infinite: bool  # A real row, and not just padding, may be infinitely far.
     tie_break: str = "smallest"
     outlier_labels: list[Any] | None = None  # Each output gives this to a query with no voter.
@@ -46,11 +50,11 @@ class Voting(NamedTuple):
         for output, (codes, weights, has_no_voter) in enumerate(self._ballots(on_device, found)):
             classes = on_device.classes[output]
             count = len(classes.values)
-            winners = votes.winners(device, codes, weights, count, self.tie_break)
+            winners = votes.winners(device, codes, weights, max(1, count), self.tie_break)
             if self.outlier_labels is not None:
-                extra = np.array([self.outlier_labels[output]])
-                extra = extra if extra.dtype.kind == "U" else extra.astype(classes.values.dtype)
-                classes = Classes.of(np.concatenate([classes.values, extra]), device)
+                classes = Classes.of(
+                    _with_label(classes.values, self.outlier_labels[output]), device
+                )
                 if has_no_voter is not None:
                     winners = device.xp.where(has_no_voter, count, winners)
             outputs.append(classes.decode(winners))
@@ -63,7 +67,7 @@ class Voting(NamedTuple):
         outputs = []
         for output, (codes, weights, has_no_voter) in enumerate(self._ballots(on_device, found)):
             classes = on_device.classes[output]
-            shares = votes.shares(device, codes, weights, len(classes))
+            shares = votes.shares(device, codes, weights, max(1, len(classes)))[:, : len(classes)]
             if has_no_voter is not None and self.outlier_labels is not None:
                 fixed = (classes.values == self.outlier_labels[output]).astype(np.float64)
                 shares = device.xp.where(has_no_voter[:, None], device.put(fixed), shares)
@@ -71,7 +75,10 @@ class Voting(NamedTuple):
         return tuple(outputs)
 
     def averages(self, targets: Targets, found: Neighbors) -> tuple[Array]:
-        """Return the weighted means of the targets, with shape (queries,) or (queries, outputs)."""
+        """Return the weighted means of the targets, with shape (queries,) or (queries, outputs).
+
+        A query with no voter gets NaN.
+        """
         device = device_of(found.indices)
         count, k = found.indices.shape
         on_device = targets.on(device)
@@ -92,8 +99,6 @@ class Voting(NamedTuple):
             columns = (on_device.one_output(output, ids) for output in range(targets.outputs))
             means = device.xp.stack([votes.average(device, it, weights) for it in columns], axis=1)
         if has_no_voter is not None:
-            if self.no_voter_message != NONE_WITHIN:  # An empty radius gives NaN, not an error.
-                votes.require_all(device, ~has_no_voter, self.no_voter_message)
             means = device.xp.where(has_no_voter[:, None], device.xp.nan, means)
         return (means[:, 0] if targets.is_flat else means,)
 
@@ -142,6 +147,16 @@ class Voting(NamedTuple):
         return votes.require_weight(device, weights), None
 
 
+def _with_label(classes: Array, label: Any) -> Array:
+    """Return the classes and then one more label, in the classes' dtype unless it is text."""
+    extra = np.array([label])
+    if not len(classes):
+        return extra
+    return np.concatenate(
+        [classes, extra if extra.dtype.kind == "U" else extra.astype(classes.dtype)]
+    )
+
+
 class Prediction(NamedTuple):
     """What to search for, and how to reduce the neighbours to a prediction."""
 
@@ -149,6 +164,7 @@ class Prediction(NamedTuple):
     reduce: Callable[[Targets, Neighbors], tuple[Array, ...]]
     result_bytes: int  # One query's result takes this much.
     is_list: bool = False  # The user gets a list, with an array for each output.
+    may_be_nan: bool = False  # A query with no voter gets NaN, of which the user is warned.
 
     @property
     def query_bytes(self) -> int:
@@ -157,23 +173,51 @@ class Prediction(NamedTuple):
 
 
 def voting_for(
-    model: Model, params: SearchParams, weights: Any, temperature: float, is_filtered: bool
+    model: Model, params: SearchParams, weights: Any, temperature: float, may_pad: bool
 ) -> tuple[SearchParams, Voting]:
     """Return the search that finds a model's voters, and the rules of their vote.
 
-    A row with a weight of 0 takes none of the k places, so it is masked out of the search.
+    A row with a weight of 0 takes none of the k places, so it is masked out of the search. With
+    `may_pad`, the call has a filter or a largest distance of its own.
     """
     assert model.targets is not None
     may_be_infinite = model.index.metric.may_be_infinite
     if params.k is None:
         return params, Voting(weights, temperature, True, NONE_WITHIN, may_be_infinite)
     voters = model.targets.voters
-    may_be_padded = is_filtered
+    may_be_padded = may_pad or params.has_radius or model.row_ids.count <= params.k
     if voters is not None:
         silent = len(voters) - int(np.count_nonzero(voters))
         may_be_padded |= model.row_ids.count - silent <= params.k
-    voting = Voting(weights, temperature, may_be_padded, votes.NONE_ALLOWED, may_be_infinite)
+    voting = Voting(weights, temperature, may_be_padded, NONE_ALLOWED, may_be_infinite)
     return params.masked(voters), voting
+
+
+def outlier_labels(given: Any, targets: Targets) -> list[Any] | None:
+    """Check a user's `outlier_label`, and return each output's label for a query with no voter."""
+    classes = targets.classes or []
+    if given is None:
+        return None
+    if isinstance(given, str) and given == "most_frequent":
+        if not all(map(len, classes)):  # A model with no rows has no classes.
+            return None
+        return [c[t.argmax()] for c, t in zip(classes, targets.tallies(False), strict=True)]
+    labels = list(given) if np.ndim(given) else [given] * len(classes)
+    if len(labels) != len(classes):
+        raise ValueError(f"outlier_label has {len(labels)} labels; pass one for each output.")
+    for label, known in zip(labels, classes, strict=True):
+        if np.ndim(label) or (len(known) and not _can_hold(known.dtype, label)):
+            raise TypeError(
+                f"outlier_label={label!r} does not suit labels of {known.dtype}; use that type."
+            )
+    return labels
+
+
+def _can_hold(dtype: np.dtype[Any], label: Any) -> bool:
+    """Return whether an array of labels of that dtype can hold `label` unchanged."""
+    if dtype.kind == "O" or isinstance(label, str) or dtype.kind == "U":
+        return dtype.kind == "O" or isinstance(label, str) == (dtype.kind == "U")
+    return bool(np.array(label).astype(dtype) == label)
 
 
 def predicting_labels(model: Model, params: SearchParams, voting: Voting) -> Prediction:

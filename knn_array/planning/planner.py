@@ -67,6 +67,7 @@ class Plan(NamedTuple):
     # These are the name, seconds to build and seconds to search of the chosen option, and then of
     # every option, cheapest first.
     estimates: list[tuple[str, float, float]]
+    suits_other_rows: bool = False  # Nothing in the plan was made from the rows.
 
 
 def plan(problem: Problem, profile: Profile, options: list[PlanOption]) -> Plan:
@@ -86,6 +87,7 @@ def plan(problem: Problem, profile: Profile, options: list[PlanOption]) -> Plan:
     return plan_for(problem, best, options)._replace(
         finds_duplicates=finds_duplicates,
         merges_equal_queries=is_long and _has_equal_queries(problem, profile),
+        suits_other_rows=not is_long,
     )
 
 
@@ -207,7 +209,7 @@ def _probed_options(problem: Problem, profile: Profile) -> list[PlanOption]:
 
 def _is_swamped_by_duplicates(problem: Problem, profile: Profile) -> bool:
     """Return whether a typical row has more copies than a first attempt could hold."""
-    is_plain = problem.radius is None and not problem.is_filtered and problem.norm is not None
+    is_plain = problem.radius is None and problem.norm is not None
     if not is_plain or not problem.machine.is_cpu or problem.distinct_references is not None:
         return False
     share = profile.equal_references
@@ -279,11 +281,11 @@ def describe(plan: Plan, is_cpu: bool) -> str:
     """Put a plan into plain English, with its route's name before the first colon."""
     (name, build_seconds, call_seconds), *others = plan.estimates
     means = "compiled kernels" if plan.uses_kernels else "Array API calls"
-    first = f"{name}: with {means}, this call should take about {_duration(call_seconds)}"
+    first = f"{name}: with {means}, this call should take about {duration(call_seconds)}"
     if is_cpu:
         first += " of one core"
     if build_seconds:
-        first += f", after {_duration(build_seconds)} to build the screen"
+        first += f", after {duration(build_seconds)} to build the screen"
     sentences = [f"{first}."]
     if plan.finds_duplicates:
         sentences.append("Many references are equal, so it first sets their extra copies aside.")
@@ -299,12 +301,12 @@ def describe(plan: Plan, is_cpu: bool) -> str:
         if other != name and len(totals) < OTHER_ROUTES:
             totals.setdefault(other, sum(seconds))
     if totals:
-        listed = "; ".join(f"{other}, {_duration(seconds)}" for other, seconds in totals.items())
+        listed = "; ".join(f"{other}, {duration(seconds)}" for other, seconds in totals.items())
         sentences.append(f"The other routes, building included: {listed}.")
     return " ".join(sentences)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     """Format a time with its unit."""
     if seconds < 0.1:
         return f"{1e3 * seconds:.2g} ms"

@@ -113,7 +113,7 @@ class Problem:
     radius: float | None = None  # A radius search has a typical radius here.
     algorithm: str = "auto"
     metric_kernels: Kernels = ()  # These CPU kernels compute the metric.
-    is_filtered: bool = False
+    passing_share: float = 1.0  # This share of the rows pass a typical query's filter.
     equal_queries_agree: bool = True  # No query has a radius or a filter of its own.
 
     # These fields describe the segment's earlier searches.

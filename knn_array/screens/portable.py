@@ -165,8 +165,8 @@ class PortableScreen:
         k = request.k
         bound, chunks = self.scan(lifted, request, turn)
         hits = Hits(device, count, request)
-        horizon = device.full(count, xp.inf) if request.reach is None else request.reach
-        guessing = xp.isinf(horizon)
+        horizon = request.first_horizons(device, count)
+        guessing = xp.isinf(horizon) | (request.reach is None)
         best = None
         for chunk in chunks:
             stop_if_cancelled()
@@ -250,13 +250,9 @@ class PortableScreen:
             scores[:, self.count - rows.start :] = xp.inf
         if filter is not None:
             own = slice(rows.start, min(rows.stop, self.count))
-            keys = (
-                filter.keys[own]
-                if self.members is None
-                else device.gather(filter.keys, self.members[own])
-            )
-            present = scores[:, : keys.shape[0]]
-            scores[:, : keys.shape[0]] = xp.where(filter.passes(keys[None, :]), present, xp.inf)
+            passes = filter.passes(own if self.members is None else self.members[own])
+            present = scores[:, : passes.shape[1]]
+            scores[:, : passes.shape[1]] = xp.where(passes, present, xp.inf)
         # Members of a group are far apart, so that sorted data spreads its best over many groups.
         real = min(length, self.count - rows.start)
         size = min(2 ** int(math.log2(max(1, real // (4 * max(1, wanted)))) / 2), self.unit)

@@ -23,12 +23,18 @@ class ScreenRequest(NamedTuple):
     memory: int  # The screen may use this many bytes for temporaries.
     slices: int = 1  # This many threads may divide the references between them.
     filter: Filter | None = None  # The rows that it refuses are treated as absent.
+    # On a first attempt at k, a screen may also leave out the rows beyond this reach.
+    farthest: Array | None = None
 
-    def for_queries(self, device: Device, rows: slice) -> ScreenRequest:
-        reach = None if self.reach is None else self.reach[rows]
-        return self._replace(
-            reach=reach, filter=self.filter and self.filter.for_queries(device, rows)
-        )
+    def for_queries(self, rows: slice) -> ScreenRequest:
+        reach, farthest = (None if it is None else it[rows] for it in (self.reach, self.farthest))
+        filter = self.filter and self.filter.for_queries(rows)
+        return self._replace(reach=reach, filter=filter, farthest=farthest)
+
+    def first_horizons(self, device: Device, count: int) -> Array:
+        """Return a new array of the horizons that so many queries start with."""
+        known = self.farthest if self.reach is None else self.reach
+        return device.full(count, np.inf) if known is None else device.xp.asarray(known, copy=True)
 
 
 class Candidates(NamedTuple):

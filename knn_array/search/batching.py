@@ -11,6 +11,8 @@ from .params import ENTRY_BYTES, RADIUS_ENTRY_BYTES, SearchParams
 
 # A batch should take this many seconds: far above its overhead, yet short enough to share out.
 BATCH_SECONDS = 0.04
+# It should also take this many times the overhead that its plan has for each batch.
+OVERHEADS_PER_BATCH = 20
 # A batch grows to the size that its screen prefers, unless it would delay Ctrl-C this long.
 LONGEST_BATCH_SECONDS = 0.4
 # A batch is never cut below this many queries for the sake of time.
@@ -44,6 +46,7 @@ def choose_batching(
         most_entries = max(most_entries, plan.entries)
         has_slices |= plan.slices > 1
 
+    batch_seconds = max(BATCH_SECONDS, OVERHEADS_PER_BATCH * plans[0].option.cost.call)
     may_use_threads = first.device.is_host and first.metric.function is None and not has_slices
     threads = thread_count() if may_use_threads and query_seconds * count > 2 * WORTH_THREADS else 1
     entries = most_entries + (params.k or 0) * len(plans)
@@ -60,9 +63,9 @@ def choose_batching(
             size = min(size, max(FEWEST_CACHED_QUERIES, CACHED_REFERENCES // 4 // first.width))
         if params.k is None and option.build is None:  # The neighbours should stay in the cache.
             size = min(size, max(FEWEST_QUERIES, CACHED_TILE // entries))
-        size = min(size, int(max(BATCH_SECONDS / query_seconds, efficient)))
+        size = min(size, int(max(batch_seconds / query_seconds, efficient)))
     else:
-        size = min(size, max(DEVICE_BATCH, int(BATCH_SECONDS / query_seconds)))
+        size = min(size, max(DEVICE_BATCH, int(batch_seconds / query_seconds)))
 
     batches = -(-count // max(1, size))
     batches += -batches % threads  # Every thread gets as many batches.

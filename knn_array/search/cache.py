@@ -8,16 +8,19 @@ import numpy as np
 
 from ..core.distances import PortableArithmetic
 from ..core.duplicates import copy_numbers
+from ..core.filters import RowsByKey
 from ..core.measure import Measure
 from ..core.metrics import Metric, resolve_metric
 from ..core.rows import Rows
 from ..core.underflow import CHEAP_VALUES
+from ..devices.context import Settings
 from ..devices.device import Array, device_of, is_sparse
 from ..devices.threads import Lock
 from ..engines import engine_of
+from ..planning.filters import FilterPlan
 from ..planning.planner import Plan
 from ..screens import costs
-from ..screens.options import Problem, ScreenInput
+from ..screens.options import NANOSECOND, Problem, ScreenInput
 from ..screens.profile import Profile, known_space
 from ..screens.screen import Screen
 from .index import DrawQueries
@@ -29,6 +32,8 @@ BUDGET_PER_VALUE = 6
 BUDGET_PER_ROW = 64
 # A sparse entry has a column number too, so it counts as this many values.
 VALUES_PER_SPARSE_ENTRY = 3
+# A segment keeps its rows' order by at most this many sets of keys.
+MOST_KEY_ORDERS = 8
 
 
 class PreparedRows(NamedTuple):
@@ -37,6 +42,34 @@ class PreparedRows(NamedTuple):
     rows: Rows
     zero: Array | None  # These are the positions of the zero rows, if there are any.
     nonzero: Array | None  # These are the positions of the others. None stands for all.
+
+
+class Duplicates:
+    """What is known of the copies among the rows. Under a filter, copies also have equal `keys`."""
+
+    def __init__(self, keys: Array | None = None) -> None:
+        self.keys = keys
+        self.numbers: Array | None = None  # Each row has this many copies before it.
+        self.most = 0  # This is the largest of those numbers.
+        self.retried_candidates = 0  # This adds up the capacity of every retried query.
+
+    def first_copies(self, k: int | None) -> FirstCopies | None:
+        """Return the copies that a screen must hold to find k neighbours.
+
+        None stands for all, and is returned if few copies are known, or for a radius search.
+        """
+        if k is None or self.numbers is None:
+            return None
+        step = 1 << max(0, k.bit_length() - 3)  # Similar values of k share one screen.
+        count = -(-k // step) * step
+        return FirstCopies(self, count) if self.most >= 2 * count + 16 else None
+
+
+class FirstCopies(NamedTuple):
+    """The first `count` copies of each row."""
+
+    duplicates: Duplicates
+    count: int  # type: ignore[assignment]
 
 
 class SegmentCache:
@@ -57,19 +90,24 @@ class SegmentCache:
         values_per_row = self.width * (VALUES_PER_SPARSE_ENTRY if is_sparse(values) else 1)
         row_budget = BUDGET_PER_VALUE * values_per_row + BUDGET_PER_ROW
         self.budget = min(max_screen_bytes, self.count * row_budget)
+        # A copy of the rows takes about this many bytes, with a screen of its own.
+        itemsize = getattr(values.dtype, "itemsize", 8)
+        self.copy_bytes = self.count * (values_per_row * (itemsize + 2) + BUDGET_PER_ROW)
 
         self.lock = Lock()
         self.prepared: PreparedRows | None = None
         self.measures: dict[bool, tuple[int, Measure]] = {}
         self.facts: dict[Hashable, Any] = {}  # These are the results of the planner's probes.
-        self.copy_numbers: Array | None = None  # Each row has this many equal rows before it.
-        self.most_copies = 0
-        self.screens: dict[tuple[Hashable, int | None], Screen] = {}  # The oldest comes first.
+        self.duplicates = Duplicates()  # These are for searches with no filter.
+        # The oldest screen comes first.
+        self.screens: dict[tuple[Hashable, FirstCopies | None], Screen] = {}
         self.plans: dict[Hashable, Plan] = {}
-        # The plans are dropped when the queries served, duplicates or screens differ from these.
+        # The plans are dropped when the queries served or the screens differ from these.
         self.plans_made_at: Hashable = None
         self.queries_served = 0
-        self.retried_candidates = 0  # This adds up the capacity of every retried query.
+        self.filter_plans: dict[Hashable, FilterPlan] = {}
+        self.rows_by_key: list[RowsByKey] = []  # The oldest comes first.
+        self.buckets: list[Any] = []  # These are the latest Buckets, with the oldest first.
 
     def measure(self, with_kernels: bool) -> Measure:
         """Return what computes exact distances. Kernels do not change its results."""
@@ -110,17 +148,17 @@ class SegmentCache:
         self.device.wait()
         self.facts = profile.facts | self.facts
 
-    def find_duplicates(self, with_kernels: bool) -> None:
+    def find_duplicates(self, duplicates: Duplicates, with_kernels: bool) -> None:
         """Find the rows that are equal, so that a screen can hold only the first k of each."""
         with self.lock:
-            if self.copy_numbers is not None:
+            if duplicates.numbers is not None:
                 return
             if with_kernels and self.metric.layout != "sparse":
                 self._prefer_hashing_kernel()
             backend = self.engine.arithmetic if with_kernels else PortableArithmetic
-            numbers = copy_numbers(self.prepare_rows(with_kernels).rows, backend)
-            self.most_copies = int(self.device.xp.max(numbers))
-            self.copy_numbers = numbers
+            numbers = copy_numbers(self.prepare_rows(with_kernels).rows, backend, duplicates.keys)
+            duplicates.most = int(self.device.xp.max(numbers))
+            duplicates.numbers = numbers
 
     def _prefer_hashing_kernel(self) -> None:
         """Rows are hashed by an inner product, which costs as much as one direct search."""
@@ -129,50 +167,68 @@ class SegmentCache:
         saving = costs.direct(problem, False).query - costs.direct(problem, True).query
         self.engine.prefer(self.engine.exact_kernels(metric.folds), saving)
 
-    def copies_to_keep(self, k: int | None) -> int | None:
-        """Return k rounded up, as the number of copies of a row that a screen holds.
+    def prefer_exact_kernels(self, pairs: int, settings: Settings) -> bool:
+        """Load the metric's kernels if so many pairs repay that. Return whether kernels may run."""
+        engine = self.engine
+        if settings.algorithm == "tuned":
+            engine.require_kernels(self.metric)
+            engine.load(self.metric_kernels)
+        if settings.algorithm == "portable" or engine.why_no_kernels is not None:
+            return False
+        if any(kernel.entry is None for kernel in self.metric_kernels):
+            problem = Problem(self.metric, self.count, self.width, 1, 1, engine.machine())
+            saving = costs.refine(problem, False, 1) - costs.refine(problem, True, 1)
+            engine.prefer(self.metric_kernels, pairs * saving * NANOSECOND)
+        return True
 
-        None stands for all, and is returned if few copies are known. Pass None for a search in
-        which a copy cannot stand in for a row, which is one by radius or with a filter.
-        """
-        if k is None or self.copy_numbers is None:
-            return None
-        step = 1 << max(0, k.bit_length() - 3)  # Similar values of k share one screen.
-        copies = -(-k // step) * step
-        return copies if self.most_copies >= 2 * copies + 16 else None
+    def by_key(self, keys: Array) -> RowsByKey:
+        """Return the rows by these NumPy keys. Equal keys get the same object again."""
+        for known in self.rows_by_key:
+            if np.array_equal(known.keys, keys):
+                break
+        else:
+            known = RowsByKey(keys.copy(), self.device)
+        others = [it for it in self.rows_by_key if it is not known]
+        self.rows_by_key = [*others, known][-MOST_KEY_ORDERS:]
+        return known
 
-    def members(self, copies: int | None) -> Array | None:
+    def members(self, copies: FirstCopies | None) -> Array | None:
         """Return the positions of the rows that a screen holds. None stands for all.
 
-        It holds no zero row, and at most `copies` of any other.
+        It holds no zero row, and only these `copies` of any other.
         """
         assert self.prepared is not None
-        if copies is None or self.copy_numbers is None:
+        if copies is None:
             return self.prepared.nonzero
-        keep = self.copy_numbers < copies
+        numbers: Array = copies.duplicates.numbers
+        keep = numbers < copies.count
         is_zero = self.prepared.rows.is_zero
         return self.device.xp.nonzero(keep if is_zero is None else keep & ~is_zero)[0]
 
-    def screen_input(self, k: int | None) -> ScreenInput:
-        """Return what a screen is built from. `k` is as for `copies_to_keep`."""
+    def screen_input(self, copies: FirstCopies | None) -> ScreenInput:
+        """Return what a screen of these copies is built from."""
         assert self.prepared is not None
-        members = self.members(self.copies_to_keep(k))
-        return ScreenInput(
-            known_space(self.facts), self.prepared.rows, members, self.max_screen_bytes
-        )
+        space = known_space(self.facts)
+        return ScreenInput(space, self.prepared.rows, self.members(copies), self.max_screen_bytes)
 
     def screen(
-        self, key: Hashable, build: Callable[[ScreenInput], Screen], k: int | None
+        self, key: Hashable, build: Callable[[ScreenInput], Screen], copies: FirstCopies | None
     ) -> Screen:
         """Return the screen with this key, and build it if need be. Older ones make way for it."""
-        full_key = key, self.copies_to_keep(k)
-        if (screen := self.screens.get(full_key)) is not None:
+        if (screen := self.screens.get((key, copies))) is not None:
             return screen
         with self.lock:
-            if (screen := self.screens.get(full_key)) is None:
-                screen = build(self.screen_input(k))
+            if (screen := self.screens.get((key, copies))) is None:
+                screen = build(self.screen_input(copies))
                 self.device.wait()
-                kept = [*self.screens.items(), (full_key, screen)]
+                # A screen of the copies under another filter's keys will not be used again.
+                current = self.duplicates, copies and copies.duplicates
+                kept = [
+                    ((older_key, held), it)
+                    for (older_key, held), it in self.screens.items()
+                    if held is None or held.duplicates in current
+                ]
+                kept.append(((key, copies), screen))
                 while len(kept) > 1 and sum(it.nbytes for _, it in kept) > self.budget:
                     del kept[0]
                 self.screens = dict(kept)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..core.filters import RowsByKey
 from ..core.rows import Rows
 from ..core.selection import (
     ABSENT,
@@ -24,8 +23,8 @@ from ..devices.device import Array
 from ..devices.threads import CALL, split
 from ..planning.planner import Plan
 from ..screens.screen import Screen, ScreenRequest
-from .cache import SegmentCache
-from .direct import search_directly, search_passing_rows
+from .cache import Duplicates, FirstCopies, SegmentCache
+from .direct import search_directly
 from .params import ENTRY_BYTES, RADIUS_ENTRY_BYTES, SearchParams
 
 # A retry is first tried on this many queries, and is skipped if most of them fail.
@@ -40,10 +39,6 @@ FAILED_RETRIES = 16
 WORTH_FINER = 4
 # Where direct distances have a kernel, it takes this many.
 WORTH_FINER_WITH_KERNELS = 48
-# If at most this share of the rows pass a query's filter, those are measured without a screen.
-FEW_PASSING = 1 / 100
-# Where the plan has no screen, the share is larger.
-FEW_PASSING_UNSCREENED = 1 / 4
 
 type Search = Callable[[Rows, SearchParams], Neighbors]
 
@@ -58,22 +53,26 @@ class Retry(NamedTuple):
 
 
 class Cascade:
-    """The search of one batch, by one plan. `rows_by_key` serves a filter, if there is one."""
+    """The search of one batch, by one plan. `duplicates` are those under any filter."""
 
     def __init__(
-        self, cache: SegmentCache, plan: Plan, params: SearchParams, rows_by_key: RowsByKey | None
+        self, cache: SegmentCache, plan: Plan, params: SearchParams, duplicates: Duplicates
     ) -> None:
         assert cache.prepared is not None
         self.cache = cache
         self.plan = plan
-        self.rows_by_key = rows_by_key
+        self.duplicates = duplicates
         self.device = cache.device
         self.measure = cache.measure(plan.uses_kernels)
         self.references = cache.prepared.rows
         self.zero_rows = cache.prepared.zero
         self.memory = CALL.memory
-        # Only this many copies of a row can be neighbours. Under a filter, any copy can.
-        self.copies = params.k if params.filter is None else None
+        self.k = params.k
+
+    @property
+    def copies(self) -> FirstCopies | None:
+        """The copies of a row that can be neighbours, as far as they are known now."""
+        return self.duplicates.first_copies(self.k)
 
     def prepare(self, values: Array) -> Rows:
         """Prepare a batch of queries for the metric."""
@@ -86,8 +85,6 @@ class Cascade:
         """Return the neighbours of prepared queries."""
         xp = self.device.xp
         option = self.plan.option
-        if self.rows_by_key is not None and xp.any(few := self._have_few_passing(queries, params)):
-            return self._in_two_parts(queries, params, few, self._search_passing)
         if option.build is None:
             return self._search_directly(queries, params)
         # A zero row is at distance 1 from every row, and no screen holds one.
@@ -97,17 +94,21 @@ class Cascade:
         if queries.is_zero is not None and xp.any(queries.is_zero):
             return self._in_two_parts(queries, params, queries.is_zero, self._search_zero_queries)
 
-        radii = None
-        if params.radii is not None:
-            radii = params.radii[:, 0]
-        elif params.k is None:
-            radii = self.device.full(len(queries), params.radius)
+        radii = self._radii(queries, params) if params.k is None else None
         screen = self.cache.screen(option.key, option.build, self.copies)
         found, proved = self._attempt(screen, queries, params, radii, self.plan.capacity)
         if confirm_all_true(proved):
             return found
-        limits = xp.asarray(found.distances[:, -1], copy=True) if radii is None else radii
+        limits = self._radii(queries, params)
+        if params.k is not None:
+            limits = xp.minimum(limits, found.distances[:, -1])
         return self._retry(queries, params, found, proved, limits)
+
+    def _radii(self, queries: Rows, params: SearchParams) -> Array:
+        """Return each query's radius, which may be infinite."""
+        if params.radii is None:
+            return self.device.full(len(queries), params.radius)
+        return params.radii[:, 0]
 
     def _attempt(
         self,
@@ -125,8 +126,12 @@ class Cascade:
         k = params.k
         slices = self.plan.slices
         reach = None if limits is None else screen.space.reach(limits, queries)
+        radii = self._radii(queries, params) if k and params.has_radius else None
+        farthest = None
+        if reach is None and radii is not None:
+            farthest = screen.space.reach(radii, queries)
         request = ScreenRequest(
-            k or 0, reach, capacity, self.memory // slices, slices, params.filter
+            k or 0, reach, capacity, self.memory // slices, slices, params.filter, farthest
         )
         ids, horizon, floors = screen.candidates(queries, request)
         if k is None:
@@ -147,10 +152,12 @@ class Cascade:
         if kth is not None:
             distances, ids = keep_marked(device, distances, ids, distances <= kth[:, None])
         found = pad_to(device, sort_neighbors(device, distances, ids, k), k)
-        farthest = found.distances[:, -1]
-        proved = screen.space.reach(farthest, queries) <= horizon
+        needed = found.distances[:, -1]
+        if radii is not None:
+            needed = device.xp.minimum(needed, radii)
+        proved = screen.space.reach(needed, queries) <= horizon
         if self.zero_rows is not None and params.filter is not None:
-            proved &= farthest < 1.0  # Otherwise a zero row that passes could be nearer.
+            proved &= needed < 1.0  # Otherwise a zero row that passes could be nearer.
         return found, proved
 
     def _narrow_by_floors(
@@ -172,18 +179,20 @@ class Cascade:
         """Yield the retries, cheapest first. The caller updates `proved` after each."""
         cache = self.cache
         option = self.plan.option
-        assert option.build is not None
-        first_screen = functools.partial(cache.screen, option.key, option.build, self.copies)
         capacity = 2 * self.plan.capacity
+
+        def first_screen() -> Screen:
+            assert option.build is not None
+            return cache.screen(option.key, option.build, self.copies)
 
         # 1. The same screen runs again, now that a k-th distance is known.
         if params.k is not None:
             self._note_retried(proved, self.plan.capacity)
-            copies_before = cache.copies_to_keep(self.copies)
+            copies_before = self.copies
             yield Retry(first_screen(), capacity)
             # 2. It runs without the extra copies of rows, if those have just been found.
             self._note_retried(proved, CANDIDATES_PER_ROW * cache.count / FAILED_RETRIES)
-            if cache.copies_to_keep(self.copies) != copies_before:
+            if self.copies != copies_before:
                 yield Retry(first_screen(), capacity)
 
         # 3. The screen makes any retries of its own.
@@ -211,12 +220,10 @@ class Cascade:
 
     def _note_retried(self, proved: Array, candidates_each: float) -> None:
         """Add to the cost of retries so far, and look for duplicate rows once that pays."""
-        if self.copies is None:
-            return
         unproved = self.device.xp.nonzero(~proved)[0].shape[0]
-        self.cache.retried_candidates += int(unproved * candidates_each)
-        if self.cache.retried_candidates >= CANDIDATES_PER_ROW * self.cache.count:
-            self.cache.find_duplicates(self.plan.uses_kernels)
+        self.duplicates.retried_candidates += int(unproved * candidates_each)
+        if self.duplicates.retried_candidates >= CANDIDATES_PER_ROW * self.cache.count:
+            self.cache.find_duplicates(self.duplicates, self.plan.uses_kernels)
 
     def _retry(
         self, queries: Rows, params: SearchParams, found: Neighbors, proved: Array, limits: Array
@@ -289,20 +296,6 @@ class Cascade:
         """A zero query is equally far from every row, so the first that pass are its answer."""
         first = self.references if params.filter else self.references[0 : params.k or 1]
         return search_directly(self.measure, queries, first, params, self.memory)
-
-    def _have_few_passing(self, queries: Rows, params: SearchParams) -> Array:
-        """Mark the queries whose filter passes so few rows that measuring those is the fastest."""
-        assert self.rows_by_key is not None
-        assert params.filter is not None
-        share = FEW_PASSING_UNSCREENED if self.plan.option.build is None else FEW_PASSING
-        counts = self.rows_by_key.runs(params.filter, len(queries))[1]
-        return counts <= int(self.cache.count * share)
-
-    def _search_passing(self, queries: Rows, params: SearchParams) -> Neighbors:
-        assert self.rows_by_key is not None
-        return search_passing_rows(
-            self.measure, queries, self.references, params, self.memory, self.rows_by_key
-        )
 
     def _in_two_parts(
         self, queries: Rows, params: SearchParams, marks: Array, search_marked: Search

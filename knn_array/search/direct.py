@@ -4,7 +4,6 @@ import functools
 import sys
 from collections.abc import Callable
 
-from ..core.filters import Filter, RowsByKey
 from ..core.measure import Measure
 from ..core.rows import Rows
 from ..core.selection import (
@@ -50,13 +49,13 @@ def _within_radius(device: Device, distances: Array, params: SearchParams) -> Ne
     return Neighbors(xp.where(near, distances, xp.inf), xp.where(near, columns, ABSENT))
 
 
-def hide_refused(device: Device, distances: Array, filter: Filter, keys: Array) -> Array:
-    """Make the rows that the filter refuses infinitely far, and every other distance finite.
+def hide_refused(device: Device, distances: Array, passes: Array) -> Array:
+    """Make the rows that do not pass infinitely far, and every other distance finite.
 
-    `keys` has one key for each column of `distances`. `pad_hidden` finishes the selected result.
+    `pad_hidden` finishes the selected result.
     """
     xp = device.xp
-    return xp.where(filter.passes(keys[None, :]), xp.minimum(distances, LARGEST_FINITE), xp.inf)
+    return xp.where(passes, xp.minimum(distances, LARGEST_FINITE), xp.inf)
 
 
 def pad_hidden(device: Device, found: Neighbors) -> Neighbors:
@@ -69,29 +68,16 @@ def pad_hidden(device: Device, found: Neighbors) -> Neighbors:
     )
 
 
-def search_passing_rows(
-    measure: Measure,
-    queries: Rows,
-    references: Rows,
-    params: SearchParams,
-    memory: int,
-    rows_by_key: RowsByKey,
+def search_among(
+    measure: Measure, queries: Rows, references: Rows, ids: Array, params: SearchParams
 ) -> Neighbors:
-    """Search by measuring, for each query, only the few rows that pass its filter."""
-    assert params.filter is not None
+    """Search by measuring, for each query, only the rows in its own row of `ids`."""
     device = measure.device
-    starts, counts = rows_by_key.runs(params.filter, len(queries))
-    most_pairs = min(memory // RADIUS_ENTRY_BYTES, device.block_elements())
-    answers = []
-    for rows in split(len(queries), most_pairs // max(1, int(device.xp.max(counts)))):
-        ids = rows_by_key.ids(starts[rows], counts[rows])
-        distances = measure.pairs(queries[rows], references, ids)
-        if params.k is None:
-            is_within = (distances <= params.for_queries(device, rows).edge) & (ids != ABSENT)
-            distances, ids = keep_marked(device, distances, ids, is_within)
-            params.check_batch(len(queries), ids.shape[1], memory)
-        answers.append(sort_neighbors(device, distances, ids, params.k or ids.shape[1]))
-    return stack_queries(device, answers)
+    distances = measure.pairs(queries, references, ids)
+    if params.k is None:
+        is_within = (distances <= params.edge) & (ids != ABSENT)
+        distances, ids = keep_marked(device, distances, ids, is_within)
+    return sort_neighbors(device, distances, ids, params.k or ids.shape[1])
 
 
 def search_directly(
@@ -127,8 +113,7 @@ def search_directly(
             distances = measure.dense(queries[rows], references[columns])
             if own_params.filter is None:
                 return distances
-            keys = own_params.filter.keys[columns]
-            return hide_refused(device, distances, own_params.filter, keys)
+            return hide_refused(device, distances, own_params.filter.passes(columns))
 
         starts = range(own.start, own.stop, length)
         tiles = [slice(start, min(start + length, own.stop)) for start in starts]

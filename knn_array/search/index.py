@@ -12,7 +12,7 @@ import numpy as np
 lazy from tqdm import tqdm
 
 from ..core.metrics import Metric
-from ..core.selection import Neighbors, all_padding, pad_to, without_self
+from ..core.selection import Neighbors, all_padding, cut_at, pad_to, without_self
 from ..core.votes import QueryError
 from ..devices.context import (
     DeferredCheckFailed,
@@ -24,6 +24,7 @@ from ..devices.context import (
 )
 from ..devices.device import Array, Device, Devices, is_sparse
 from ..devices.threads import parallel_map, prefetched, split
+from .exclusion import search_excluding, with_spare_neighbours
 from .layouts import sample_of_rows, stored_width
 from .params import BatchTooLargeError, SearchParams
 
@@ -69,7 +70,8 @@ class Index(ABC):
     def search(self, queries: Array, params: SearchParams) -> Neighbors:
         """Return the neighbours of one loaded batch of queries, ordered by (distance, index).
 
-        They have shape (queries, any width), and are padded with ABSENT at infinity.
+        They have shape (queries, any width), and are padded with ABSENT at infinity. A search for k
+        may return rows beyond the radius, and any search may return excluded rows.
         """
 
     @abstractmethod
@@ -169,6 +171,8 @@ def _start_call(
         params = replace(params, total_queries=count)
     if are_stored_rows:
         params = params.with_one_more()
+    if params.excluded is not None:
+        params = with_spare_neighbours(params)
     restricted = index.restrict(queries, params, keep)
 
     def draw(most: int) -> Array:
@@ -207,8 +211,12 @@ def search_in_batches(
         rows = batch.rows
         if loaded is None:
             loaded = index.load_queries(batch.values(), are_stored_rows)
+        own = params.for_queries(device, rows)
         try:
-            found = index.search(loaded, params.for_queries(device, rows))
+            if own.excluded is None:
+                found = index.search(loaded, own)
+            else:
+                found = search_excluding(device, index.search, loaded, own)
         except BatchTooLargeError:
             found = None  # The halves are searched below, once the error's arrays are freed.
         if found is None:
@@ -216,8 +224,10 @@ def search_in_batches(
             search(batch._replace(rows=slice(rows.start, middle)))
             search(batch._replace(rows=slice(middle, rows.stop)))
             return
-        if params.k is not None:
-            found = pad_to(device, found, params.k)
+        if k is not None:
+            found = pad_to(device, found, k + are_stored_rows)
+            if own.has_radius:
+                found = cut_at(device, found, own.edge)
         if are_stored_rows:
             found = without_self(device, found, device.arange(rows.start, rows.stop), k)
         try:

@@ -1,6 +1,5 @@
 """A segment on several GPUs: a copy on each where the rows fit, and otherwise a shard on each."""
 
-import copy
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -17,7 +16,8 @@ from .cache import SegmentCache
 from .index import DrawQueries
 from .ingest import MappedFile, is_read_only_map
 from .params import SearchParams
-from .segment import BaseSegment, fits_on_device, make_segment, merge_within_memory
+from .segment import BaseSegment, Restriction, fits_on_device, merge_within_memory
+from .streamed import make_segment
 
 
 class MultiDeviceSegment(BaseSegment):
@@ -54,7 +54,7 @@ class MultiDeviceSegment(BaseSegment):
         return self.parts[0].cache
 
     def _with_parts(self, parts: list[BaseSegment]) -> Self:
-        view = copy.copy(self)
+        view = self._view()
         view.parts = parts
         return view
 
@@ -82,10 +82,8 @@ class MultiDeviceSegment(BaseSegment):
         view.first = first
         return view
 
-    def restrict(self, params: SearchParams, keep: bool) -> BaseSegment | None:
-        parts = self._on_each(
-            lambda i: self.parts[i].restrict(params, keep), len(self.parts), params
-        )
+    def restrict(self, restricted: Restriction, params: SearchParams) -> BaseSegment | None:
+        parts = self._on_each(lambda i: restricted(self.parts[i]), len(self.parts), params)
         left = [part for part in parts if part is not None]
         return self._with_parts(left) if left else None
 

@@ -1,5 +1,6 @@
 """What the user asked a search for."""
 
+import math
 import numbers
 from copy import replace
 from dataclasses import dataclass
@@ -7,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core.filters import Filter
+from ..core.filters import Filter, select_rows
 from ..core.inputs import as_numbers
 from ..core.validation import check_lengths, check_number, check_option
 from ..devices.context import Settings
-from ..devices.device import Array, Device
+from ..devices.device import HOST, Array, Device
 from ..devices.origins import on_host
 
 ALGORITHMS = ("auto", "portable", "tuned", "brute", "kd_tree", "ball_tree")
@@ -27,27 +28,34 @@ class BatchTooLargeError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class SearchParams:
-    """Find each query's k nearest rows or, where `k` is None, all those within a radius."""
+    """Find each query's k nearest rows within a radius or, where `k` is None, all those."""
 
     k: int | None
     settings: Settings
-    radius: float = 0.0  # This is the radius of every query, or else the median of `radii`.
+    radius: float = math.inf  # This is the radius of every query, or else the median of `radii`.
     radii: Array | None = None  # These are each query's own radius, with shape (queries, 1).
     mask: Array | None = None  # This NumPy array marks the rows that may be found.
     filter: Filter | None = None
+    # This SciPy CSR array of shape (queries, rows) marks the rows that each query may not find.
+    excluded: Any = None
+    spare: int = 0  # So many of the k are sought only in case they are among the `excluded`.
     total_queries: int = 1  # The whole call has this many, and a batch may have fewer.
 
-    @classmethod
-    def within(cls, radius: Any, metric: Any, queries: int, settings: Settings) -> SearchParams:
-        """Check a user's radius, which is one number or one for each of so many `queries`."""
+    def within(self, radius: Any, metric: Any, queries: int, name: str = "radius") -> SearchParams:
+        """Check and add a user's radius, which is one number or one for each of the `queries`."""
         if isinstance(radius, numbers.Real) or np.ndim(radius := on_host(radius)) == 0:
             number = radius[()] if isinstance(radius, np.ndarray) else radius
-            return cls(None, settings, check_radius(number, metric))
-        radii = as_numbers(radius, "radius")[0].astype(np.float64).reshape(-1, 1)
-        check_lengths(queries, len(radii), "radius")
-        check_radius(float(radii.min(initial=0.0)), metric)
+            return replace(self, radius=check_radius(number, metric, name))
+        radii = as_numbers(radius, name)[0].astype(np.float64).reshape(-1, 1)
+        check_lengths(queries, len(radii), name)
+        check_radius(float(radii.min(initial=0.0)), metric, name)
         median = float(np.sort(radii, axis=None)[queries // 2]) if queries else 0.0
-        return cls(None, settings, median, radii)
+        return replace(self, radius=median, radii=radii)
+
+    @property
+    def has_radius(self) -> bool:
+        """Whether any row could be too far to be found."""
+        return self.radius < math.inf or self.radii is not None
 
     @property
     def edge(self) -> Any:
@@ -57,25 +65,26 @@ class SearchParams:
     @property
     def is_same_for_all(self) -> bool:
         """Whether no query has a radius or a filter of its own."""
-        return self.radii is None and (self.filter is None or self.filter.lows is None)
+        filter = self.filter
+        return self.radii is None and (filter is None or filter.intervals.shape[0] == 1)
 
     def for_queries(self, device: Device, which: slice | Array) -> SearchParams:
-        """Return the parameters of the queries in a slice, or at positions on `device`."""
-        if self.is_same_for_all:
+        """Return the parameters of the queries in a slice, or at positions, for use on `device`."""
+        if self.is_same_for_all and self.excluded is None:
             return self
-        radii = self.radii
-        if radii is not None and isinstance(which, slice):
-            radii = device.put(radii[which, :])
-        elif radii is not None:
-            radii = device.gather(radii, which)
-        filter = None if self.filter is None else self.filter.for_queries(device, which)
-        return replace(self, radii=radii, filter=filter)
+        radii = None if self.radii is None else device.put(select_rows(self.radii, which))
+        filter = None if self.filter is None else self.filter.for_queries(which)
+        excluded = self.excluded
+        if excluded is not None:
+            excluded = excluded[which if isinstance(which, slice) else HOST.put(which)]
+        return replace(self, radii=radii, filter=filter, excluded=excluded)
 
     def for_rows(self, rows: slice) -> SearchParams:
         """Return the parameters for a slice of the references, whose rows then count from 0."""
         mask = None if self.mask is None else self.mask[rows]
-        filter = None if self.filter is None else self.filter._replace(keys=self.filter.keys[rows])
-        return replace(self, mask=mask, filter=filter)
+        filter = self.filter and self.filter._replace(keys=self.filter.keys[:, rows])
+        excluded = None if self.excluded is None else self.excluded[:, rows]
+        return replace(self, mask=mask, filter=filter, excluded=excluded)
 
     def masked(self, mask: Array | None) -> SearchParams:
         """Return the parameters with only the rows in `mask` allowed, besides any earlier mask."""
@@ -100,11 +109,11 @@ class SearchParams:
             raise BatchTooLargeError
 
 
-def check_radius(radius: Any, metric: Any) -> float:
+def check_radius(radius: Any, metric: Any, name: str = "radius") -> float:
     """Return a user's radius as a float, or raise if it is out of range for the named metric."""
     if metric == "inner_product" and isinstance(radius, numbers.Real) and radius < 0:
         return float(radius)  # That metric's distances are negated products.
-    return check_number(radius, "radius", may_be_zero=True)
+    return check_number(radius, name, may_be_zero=True)
 
 
 def checked_settings(algorithm: Any, n_jobs: Any, working_memory: Any, progress: Any) -> Settings:

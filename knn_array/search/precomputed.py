@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.filters import Filter, masked_keys
+from ..core.filters import Filter, filter_with_keys, keys_with_mask
 from ..core.metrics import Metric
 from ..core.selection import ABSENT, Neighbors, keep_marked, sort_neighbors, to_rectangle
 from ..core.validation import check_values
@@ -13,6 +13,7 @@ from ..devices.context import FlagCheck, all_true
 from ..devices.device import HOST, Array, Device, Devices, device_of, is_sparse
 from ..devices.threads import CALL, thread_count
 from .direct import CACHED_TILE, hide_refused, pad_hidden, select_neighbors
+from .exclusion import without_excluded
 from .index import Batching, DrawQueries, Index
 from .ingest import MappedFile, ingest
 from .params import RADIUS_ENTRY_BYTES, SearchParams
@@ -40,9 +41,8 @@ class Precomputed(Index):
     def restrict(self, queries: Any, params: SearchParams, keep: bool = True) -> Precomputed:
         self.file.check()
         view = copy.copy(self)
-        view.keys = None if params.filter is None else params.filter.keys
-        if params.mask is not None:
-            view.keys = masked_keys(view.keys, params.mask)
+        if params.filter is not None or params.mask is not None:
+            view.keys = keys_with_mask(params.filter and params.filter.keys, params.mask)
         queries = self.matrix if queries is None else queries
         if is_sparse(queries):
             view.longest_query = max(1, int(np.diff(queries.indptr).max()))
@@ -56,33 +56,33 @@ class Precomputed(Index):
 
     def search(self, queries: Any, params: SearchParams) -> Neighbors:
         device = self.device
-        filter = None
-        if self.keys is not None:
-            filter = (params.filter or Filter(self.keys))._replace(keys=self.keys)
+        filter = None if self.keys is None else filter_with_keys(params.filter, self.keys)
         if is_sparse(queries):
             return Neighbors(*map(device.put, self._search_graph(queries, params, filter)))
         distances = device.widen(queries)
         if filter is None:
             return select_neighbors(device, distances, params)
-        filter = filter.on(device)
-        distances = hide_refused(device, distances, filter, filter.keys)
+        distances = hide_refused(device, distances, filter.on(device).passes(slice(None)))
         return pad_hidden(device, select_neighbors(device, distances, params))
 
     def _search_graph(self, graph: Any, params: SearchParams, filter: Filter | None) -> Neighbors:
         found = to_rectangle(HOST, np.diff(graph.indptr), graph.data, graph.indices)
         if filter is not None:
             present = found.indices != ABSENT
-            passes = filter.passes(filter.keys[found.indices * present])
+            passes = filter.passes(found.indices * present)
             found = keep_marked(HOST, *found, present & passes)
+        if params.excluded is not None:
+            found = without_excluded(HOST, found, params.excluded)
         present = found.indices != ABSENT
+        edge = params.radius if params.radii is None else HOST.put(params.radii)
         if params.k is None:
-            edge = params.radius if params.radii is None else HOST.put(params.radii)
             within = keep_marked(HOST, *found, present & (found.distances <= edge))
             return sort_neighbors(HOST, *within, self.count)
+        # With a radius, a row of the graph is taken to hold every neighbour within it.
         fewest = int(np.count_nonzero(present, axis=1).min())
-        if fewest < params.k:
+        if fewest < (k := params.k - params.spare) and not params.has_radius:
             raise ValueError(
-                f"{params.k} neighbors per sample are required, but a row of the graph has "
+                f"{k} neighbors per sample are required, but a row of the graph has "
                 f"{fewest} that may be found; build it with more neighbours, or lower n_neighbors."
             )
         return sort_neighbors(HOST, *found, params.k)

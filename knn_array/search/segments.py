@@ -29,7 +29,9 @@ from .layouts import (
 )
 from .multi_device import place_segment
 from .params import ENTRY_BYTES, SearchParams
-from .segment import BaseSegment, StreamedSegment, merge_within_memory
+from .restricting import restricted
+from .segment import BaseSegment, merge_within_memory
+from .streamed import StreamedSegment
 
 # Queries are tested for being binary in blocks of this many values.
 TESTED_VALUES = 1 << 22
@@ -71,9 +73,10 @@ class Segments(Index):
             return self._unpacked.restrict(queries, params, keep)
         if params.mask is None and params.filter is None and self.count:
             return self
-        restricted = (segment.restrict(params, keep) for segment in self.segments if segment.count)
+        restrict = functools.partial(restricted, params, keep)
+        left = [segment.restrict(restrict, params) for segment in self.segments if segment.count]
         view = copy.copy(self)
-        view.segments = tuple(segment for segment in restricted if segment is not None)
+        view.segments = tuple([segment for segment in left if segment is not None])
         return view
 
     def prepare(self, draw: DrawQueries, params: SearchParams, query_bytes: int) -> Batching:

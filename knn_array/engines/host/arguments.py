@@ -8,7 +8,7 @@ import numpy as np
 
 from ...core.filters import Filter
 from ...core.rows import Rows
-from ...devices.device import HOST, Array
+from ...devices.device import Array
 from .kernel import kernel_at
 
 # This many rows are read side by side, and this many entries of a run are written at once.
@@ -57,12 +57,10 @@ class Sparse(NamedTuple):
 
 
 class FilterKeys(NamedTuple):
-    """A filter. With no `rows`, every row passes."""
+    """A Filter, with a row of intervals for every query. With no conditions, every row passes."""
 
     rows: Any  # These are the rows' keys.
-    lows: Any  # Each query has an interval from low to high.
-    highs: Any
-    outside: Any
+    intervals: Any
 
 
 RECTANGLE = kernel_at("engines.host.kernels.candidates:rectangle_kernel")
@@ -106,14 +104,15 @@ def as_rectangles(results: Results) -> tuple[Array, Array]:
     return ids, out
 
 
-_NO_KEYS = np.empty(0, np.int32)
-UNFILTERED = FilterKeys(_NO_KEYS, _NO_KEYS, _NO_KEYS, 0)
+UNFILTERED = FilterKeys(np.empty((0, 0), np.int32), np.empty((0, 0, 2), np.int32))
 
 
 def keys_of(filter: Filter | None, count: int, members: Array | None = None) -> FilterKeys:
     """Return a filter of `count` queries for a kernel that numbers the rows within `members`."""
     if filter is None:
         return UNFILTERED
-    rows = filter.keys if members is None else filter.keys[members]
-    keys, lows, highs = map(np.ascontiguousarray, (rows, *filter.intervals(HOST, count)))
-    return FilterKeys(keys, lows, highs, filter.outside)
+    rows, intervals = filter
+    if len(intervals) < count:
+        intervals = intervals.repeat(count, axis=0)
+    rows = rows if members is None else rows.take(members, axis=1)
+    return FilterKeys(np.ascontiguousarray(rows), np.ascontiguousarray(intervals))

@@ -176,13 +176,9 @@ def walk(
                             points, points, total, rows, point, stride, NORM, WIDTH
                         )
                         if FILTER:
-                            low, high = (
-                                tl.load(intervals + query),
-                                tl.load(intervals + stride + query),
-                            )
-                            passing = allowed(
-                                tl.load(keys + rows + tl.arange(0, FAN)), low, high, FILTER
-                            )
+                            own_keys = keys + rows + tl.arange(0, FAN)
+                            asked = intervals + query * (2 * FILTER)
+                            passing = allowed(own_keys, total + FAN, asked, FILTER)
                             measures = tl.where(passing, measures, float("inf"))
                         if SLOTS:
                             best, limit = _keep_least(best, limit, measures)
@@ -337,7 +333,7 @@ class BoxScreen:
                 "NORM": int(min(self.space.norm, 3)),
                 "WIDTH": self.space.width,
                 "SLOTS": slots,
-                "FILTER": keys.kind,
+                "FILTER": keys.conditions,
             }
             self.engine.launch(self.name, Launch(walk, count, arguments, constants, warps=1))
 

@@ -185,9 +185,8 @@ def reopen(
             )
             passing = (totals * gain if KIND < GAPS else totals) + base <= threshold
             if FILTER:
-                low = tl.load(intervals + query)
-                high = tl.load(intervals + count + query)
-                passing &= allowed(tl.load(keys + rows), low, high, FILTER)
+                asked = intervals + query * (2 * FILTER)
+                passing &= allowed(keys + rows, tiles * WIDE, asked, FILTER)
             found = tl.sum(passing.to(tl.int32))
             if found > 0:
                 held = tl.atomic_add(counts + 2 * query, found, sem="relaxed")

@@ -16,10 +16,22 @@ REFUSED = tl.constexpr(-(2**31))
 
 
 @triton.jit
-def allowed(keys: tl.tensor, lows: tl.tensor, highs: tl.tensor, FILTER: tl.constexpr) -> tl.tensor:
-    """FILTER is 1 to take the keys inside the intervals, and 2 for those outside."""
-    inside = (keys >= lows) & (keys < highs)
-    return inside if FILTER == 1 else ~inside & (keys >= 0)
+def allowed(
+    keys: tl.tensor, total: tl.int64, intervals: tl.tensor, FILTER: tl.constexpr
+) -> tl.tensor:
+    """Mark the rows that pass all FILTER conditions.
+
+    `keys` points at the rows' first keys, in a table of `total` rows, and `intervals` at the
+    queries' first intervals.
+    """
+    passes = tl.full((), 1, tl.int1)
+    for condition in tl.static_range(FILTER):
+        key = tl.load(keys + condition * total).to(tl.uint32, bitcast=True)
+        low = tl.load(intervals + 2 * condition).to(tl.uint32, bitcast=True)
+        high = tl.load(intervals + 2 * condition + 1).to(tl.uint32, bitcast=True)
+        # Unsigned differences wrap around, as an interval with low > high does.
+        passes = passes & (key - low < high - low)
+    return passes
 
 
 @triton.jit
@@ -154,9 +166,8 @@ def scan(
                     block, references, rows, count, tiles * WIDE, KIND, WIDTH, HIGH, STEP
                 )
             if FILTER:
-                lows = tl.load(intervals + own + part * HIGH)
-                highs = tl.load(intervals + count + own + part * HIGH)
-                passes = allowed(tl.load(keys + tile * WIDE + rows[None, :]), lows, highs, FILTER)
+                asked = intervals + (own + part * HIGH) * (2 * FILTER)
+                passes = allowed(keys + tile * WIDE + rows[None, :], tiles * WIDE, asked, FILTER)
             if KIND == BYTES:
                 if FILTER:
                     totals = tl.where(passes, totals, REFUSED)

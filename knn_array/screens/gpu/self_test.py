@@ -30,11 +30,11 @@ def verify_screen(
     space = screen.space
     references = queries if space.lifts else screen.references
     types = [(rows.values.dtype, rows.scaling is None) for rows in (references, queries)]
-    outside = None if filter is None else filter.outside
+    conditions = 0 if filter is None else len(filter.keys)
     screen.engine.verify(
         screen.name,
-        (space.norm, space.width, *types, outside, variant),
-        lambda: _passes(build, space.norm, count, references, queries, outside),
+        (space.norm, space.width, *types, conditions, variant),
+        lambda: _passes(build, space.norm, count, references, queries, conditions),
     )
 
 
@@ -44,9 +44,9 @@ def _passes(
     count: int,
     like_references: Rows,
     like_queries: Rows,
-    outside: bool | None,
+    conditions: int,
 ) -> bool:
-    """Return whether the screen finds what the host does. With `outside=None` it has no filter."""
+    """Return whether the screen finds what the host does. Its filter has so many `conditions`."""
     device = like_queries.device
     width = like_queries.width
     values = np.random.default_rng(0).normal(50, 15, (count, width)).clip(0, 99)
@@ -60,10 +60,14 @@ def _passes(
     distances = Measure(metric, HOST).dense(queries, references)
     reaches = reaches_of(Space(metric, references), queries, distances)
     filter = None
-    if outside is not None:
-        lows = np.arange(len(queries), dtype=np.int32) % 4
-        filter = Filter(np.arange(count, dtype=np.int32) % 7 - 1, lows, lows + 3, outside)
-        reaches[~filter.passes(filter.keys[None, :])] = np.nan
+    if conditions:
+        # Each interval leaves out one key of `period`, and some do that by wrapping around.
+        period = 3 * conditions
+        rng = np.random.default_rng(0)
+        lows = rng.integers(0, period, (len(queries), conditions), np.int32)
+        intervals = np.stack([lows, (lows - 1) % period], axis=2)
+        filter = Filter(rng.integers(0, period, (conditions, count), np.int32), intervals)
+        reaches[~filter.passes(slice(None))] = np.nan
         filter = filter.on(device)
 
     references, queries = references.on(device), queries.on(device)

@@ -145,9 +145,9 @@ class Encoder:
 class Keys(NamedTuple):
     """A filter as the kernels read it."""
 
-    rows: Array  # The rows' keys are in the order of a table.
-    intervals: Array  # The shape is (2, queries).
-    kind: int
+    rows: Array  # These are the (conditions, rows) keys, in the order of a table.
+    intervals: Array  # The shape is (queries, conditions, 2).
+    conditions: int
 
     @classmethod
     def of(cls, filter: Filter | None, members: Array, rows: int, count: int, queries: int) -> Keys:
@@ -155,8 +155,9 @@ class Keys(NamedTuple):
         if filter is None:
             return cls(members, members, 0)
         device = device_of(members)
-        keys = device.full(rows, -1, device.xp.int32)
-        intervals = device.full((2, queries), 0, device.xp.int32)
-        keys[: len(members)] = device.gather(filter.keys, members)
-        intervals[0, :count], intervals[1, :count] = filter.intervals(device, count)
-        return cls(keys, intervals, 1 + filter.outside)
+        conditions = len(filter.keys)
+        keys = device.full((conditions, rows), 0, device.xp.int32)
+        intervals = device.full((queries, conditions, 2), 0, device.xp.int32)
+        keys[:, : len(members)] = device.xp.take(filter.keys, members, axis=1)
+        intervals[:count] = filter.intervals
+        return cls(keys, intervals, conditions)

@@ -90,6 +90,8 @@ GROUP_BYTES = 12
 FEW_QUERIES = 512
 # The self-test has this many tiles, in two runs that are each longer than a pipeline of loads.
 SELF_TEST_TILES = 13
+# Its last tile lacks this many rows, so that padding is tested too.
+SELF_TEST_PADDING = 27
 # With wide rows it has fewer tiles, so as to hold about this many values.
 SELF_TEST_VALUES = 1 << 22
 
@@ -163,7 +165,7 @@ class TensorScreen:
         if len(lifted) <= size:
             return self._candidates_at_once(lifted, request, groups)
         parts = [
-            self._candidates_at_once(lifted[rows], request.for_queries(self.device, rows), groups)
+            self._candidates_at_once(lifted[rows], request.for_queries(rows), groups)
             for rows in split(len(lifted), size)
         ]
         concat = self.device.xp.concat
@@ -175,7 +177,7 @@ class TensorScreen:
             TensorScreen, in_bytes=self.kind == BYTES, shape=shape, tested_groups=groups
         )
         tiles = max(3, min(SELF_TEST_TILES, SELF_TEST_VALUES // (shape.wide * lifted.width)))
-        count = tiles * shape.wide - 27  # The last tile is ragged.
+        count = tiles * shape.wide - SELF_TEST_PADDING
         verify_screen(self, lifted, request.filter, build, count, (shape, groups))
 
     def _candidates_at_once(self, lifted: Rows, request: ScreenRequest, slots: int) -> Candidates:
@@ -263,5 +265,5 @@ class TensorScreen:
             "STEP": self.shape.step,
             "CELL": self.shape.cell,
             "WIDE": self.shape.wide,
-            "FILTER": keys.kind,
+            "FILTER": keys.conditions,
         }

@@ -127,3 +127,4 @@ class Buffers(NamedTuple):
     runs: Any
     # These are the candidates held, those held at the last tightening, and the visiting queries.
     counters: Any
+    visit_keys: Any  # These are the keys of that visit's rows, with a row for each condition.

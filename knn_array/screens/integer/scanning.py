@@ -12,7 +12,7 @@ from numba import types
 
 from ...devices.device import Array
 from ...engines.host.arguments import LANES, FilterKeys, Results
-from ...engines.host.kernels.candidates import KEYS, RESULTS, passes, rank_value
+from ...engines.host.kernels.candidates import KEYS, RESULTS, interval_of, is_inside, rank_value
 from ...engines.host.kernels.inputs import helper, kernel, reads, record, writes
 from ...engines.host.kernels.vectors import (
     F32,
@@ -50,6 +50,9 @@ from .layout import (
 )
 from .scoring import collect_group, first_guess, largest_residuals, passing_groups
 from .tiles import multiply
+
+# A query has this as its count at the last tightening, until its first visit.
+UNVISITED = -1
 
 
 @helper
@@ -183,16 +186,25 @@ def choose_queries(
 
 
 @helper
-def _filtered(keys: FilterKeys, ids: Array, query: int, held: int, state: Any) -> int:
-    """Drop those of the new candidates that do not pass, and return how many are then held."""
-    counts, floors, guesses, found = state[3:7]
-    kept: int = counts[query]
-    for i in range(kept, held):
-        floors[query, kept] = floors[query, i]
-        guesses[query, kept] = guesses[query, i]
-        found[query, kept] = found[query, i]
-        kept += passes(keys, query, ids[found[query, i]])
-    return kept
+def _gather_keys(keys: FilterKeys, ids: Array, first: int, group: int, visit_keys: Array) -> None:
+    """Copy into `visit_keys` the keys of one group of the visit whose rows start at `first`."""
+    start = first + group * GROUP
+    for condition in range(len(keys.rows)):
+        for i in range(np.uint64(min(GROUP, len(ids) - start))):
+            row = np.uint32(max(ids[np.uint64(start) + i], 0))
+            visit_keys[condition, np.uint64(group * GROUP) + i] = keys.rows[condition, row]
+
+
+@traced(types.int64)
+def _allowed_rows(
+    v: Vectors, keys: FilterKeys, visit_keys: Memory, query: Value, group: Value
+) -> Value:
+    """Return a bit for each row of a visit's group that passes the query's filter."""
+    bits = Variable(v.constant(-1, I64))
+    with v.loop(0, keys.rows.shape[0]) as condition:
+        own = visit_keys.load(condition * visit_keys.shape[1] + group * GROUP, GROUP)
+        bits.set(bits.get() & is_inside(own, *interval_of(keys.intervals, query, condition)).mask())
+    return bits.get()
 
 
 REFERENCES = record(Codes(reads(types.uint8, 4), reads(types.float32, 2)))
@@ -214,6 +226,7 @@ BUFFERS = record(
         writes(types.int32, 1),
         writes(types.float32, 2),
         writes(types.int64, 2),
+        writes(types.int32, 2),
     )
 )
 
@@ -257,7 +270,7 @@ def scan_kernel(variant: str) -> Any:
         (query_codes, query_stats) = queries
         (ranks, horizons, hidden, caution, keys) = params
         (spans, out, out_floors) = results
-        estimates, found, terms, totals, runs, counters = buffers
+        estimates, found, terms, totals, runs, counters, visit_keys = buffers
         counts = counters[0]
         tightened = counters[1]
         chosen = counters[2]
@@ -273,13 +286,14 @@ def scan_kernel(variant: str) -> Any:
             chosen[spare] = 0
         for i in range(count):
             chosen[i] = i
-            tightened[i] = 0
+            tightened[i] = UNVISITED
             start_query(is_dot, hidden[i], np.uint64(i), state)
         for turn in range(len(visits) * (1 + prunes)):
             start, stop, rank, leaf = visits[turn % len(visits)]
             visit = (stats, start * lanes, (stop - start) * lanes)
             active = count
             first = 0
+            gathered = 0  # A bit marks each group whose keys are in `visit_keys`.
             if prunes:
                 active = choose_queries(norm, pruning, leaf, turn < len(visits), horizons, chosen)
             if active:
@@ -292,19 +306,30 @@ def scan_kernel(variant: str) -> Any:
                     query = np.uint64(i)
                     k = ranks[query]
                     wanted = min(k, rank or k)
-                    if k > 0 and not len(keys.rows) and horizons[query] == EVERYTHING:
+                    is_new = tightened[query] == UNVISITED or horizons[query] == EVERYTHING
+                    tightened[query] = max(tightened[query], 0)
+                    if k > 0 and not len(keys.rows) and is_new:
                         guess = first_guess(
                             name, visit, totals, row, terms, i, caution, peaks, bests, wanted
                         )
-                        set_horizon(is_dot, min(EVERYTHING, guess), query, state)
+                        set_horizon(is_dot, min(horizons[query], guess), query, state)
                     groups = passing_groups(name, visit, totals, row, terms, i, peaks, bests)
                     while groups:
+                        group = lowest_bit(groups)
+                        groups = groups & (groups - 1)
+                        if len(keys.rows) and not gathered >> group & 1:
+                            _gather_keys(keys, ids, start * lanes, group, visit_keys)
+                            gathered |= 1 << group
+                        allowed = _allowed_rows(keys, visit_keys, i, group)
+                        if not allowed:
+                            continue
                         held = collect_group(
                             name,
                             visit,
                             totals,
                             row,
-                            lowest_bit(groups),
+                            group,
+                            allowed,
                             terms,
                             i,
                             caution,
@@ -312,10 +337,7 @@ def scan_kernel(variant: str) -> Any:
                             (floors, guesses, found),
                             counts[query],
                         )
-                        if len(keys.rows):
-                            held = _filtered(keys, ids, i, held, state)
                         counts[query] = held
-                        groups = groups & (groups - 1)
                         if held >= min(capacity, 2 * (tightened[query] + k) + GROUP):
                             tighten(is_dot, k, query, state)
                             tightened[query] = counts[query]

@@ -220,6 +220,7 @@ def collect_group(
     totals: Memory,
     row: Value,
     group: Value,
+    allowed: Value,
     terms: Memory,
     query: Value,
     caution: Value,
@@ -227,11 +228,15 @@ def collect_group(
     buffers: list[Memory],
     held: Value,
 ) -> Value:
-    """Append the rows that pass to the query's floors, guesses and positions. Return its count."""
+    """Append the rows that pass, and have a bit in `allowed`, to the query's buffers.
+
+    Those hold its floors, guesses and positions. Returns its count.
+    """
     rows = _Visit(v, name, visit)
     own = _terms_of(terms, query)
     count = Variable(held)
-    bits = Variable(passing_rows.trace(v, name, visit, totals, row, group, terms, query, scores))
+    near = passing_rows.trace(v, name, visit, totals, row, group, terms, query, scores)
+    bits = Variable(near & allowed)
     with v.repeat(lambda: bits.get() != 0):
         lane = lowest_bit.trace(v, bits.get())
         slot = group * GROUP + lane

@@ -11,6 +11,7 @@ from ...devices.device import HOST, Array
 from ...devices.threads import parallel_map, split
 from ...engines.host.arguments import (
     LANES,
+    FilterKeys,
     Frame,
     Results,
     aligned,
@@ -170,9 +171,12 @@ class IntegerScreen:
         horizons = np.full(len(codes), EVERYTHING)
         ranks = np.full(count, k)
         horizons[count:] = -1.0
+        if request.reach is not None or request.farthest is not None:
+            reach = request.first_horizons(HOST, count)
+            horizons[:count] = np.minimum(reach * (1 + 1e-9) / self.unit, EVERYTHING)
         if request.reach is not None:
-            horizons[:count] = np.minimum(request.reach * (1 + 1e-9) / self.unit, EVERYTHING)
             ranks[np.isfinite(request.reach)] = 0
+        keys = keys_of(request.filter, count)
         hidden = self.space.hidden(lifted)
 
         capacity = request.capacity + SPARE
@@ -190,10 +194,11 @@ class IntegerScreen:
                 aligned((tile.rows * VISIT_ROWS,), np.int32),
                 np.empty((3, (GROUP + 1) * tile.score_lanes), np.float32),
                 np.empty((3, held + tile.rows), np.int64),
+                np.empty((len(keys.rows), VISIT_ROWS), np.int32),
             )
             for part in split(count, held):
                 rest = slice(part.start, None)
-                own = keys_of(request.filter and request.filter.for_queries(HOST, rest), count)
+                own = FilterKeys(keys.rows, keys.intervals[rest])
                 filled = self.scan(
                     Codes(self.codes, self.stats),
                     self.ids,

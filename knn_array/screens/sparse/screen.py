@@ -234,7 +234,7 @@ class SparseScreen:
 
     def _in_halves(self, queries: Rows, request: ScreenRequest) -> Candidates:
         halves = split(len(queries), (len(queries) + 1) // 2)
-        found = [self.candidates(queries[rows], request.for_queries(HOST, rows)) for rows in halves]
+        found = [self.candidates(queries[rows], request.for_queries(rows)) for rows in halves]
         width = max(half.ids.shape[1] for half in found)
         ids = [
             np.pad(half.ids, [(0, 0), (0, width - half.ids.shape[1])], constant_values=ABSENT)
@@ -275,9 +275,7 @@ class SparseScreen:
             floors = self._floors(queries, rows, request.memory)
             limits = params.limits[rows]
             if request.filter is not None:
-                allowed = request.filter.for_queries(HOST, rows).passes(
-                    request.filter.keys[self.ids][None]
-                )
+                allowed = request.filter.for_queries(rows).passes(self.ids)
                 floors = np.where(allowed, floors, np.inf)
             if params.k:
                 guess = (

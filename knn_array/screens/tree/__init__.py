@@ -38,6 +38,7 @@ class TreeRates(NamedTuple):
     query: float = 200
     query_value: float = 1
     ranking: float = 0.05  # This compares one pair of neighbours.
+    refused_row: float = 15  # A filter refuses this row, which is nearer than the k-th that passes.
 
 
 TREE_RATES = {
@@ -76,6 +77,7 @@ def _option(problem: Problem, visited_rows: float) -> PlanOption:
     width = problem.width
     value = rates.value + rates.read / min(problem.queries, costs.FEW_QUERIES) ** 2
     walk = visited_rows * (width * value + rates.row) + rates.query + width * rates.query_value
+    walk += rates.refused_row * min(problem.k * (1 / problem.passing_share - 1), problem.references)
     ranking = rates.ranking * min(problem.k, QUADRATIC_NEIGHBOURS) * problem.k
     refine = costs.refine(problem, True, problem.k + costs.EXTRA_CANDIDATES)
     build = rates.build + problem.references * (width * rates.build_value + rates.build_row)

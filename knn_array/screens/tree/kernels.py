@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from ...devices.device import Array
 from ...engines.host.arguments import LANES, FilterKeys, Results
 from ...engines.host.kernels.candidates import (
     KEYS,
     RESULTS,
     append_marked,
+    interval_of,
     keep_up_to,
     passes,
     rank_all,
@@ -24,6 +24,7 @@ from ...engines.host.kernels.candidates import (
 from ...engines.host.kernels.inputs import helper, kernel, reads, record, writes
 from ...engines.host.kernels.vectors import (
     I8,
+    I32,
     I64,
     Memory,
     Value,
@@ -108,6 +109,32 @@ def _score_boxes(
     return (score < limit).mask()
 
 
+@traced(types.int64)
+def _may_pass(v: Vectors, queries: TreeQueries, query: Value, node: Value) -> Value:
+    """Return a bit for each of a node's boxes whose keys could pass the query's filter."""
+    ranges = queries.key_ranges
+    conditions = ranges.shape[1]
+    bits = Variable(v.constant(-1, I64))
+    with v.loop(0, conditions) as condition:
+        low, high = interval_of(queries.keys.intervals, query, condition)
+        ends = ranges.at((node * conditions + condition) * (2 * FAN))
+        reaches_low, is_below_high = (
+            (ends.load(FAN, FAN) >= low).mask(),
+            (ends.load(0, FAN) < high).mask(),
+        )
+        either, both = reaches_low | is_below_high, reaches_low & is_below_high
+        bits.set(bits.get() & v.where(low > high, either, both))
+    return bits.get()
+
+
+@traced(types.int64)
+def _nearest_box(v: Vectors, scores: Memory, level: Value, waiting: Value) -> Value:
+    """Return the box with the least score, of those at a level that have a bit in `waiting`."""
+    bits = v.constant(1, I32, FAN) << v.constant(range(FAN), I32)
+    own = v.where((bits & waiting) != 0, scores.load(level * FAN, FAN), math.inf)
+    return lowest_bit.trace(v, (own == own.reduce(v.minimum)).mask() & waiting)
+
+
 @traced()
 def _fetch(v: Vectors, tables: list[Memory], query: Value) -> None:
     """Start fetching a later query's row of each table: queries are taken in no order."""
@@ -187,6 +214,7 @@ def _filtered(keys: FilterKeys, query: int, scratch: TreeScratch, kept: int, hel
         scratch.scores[kept] = scratch.scores[i]
         scratch.ids[kept] = scratch.ids[i]
         kept += passes(keys, query, scratch.ids[i])
+    scratch.refused[0] += held - kept
     return kept
 
 
@@ -195,13 +223,20 @@ def _walk_for(variant: str) -> Any:
 
     @helper
     def next_leaf(
-        tree: Tree, points: Array, query: int, scratch: TreeScratch, limit: Any, node: int, top: int
+        tree: Tree,
+        queries: TreeQueries,
+        query: int,
+        scratch: TreeScratch,
+        limit: Any,
+        node: int,
+        top: int,
     ) -> tuple[int, int, int]:
         """Return the next leaf after `node` whose box is below the limit or -1, `top`, and the
         work.
 
         Leaves are at level 0, and `top` is the highest level that the walk has reached.
         """
+        points = queries.points
         boxes = tree.boxes
         levels = tree.levels
         scores = scratch.box_scores
@@ -212,23 +247,27 @@ def _walk_for(variant: str) -> Any:
             if level == top:
                 parent = levels[u(level)] + (node >> 3)
                 near = _score_boxes(variant, boxes, parent, points, query, limit, scores, level)
+                near &= _may_pass(queries, query, parent)
                 waiting[u(level)] = near & ~(1 << (node & (FAN - 1)))
                 top += 1
             if waiting[u(level)] == 0:
                 node = node >> 3
                 level = level + 1
                 continue
-            child = lowest_bit(waiting[u(level)])
-            waiting[u(level)] &= waiting[u(level)] - 1
+            # A query far from the rows that pass would tighten its limit slowly in any other order.
+            if len(queries.key_ranges):
+                child = _nearest_box(scores, level, waiting[u(level)])
+            else:
+                child = lowest_bit(waiting[u(level)])
+            waiting[u(level)] ^= 1 << child
             if scores[u(level), u(child)] < limit:
                 node = node & -FAN | child
                 if level == 0:
                     return node, top, work
                 level -= 1
                 below = levels[u(level)] + node
-                waiting[u(level)] = _score_boxes(
-                    variant, boxes, below, points, query, limit, scores, level
-                )
+                near = _score_boxes(variant, boxes, below, points, query, limit, scores, level)
+                waiting[u(level)] = near & _may_pass(queries, query, below)
                 node = node * FAN
                 work = work + 2 * FAN
         return -1, top, work
@@ -271,7 +310,7 @@ def _walk_for(variant: str) -> Any:
                 tighten_at = held + 2 + k + min(k, BLOCK) // 2
                 due = work + TIGHTENING_WORK // points.shape[1] + 2 * k
             if first == tree.starts[u(leaf + 1)]:
-                leaf, top, measured = next_leaf(tree, points, query, scratch, limit, leaf, top)
+                leaf, top, measured = next_leaf(tree, queries, query, scratch, limit, leaf, top)
                 work = work + measured
                 first = tree.starts[u(max(leaf, 0))]
         return limit, held
@@ -297,7 +336,10 @@ def _walk_for(variant: str) -> Any:
             writes(types.float64, 1),
             types.int64,
             types.int64,
+            types.int64,
             KEYS,
+            reads(types.int32, 4),
+            types.int64,
         )
     ),
     record(
@@ -307,6 +349,7 @@ def _walk_for(variant: str) -> Any:
             writes(types.int32, 1),
             writes(types.int32, 2),
             writes(types.float32, 2),
+            writes(types.int64, 1),
             writes(types.int64, 1),
         )
     ),
@@ -321,10 +364,12 @@ def search_kernel(variant: str) -> Any:
 
     def search(tree: Tree, queries: TreeQueries, scratch: TreeScratch, results: Results) -> None:
         """Find each query's k best and their near ties, or all within its finite horizon."""
-        points, order, homes, horizons, k, capacity, _ = queries
+        points, order, homes, horizons, k, capacity = queries[:6]
         width = fixed_width or points.shape[1]
-        filled = 0
+        filled = scratch.refused[0] = 0
         for turn in range(len(order)):
+            if scratch.refused[0] > queries.patience:
+                return
             query = np.int64(order[turn])
             later = u(min(turn + 2, len(order) - 1))
             _fetch((points, horizons, results.spans), np.int64(order[later]))
@@ -332,10 +377,10 @@ def search_kernel(variant: str) -> Any:
             for j in range(width):
                 absolute += abs(points[u(query), j]) * 2.0**-22
             rounding = _Rounding(squared, absolute, relative)
-            fixed = k == 0 or horizons[u(query)] < np.inf
+            fixed = k == 0 or (horizons[u(query)] < np.inf and not queries.may_tighten)
             home = np.int64(homes[turn])
-            limit = _score_at(rounding, (horizons[u(query)] + absolute) * relative)
-            limit, held = walk(tree, queries, query, home, scratch, rounding, limit, fixed)
+            first = _score_at(rounding, (horizons[u(query)] + absolute) * relative)
+            limit, held = walk(tree, queries, query, home, scratch, rounding, first, fixed)
 
             if not fixed and held > k and (k > MOST_RANKED or held > min(capacity, 64) + k):
                 limit, held = _tighten(queries, scratch, rounding, limit, held, 0)
@@ -351,7 +396,7 @@ def search_kernel(variant: str) -> Any:
             filled += held
             if limit == 0:
                 horizons[u(query)] = -np.inf
-            elif not fixed and limit < EVERYTHING:
+            elif limit < first:
                 horizons[u(query)] = _length(rounding, limit) / relative - absolute
 
     return search

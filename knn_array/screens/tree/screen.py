@@ -1,13 +1,13 @@
 """The tree screen: a k-d tree over float32 coordinates, for data with few effective dimensions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...core.filters import PAST_EVERY_KEY
 from ...core.rows import Rows
-from ...core.selection import renumber
 from ...devices.device import HOST, Array
 from ...engines.host.arguments import as_rectangles, empty_results, keys_of
 from ...engines.host.kernel import Kernel, kernel_at
@@ -28,6 +28,9 @@ CLUSTER_WIDTH = 2.0**-8
 WORTH_RECENTRING = 16
 # After this many clusters that do not repay one, no more are sought.
 MOST_MISSES = 4
+# Under a filter, a query is expected to refuse at least this many rows.
+REFUSED_PER_QUERY = 32
+_NO_KEY_RANGES = np.empty((0, 0, 2, FAN), np.int32)
 
 
 class Tree(NamedTuple):
@@ -46,10 +49,15 @@ class TreeQueries(NamedTuple):
     points: Any
     order: Any  # The queries are taken in this order.
     homes: Any  # In that order, each starts from this leaf.
-    horizons: Any  # A horizon is infinite where the search is to find one.
+    horizons: Any
     k: Any
     capacity: Any
+    may_tighten: Any  # With 0, a finite horizon is fixed.
     keys: Any
+    # These are the least and greatest keys below each box, as `Tree.boxes` has its corners. They
+    # may be left out, and then the search gives up once it has refused `patience` rows.
+    key_ranges: Any
+    patience: Any
 
 
 class TreeScratch(NamedTuple):
@@ -61,6 +69,7 @@ class TreeScratch(NamedTuple):
     counts: Any  # Ranking counts in these.
     box_scores: Any  # Each level has the scores of the children of the node on the current path.
     waiting: Any  # Each level has a bit for each of those children that is still to be visited.
+    refused: Any  # This one number counts the rows that the filter has refused.
 
 
 def tree_kernel(norm: float, width: int) -> Kernel:
@@ -84,6 +93,30 @@ def first_capacity(k: int) -> int:
     return 2 * k + 8
 
 
+class KeyRanges:
+    """The ranges of one filter's keys in a tree's boxes.
+
+    Working them out reads every key, so it waits until searches have refused as many rows.
+    """
+
+    def __init__(self, keys: Array) -> None:
+        self.keys = keys
+        self.refused = 0
+        self.ranges = _NO_KEY_RANGES
+
+    def work_out(self, tree: Tree) -> None:
+        """Set `ranges`. An empty leaf takes those of a neighbour, since it is never visited."""
+        rows = np.append(tree.rows, np.int32(-1))  # The last leaves may be empty.
+        keys = self.keys.take(rows, axis=1)
+        is_padding = rows < 0
+        firsts = tree.starts[:-1] * BLOCK
+        leaves = np.empty((len(firsts), 2, len(keys)), np.int32)
+        for side, (extreme, neutral) in enumerate([(np.minimum, PAST_EVERY_KEY), (np.maximum, -1)]):
+            np.copyto(keys, neutral, where=is_padding)
+            leaves[:, side] = extreme.reduceat(keys, firsts, axis=1).T
+        self.ranges = _levels_above(leaves, PAST_EVERY_KEY)[0]
+
+
 class TreeScreen:
     """A partition of the references, under levels of boxes."""
 
@@ -91,12 +124,15 @@ class TreeScreen:
         self, space: Space, references: Rows, members: Array | None, leaf: int | None = None
     ) -> None:
         self.space = space
-        self.members = members
+        self.key_ranges: KeyRanges | None = None  # These are for the latest filter.
         self.partition = leaves = Partition(
             space, references, members, leaf or leaf_rows(space.width)
         )
-        boxes, levels = _levels_above(leaves.leaf_boxes)
-        self.tree = Tree(leaves.blocks, leaves.rows, leaves.starts, boxes, levels)
+        boxes, levels = _levels_above(leaves.leaf_boxes, np.inf)
+        rows = leaves.rows
+        if members is not None:
+            rows[...] = np.where(rows < 0, rows, members[rows])
+        self.tree = Tree(leaves.blocks, rows, leaves.starts, boxes, levels)
         self.nbytes = leaves.blocks.nbytes + leaves.rows.nbytes + 2 * boxes.nbytes
 
     def candidates(self, queries: Rows, request: ScreenRequest) -> Candidates:
@@ -114,9 +150,8 @@ class TreeScreen:
             homes = homes.take(order)
 
         is_first_attempt = request.reach is None
-        horizons = np.full(count, np.inf) if is_first_attempt else np.array(request.reach)
         capacity = max(first_capacity(k), 0 if is_first_attempt else request.capacity)
-        keys = keys_of(request.filter, count, self.members)
+        keys = keys_of(request.filter, count)
         depth = len(self.tree.levels)
         run_length = capacity + 2 * k + (BLOCKS_AT_ONCE + 3) * BLOCK
         integers = np.empty((4, run_length), np.int32)
@@ -127,23 +162,51 @@ class TreeScreen:
             integers[2:],
             np.empty((depth, FAN), np.float32),
             np.empty(depth, np.int64),
+            np.empty(1, np.int64),
         )
         results = empty_results(count, capacity)
-        asked = TreeQueries(points, order, homes, horizons, k, capacity, keys)
-        tree_kernel(self.space.norm, self.space.width)(self.tree, asked, scratch, results)
-        ids = as_rectangles(results)[0]
-        if self.members is not None:
-            ids = renumber(HOST, ids, self.members)
-        return Candidates(ids, horizons)
+        search = tree_kernel(self.space.norm, self.space.width)
+
+        def run(ranges: Array, patience: int) -> Array:
+            horizons = request.first_horizons(HOST, count)
+            asked = points, order, homes, horizons, k, capacity, int(is_first_attempt)
+            search(self.tree, TreeQueries(*asked, keys, ranges, patience), scratch, results)
+            return horizons
+
+        if request.filter is None:
+            horizons = run(_NO_KEY_RANGES, 0)
+        else:
+            horizons = self._run_filtered(run, request.filter.keys, count, scratch)
+        return Candidates(as_rectangles(results)[0], horizons)
+
+    def _run_filtered(
+        self, run: Callable[[Array, int], Array], keys: Array, count: int, scratch: TreeScratch
+    ) -> Array:
+        """Return run(key ranges, patience) for `count` queries, with the ranges once they pay."""
+        known = self.key_ranges
+        if known is None or known.keys is not keys:
+            known = self.key_ranges = KeyRanges(keys)
+        if known.ranges is _NO_KEY_RANGES:
+            patience = len(self.tree.rows) - known.refused
+            if count * REFUSED_PER_QUERY < patience:
+                horizons = run(_NO_KEY_RANGES, patience)
+                known.refused += int(scratch.refused[0])
+                if scratch.refused[0] <= patience:
+                    return horizons
+            known.work_out(self.tree)
+        return run(known.ranges, np.iinfo(np.int64).max)
 
 
-def _levels_above(boxes: Array) -> tuple[Array, Array]:
-    """Group the leaves' boxes FAN to a node, level by level. Return `Tree.boxes` and `levels`."""
+def _levels_above(boxes: Array, beyond: float) -> tuple[Array, Array]:
+    """Group the leaves' boxes FAN to a node, level by level. Return `Tree.boxes` and `levels`.
+
+    No coordinate reaches `beyond`.
+    """
     levels: list[Array] = []
     while len(boxes) > 1 or not levels:
-        empty = np.empty((-len(boxes) % FAN, *boxes.shape[1:]), np.float32)
-        empty[:, 0] = np.inf
-        empty[:, 1] = -np.inf
+        empty = np.empty((-len(boxes) % FAN, *boxes.shape[1:]), boxes.dtype)
+        empty[:, 0] = beyond
+        empty[:, 1] = -beyond
         grouped = np.concatenate([boxes, empty]).reshape(-1, FAN, *boxes.shape[1:])
         levels.append(grouped.transpose(0, 3, 2, 1))
         by_child = np.ascontiguousarray(grouped.swapaxes(0, 1))

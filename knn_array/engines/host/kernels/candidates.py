@@ -13,7 +13,7 @@ from numba import types
 from ....core.selection import ABSENT
 from ....devices.device import Array
 from ..arguments import COUNTED, LANES, FilterKeys, Results
-from .inputs import helper, kernel, reads, record, writes
+from .inputs import kernel, reads, record, writes
 from .vectors import F32, I8, I32, I64, Memory, Value, Variable, Vectors, traced
 
 # As an int32, this is above the bits of every score.
@@ -140,17 +140,29 @@ def rank_all(v: Vectors, scores: Memory, count: Value, scratch: Memory, order: M
         order.store(position, i.to(I32))
 
 
-_RANKS = reads(types.int32, 1)
-KEYS = record(FilterKeys(_RANKS, _RANKS, _RANKS, types.int64))
+KEYS = record(FilterKeys(reads(types.int32, 2), reads(types.int32, 3)))
 
 
-@helper
-def passes(keys: FilterKeys, query: int, row: int) -> bool:
-    """Return whether a row passes a query's filter."""
-    key = keys.rows[row]
-    return (key >= 0) & (
-        ((key >= keys.lows[query]) & (key < keys.highs[query])) != (keys.outside != 0)
-    )
+def interval_of(intervals: Memory, query: Value, condition: Value) -> tuple[Value, Value]:
+    """Return the two ends of one query's interval in a filter."""
+    ends = intervals.at((query * intervals.shape[1] + condition) * 2)
+    return ends.load(0), ends.load(1)
+
+
+def is_inside(keys: Value, low: Value, high: Value) -> Value:
+    """Mark the keys in an interval, which wraps around if low > high."""
+    return (keys >= low) ^ (keys >= high) ^ (low > high)
+
+
+@traced(types.int64)
+def passes(v: Vectors, keys: FilterKeys, query: Value, row: Value) -> Value:
+    """Return 1 if a row passes a query's filter, and otherwise 0."""
+    conditions, total = keys.rows.shape
+    result = Variable(v.constant(1, I64))
+    with v.loop(0, conditions) as condition:
+        key = keys.rows.load(condition * total + row)
+        result.set(result.get() & is_inside(key, *interval_of(keys.intervals, query, condition)))
+    return result.get()
 
 
 RESULTS = record(Results(writes(types.int64, 2), writes(types.int32, 1), writes(types.float32, 1)))
