@@ -73,11 +73,22 @@ def masked(share):
     return {"knn_array": lambda: function(X, Q, lambda _: mask), **peers}
 
 
+def assembled(count, answers):
+    """Return one answer for `count` queries, from the (rows, queries, answer) of each search."""
+    distances, indices = np.empty((count, K)), np.empty((count, K), np.int64)
+    for rows, asking, (own_distances, own_indices) in answers:
+        distances[asking], indices[asking] = own_distances, rows.take(own_indices, mode="clip")
+    return distances, indices
+
+
 def by_key(X, Q, keys, own, condition, test):
     """Peers search a copy of the rows that pass, for each key."""
 
     def each(search):
-        return [search(X[test(keys, key)], Q[own == key]) for key in np.unique(own)]
+        parts = ((np.flatnonzero(test(keys, it)), own == it) for it in np.unique(own))
+        return assembled(
+            len(Q), ((rows, asking, search(X[rows], Q[asking])) for rows, asking in parts)
+        )
 
     def ours():
         return function(X, Q, lambda ka: getattr(ka, condition)(keys, own))
@@ -99,7 +110,9 @@ def recent():
     def each(search):
         order = np.argsort(days)
         rows, firsts = X[order], np.searchsorted(days[order], np.arange(1001))
-        return [search(rows[firsts[d - 30] : firsts[d]], Q[today == d]) for d in np.unique(today)]
+        parts = ((slice(firsts[it - 30], firsts[it]), today == it) for it in np.unique(today))
+        answers = ((order[span], asking, search(rows[span], Q[asking])) for span, asking in parts)
+        return assembled(len(Q), answers)
 
     def ours():
         return function(X, Q, lambda ka: ka.between(days, today - 30, today))

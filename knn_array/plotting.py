@@ -106,11 +106,15 @@ def _edges(values: Array) -> tuple[float, float]:
 
 
 def _answered(model: Any, queries: Any) -> Array:
-    """Mark the queries that the model can answer. A radius classifier cannot answer far ones."""
+    """Mark the queries that the model can answer. It may have no voter for far ones."""
     last = model.steps[-1][1] if hasattr(model, "steps") else model
-    if not (hasattr(last, "row_numbers_") and getattr(last, "outlier_label", 0) is None):
+    is_bounded = hasattr(last, "radius") or getattr(last, "max_distance", None) is not None
+    may_raise = hasattr(last, "row_numbers_") and getattr(last, "outlier_label", 0) is None
+    if not (is_bounded and may_raise):
         return np.ones(len(queries), bool)
     rows = model[:-1].transform(queries) if last is not model and len(model) > 1 else queries
+    if not hasattr(last, "radius"):
+        return np.isfinite(on_host(last.kneighbors(rows, 1).distances)[:, 0])
     return on_host(last.radius_neighbors(rows, count_only=True)) > 0
 
 

@@ -51,17 +51,23 @@ MUTATIONS = {
     "screens/tree/kernels.py": [
         ("abs(points[u(query), j]) * 2.0**-22", "0.0", "tree"),
         ("limit) / relative - absolute", "limit) * 1.01", "tree"),
+        ("v.where(low > high, either, both)", "both", "hard_data"),
     ],
     "screens/gpu/encoding.py": [
         ("-_cell_maxima(-base, cell)", "_cell_maxima(base, cell)", "gpu_screens"),
     ],
+    "core/duplicates.py": [("(own[1:] == own[:-1])", "True", "copy_numbers")],
+    "search/buckets.py": [("(starts + lengths >= stop)", "True", "hard_data")],
     "search/cascade.py": [
-        ("screen.space.reach(farthest, queries) <= horizon", "horizon == horizon", "hard_data"),
+        ("screen.space.reach(needed, queries) <= horizon", "horizon == horizon", "hard_data"),
         ("reach <= horizon", "reach == reach", "hard_data"),
-        ("proved &= farthest < 1.0", "pass", "hard_data"),
+        ("proved &= needed < 1.0", "pass", "hard_data"),
     ],
 }
-TESTS = [f"tests/test_{name}.py" for name in ("screens", "routes", "contract", "extreme_shapes")]
+TESTS = [
+    f"tests/test_{name}.py"
+    for name in ("screens", "routes", "contract", "extreme_shapes", "duplicates")
+]
 
 
 def is_noticed(name, old, new, tests):

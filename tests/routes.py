@@ -6,9 +6,12 @@ For a long random run:  python tests/routes.py --minutes 30 --seed 1000 [--devic
 import argparse
 import collections
 import contextlib
+import functools
 import itertools
 import math
+import operator
 import re
+import threading
 import time
 from copy import replace
 from unittest import mock
@@ -19,11 +22,21 @@ import scipy.sparse
 from strategies import EXACT_METRICS, KINDS, rows_of_kind
 
 import knn_array as ka
+from knn_array.core.conditions import Exclusion, parts_of
 from knn_array.planning import planner
+from knn_array.planning.filters import FilterPlan
 from knn_array.screens.options import Cost, PlanOption
 from knn_array.screens.profile import Profile
 
 SHORT_CUTS = ("equal queries", "duplicates", "slices")
+# Each way to serve a filter has the most passing rows that are measured, and the size of a bucket.
+FILTER_WAYS = {
+    "every row": (0, 0),
+    "the rows that pass": (math.inf, 0),
+    "every row, or the few that pass": (30, 0),
+    "large buckets": (0, 256),
+    "small buckets, or the few that pass": (3, 32),
+}
 # With these limits, a small job gets every option that a large one could.
 LIMITS = {
     "planning.planner.FASTEST_SCREEN": 0,
@@ -58,13 +71,14 @@ def label(option):
 def forced(choose, short_cuts=()):
     """Make every plan take choose(options), from the planner's own options. Yield the plans."""
     plans = []
+    lock = threading.Lock()  # Buckets are planned in several threads.
     endless = PlanOption(
         "a rival that any probe could beat", Cost(0, math.inf, 0), needs_resolution=True
     )
 
     def plan(problem, profile, options):
         problem = replace(problem, machine=problem.machine._replace(available=EVERY_NAME))
-        with mock.patch.object(planner, "choose", return_value=endless):
+        with lock, mock.patch.object(planner, "choose", return_value=endless):
             # With no known count of distinct rows, duplicates do not cut the list short.
             whole = replace(problem, distinct_references=None)
             probed, options = planner.probe(whole, profile, endless, is_long=True)
@@ -102,19 +116,50 @@ def named(name):
     return choose
 
 
-def some_filter(rng, references, queries):
+@contextlib.contextmanager
+def filtered_by(way):
+    """Make every filter with a condition for each query take one of the FILTER_WAYS."""
+    most_measured, bucket_rows = FILTER_WAYS[way]
+
+    def plan_filter(problem, options, *_):
+        plan = planner.plan_for(problem, options[0], options)._replace(slices=2)
+        takes_every_row = not bucket_rows and most_measured < math.inf
+        return FilterPlan(most_measured, bucket_rows, None if takes_every_row else plan)
+
+    with mock.patch("knn_array.search.filtered.plan_filter", plan_filter):
+        yield
+
+
+def some_condition(rng, references, queries, nearest):
     """A `where`, and who passes it. At times keys go with position, and so crowd a query."""
     keys = rng.integers(0, rng.choice([2, 9, 500]), len(references) + len(queries))
     if rng.random() < 0.5:
         keys = np.sort(keys)[np.argsort(np.argsort(np.concatenate([references, queries])[:, 0]))]
     rows, own, gap = keys[: len(references)], keys[len(references) :, None], keys.max() // 3
+    seen = rng.random((len(own), len(rows))) < rng.choice([0, 0.01, 0.9], (len(own), 1))
+    np.put_along_axis(seen, nearest[:, ::2], True, axis=1)
     return [
         (rows > gap, np.tile(rows > gap, (len(own), 1))),
         (ka.same(rows, own[:, 0]), rows == own),
         (ka.different(rows, own[:, 0]), rows != own),
         (ka.earlier(rows, own[:, 0]), rows < own),
+        (ka.later(rows, own[:, 0]), rows > own),
+        (ka.between(rows, own[:, 0] - gap, own[:, 0] + 1), (rows >= own - gap) & (rows <= own)),
         (ka.apart(rows, own[:, 0], gap), abs(rows - own) > gap),
-    ][rng.integers(5)]
+        (ka.excluding(list(map(np.flatnonzero, seen))), ~seen),
+    ][rng.integers(8)]
+
+
+def some_filter(rng, *arguments):
+    """One to three conditions together, and who passes them all."""
+    conditions = [some_condition(rng, *arguments) for _ in range(rng.choice([1, 1, 2, 3]))]
+    return [functools.reduce(operator.and_, parts) for parts in zip(*conditions, strict=True)]
+
+
+def cut(found, radii):
+    """The oracle's neighbours, with those beyond each query's radius as padding."""
+    is_near = found[0] <= radii[:, None]
+    return np.where(is_near, found[0], np.inf), np.where(is_near, found[1], oracle.NO_ROW)
 
 
 class Case:
@@ -141,8 +186,14 @@ class Case:
         self.within = oracle.ranked(
             oracle.distances(self.queries, self.references, self.metric), count
         )
-        self.where, passes = some_filter(rng, self.references, self.queries)
+        self.where, passes = some_filter(rng, self.references, self.queries, self.nearest[1])
+        self.excludes = any(isinstance(it, Exclusion) for it in parts_of(self.where))
         self.passing = oracle.passing(self.references, self.queries, self.k, passes, self.metric)
+        # Some of these are a neighbour's own distance, and some leave no neighbour.
+        self.max_distances = rng.permuted(self.nearest[0], axis=1)[:, 0]
+        self.max_distances[::4] = np.nextafter(
+            self.nearest[0][::4, 0], np.minimum(0, 2 * self.nearest[0][::4, 0])
+        )
         self.counts = (
             np.take_along_axis(passes, self.within[1], 1) & (self.within[0] <= self.radii[:, None])
         ).sum(1)
@@ -166,11 +217,15 @@ class Case:
                 self.references, np.arange(count)
             )
             oracle.assert_same(fitted.kneighbors(self.queries), self.nearest)
+            found = fitted.kneighbors(self.queries, max_distance=self.max_distances)
+            oracle.assert_same(found, cut(self.nearest, self.max_distances))
             voters = np.nonzero(fitted.predict_proba(self.queries))[1].reshape(-1, self.k)
             np.testing.assert_array_equal(voters, np.sort(self.nearest[1]))
 
         def filtered():
-            oracle.assert_same(model().kneighbors(self.queries, where=self.where), self.passing)
+            search = functools.partial(model().kneighbors, self.queries, where=self.where)
+            oracle.assert_same(search(), self.passing)
+            oracle.assert_same(search(max_distance=self.radii), cut(self.passing, self.radii))
 
         def within():
             found = model().radius_neighbors(self.queries, self.radii)
@@ -186,18 +241,22 @@ class Case:
 
         return nearest, filtered, within, counted
 
-    def check(self, search, route, short_cuts):
+    def check(self, search, route, short_cuts, way):
         def choose(options):
             matching = [option for option in options if label(option) == route]
+            if not matching and ("buckets" in way or self.excludes):
+                return options[0]  # Fewer rows, or a larger k, are offered fewer routes.
             if not matching:
                 raise RouteNotOfferedError(f"{route} is not among {list(map(label, options))}")
             return matching[self.rng.integers(len(matching))]
 
         try:
-            with forced(choose, short_cuts):
+            with forced(choose, short_cuts), filtered_by(way):
                 search()
         except Exception as error:
-            error.add_note(f"{self.description}: {search.__name__} by {route} with {short_cuts}")
+            error.add_note(
+                f"{self.description}: {search.__name__} by {route} with {short_cuts}, {way}"
+            )
             raise
 
     def run(self, device, tally, mixes):
@@ -206,10 +265,14 @@ class Case:
         # A GPU with kernels lists the portable screen only when it is asked to.
         for algorithm in ("auto", "portable") if device == "cuda" else ("auto",):
             for search in self.searches(device, algorithm):
-                for route in routes_of(search):
+                for route in (routes := routes_of(search)):
                     for mix in self.rng.permutation(len(every_mix))[:mixes]:
-                        self.check(search, route, every_mix[mix])
+                        self.check(search, route, every_mix[mix], "every row")
                         tally[route, every_mix[mix]] += 1
+                if routes and search.__name__ in ("filtered", "counted"):
+                    for way in list(FILTER_WAYS)[1:]:
+                        mix = every_mix[self.rng.integers(len(every_mix))]
+                        self.check(search, self.rng.choice(routes), mix, way)
 
 
 def routes_of(search):
@@ -223,7 +286,7 @@ def routes_of(search):
         labels.extend(map(label, options))
         raise ListedError
 
-    with forced(stop), contextlib.suppress(ListedError):
+    with forced(stop), filtered_by("every row"), contextlib.suppress(ListedError):
         search()
     return list(dict.fromkeys(labels))
 

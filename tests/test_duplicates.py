@@ -51,6 +51,15 @@ def test_copy_numbers(on, problem, kinds):
         np.testing.assert_array_equal(numbers, np.tril(equal, -1).sum(axis=1))
 
 
+@pytest.mark.parametrize("value", [0.0, 1e-320, 7.0])
+def test_copy_numbers_under_keys(on, rng, value):
+    rows, keys = Rows(on.place, on(np.full((60, 2), value))), rng.integers(0, 3, (2, 60), np.int32)
+    expected = np.tril((keys[:, :, None] == keys[:, None]).all(axis=0), -1).sum(axis=1)
+    numbers = on.host(copy_numbers(rows, PortableArithmetic, on(keys)))
+    assert np.all(numbers <= expected)
+    assert value == 1e-320 or np.array_equal(numbers, expected)  # tiny hashes collide
+
+
 @pytest.mark.parametrize("algorithm", ["portable", "tuned"])
 @pytest.mark.parametrize("k", [1, 40])
 def test_references_that_are_mostly_copies_need_no_second_attempt(monkeypatch, rng, algorithm, k):

@@ -1,17 +1,22 @@
 """`where=`: the answer is that of searching only the rows that pass, under their own numbers."""
 
 import datetime
+from unittest import mock
 
 import dask.array as da
 import numpy as np
 import oracle
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse
+from allocations import peak_bytes
+from routes import FILTER_WAYS, filtered_by, forced, named
 from scipy.spatial.distance import cdist
 
 import knn_array as ka
+from knn_array.core.measure import Measure
 
 RNG = np.random.default_rng(0)
 X, Q = (RNG.integers(0, 6, (count, 7)).astype(np.float32) for count in (400, 40))
@@ -21,6 +26,7 @@ KEYS[:3] = 12  # so few pass that there is padding
 
 def conditions(own):
     asked, column = own, (KEYS if own is None else own)[:, None]
+    seen = (KEYS + np.arange(400)) % 13 < column
     return {
         "mask": (KEYS % 3 == 1, KEYS % 3 == 1),
         "nobody": (KEYS < 0, KEYS < 0),
@@ -28,6 +34,16 @@ def conditions(own):
         "different": (ka.different(KEYS, asked), column != KEYS),
         "earlier": (ka.earlier(KEYS, asked), column > KEYS),
         "apart": (ka.apart(KEYS, asked, 4), abs(KEYS - column) > 4),
+        "later": (ka.later(KEYS, asked), column < KEYS),
+        "between": (ka.between(KEYS, 3, column[:, 0]), (KEYS >= 3) & (column > KEYS)),
+        "excluding": (ka.excluding(list(map(np.flatnonzero, seen))), ~seen),
+        "combined": (
+            (Y > 0)
+            & ka.different(Y, column[:, 0] % 3)
+            & ka.excluding(scipy.sparse.csr_array(seen))
+            & ka.later(KEYS, asked),
+            (Y > 0) & (column % 3 != Y) & ~seen & (column < KEYS),
+        ),
     }
 
 
@@ -139,7 +155,9 @@ DAYS = np.datetime64("2024-01-01") + np.concatenate([KEYS, OWN])
 )
 def test_keys_as_users_have_them(keys, gap):
     rows, own = keys[:400], keys[400:]
-    made = {kind: getattr(ka, kind)(rows, own) for kind in ("same", "different", "earlier")}
+    made = {
+        kind: getattr(ka, kind)(rows, own) for kind in ("same", "different", "earlier", "later")
+    }
     for kind, where in (
         made if gap is None else made | {"apart": ka.apart(rows, own, gap)}
     ).items():
@@ -170,6 +188,15 @@ def test_keys_as_users_have_them(keys, gap):
         (ka.same(DAYS[:400], [pd.Timestamp(1), datetime.datetime.max] * 20), "coarser"),
         (ka.apart(DAYS[:400], DAYS[0], datetime.timedelta.max), "coarser"),
         (ka.apart(np.array(["1680", "2260"] * 200, "M8[ns]"), DAYS[0], pd.Timedelta(1)), "coarser"),
+        (ka.same("tenant", "ann"), r"names the keys 'tenant'.*pass keys="),
+        (ka.between(KEYS, OWN[1:], 5), r"low of shape \(39,\)"),
+        (ka.excluding([[1], [2]]), "2 lists.*each of 40 queries"),
+        (ka.excluding(np.arange(40)), r"pass \[numbers\]"),
+        (ka.excluding([[400]]), "from 0 to 399"),
+        (ka.excluding(np.full((40, 2), -1)), "NO_ROW for any padding"),
+        (ka.excluding([[0.5]]), "row numbers, not float64"),
+        (ka.excluding([[1], None] * 20), r"write \[\]"),
+        (ka.excluding(7), "lists of row numbers"),
         (ka.apart(KEYS, OWN, -1), "0 or more"),
         (ka.apart(KEYS.astype(str), OWN.astype(str), 1), "numbers or times"),
     ],
@@ -258,3 +285,121 @@ def test_floats_compare_as_in_numpy(dtype, key):
     for where, passes in zip(made, expected, strict=True):
         counts = ka.radius_neighbors(X, Q[0], np.inf, where=where, count_only=True)
         assert counts == passes.sum(), where.kind
+
+
+@pytest.mark.parametrize("form", [list, np.array, pd.Series, da.from_array])
+def test_a_mask_combines_from_either_side(form):
+    mask, condition = form((Y > 0).tolist()), ka.same(KEYS, OWN)
+    expected = oracle.passing(X, Q, 5, (Y > 0) & (OWN[:, None] == KEYS))
+    for where in (mask & condition, condition & mask):
+        oracle.assert_same(ka.kneighbors(X, Q, 5, where=where), expected)
+
+
+@pytest.mark.parametrize("misuse", [lambda a, b: a | b, lambda a, b: a and b, lambda a, b: ~a])
+def test_conditions_combine_only_with_and(misuse):
+    with pytest.raises(TypeError, match="with &"):
+        misuse(ka.same(KEYS, OWN), ka.later(Y, 0))
+
+
+@pytest.mark.parametrize(
+    ("low", "high"), [(3, 7), (2.5, 7.5), (None, 4), (4, None), (-np.inf, 4), (7, 3), (99, np.inf)]
+)
+def test_the_bounds_of_between(low, high):
+    passes = ((-1 if low is None else low) <= KEYS) & ((99 if high is None else high) > KEYS)
+    found = ka.kneighbors(X, Q, 5, where=ka.between(KEYS, low, high))
+    oracle.assert_same(found, oracle.passing(X, Q, 5, passes))
+
+
+def test_lists_of_excluded_rows_as_users_have_them():
+    model = ka.NearestNeighbors().fit(X)
+    first = model.kneighbors(Q, 3, max_distance=3).indices
+    assert ka.NO_ROW in first
+    lists = [row[row != ka.NO_ROW].tolist() for row in first]
+    seen = (first[:, :, None] == np.arange(400)).any(axis=1)
+    forms = first, lists, list(map(set, lists)), pd.Series(lists), pl.Series(lists), pa.array(lists)
+    for given in (*forms, scipy.sparse.coo_matrix(seen)):
+        oracle.assert_same(
+            model.kneighbors(Q, where=ka.excluding(given)), oracle.passing(X, Q, 5, ~seen)
+        )
+    for queries in (Q[:1], Q):
+        expected = oracle.passing(X, queries, 5, ~np.isin(np.arange(400), first[:, 0]))
+        found = model.kneighbors(queries, where=ka.excluding(set(first[:, 0])))
+        oracle.assert_same(found, expected)
+    model.remove(range(0, 400, 3))  # A list may name removed rows.
+    expected = oracle.passing(X, Q, 5, ~seen & (np.arange(400) % 3 > 0))
+    oracle.assert_same(model.kneighbors(Q, where=ka.excluding(lists)), expected)
+
+
+@pytest.mark.parametrize("way", FILTER_WAYS)
+@pytest.mark.parametrize("kind", ["same", "apart", "combined"])
+def test_each_way_to_serve_a_filter(on, way, kind):
+    where, passes = conditions(OWN)[kind]
+    passes = passes & (np.arange(400) % 9 > 0)
+    model = ka.NearestNeighbors(6, algorithm=on.algorithm).fit(on(X[:330])).partial_fit(on(X[330:]))
+    model.remove(range(0, 400, 9))
+    with filtered_by(way):
+        for _ in range(3):  # The second call keeps its buckets, and the third finds them.
+            found = on.found(model.kneighbors(on(Q), where=where))
+            oracle.assert_same(found, oracle.passing(X, Q, 6, passes))
+
+
+@pytest.mark.parametrize(("width", "groups"), [(3, 20), (100, 10)])
+def test_the_planner_searches_groups_apart(warm, rng, width, groups):
+    rows = rng.standard_normal((40_000, width), np.float32)
+    keys = rng.zipf(1.3, len(rows)) % groups
+    model, where = ka.NearestNeighbors().fit(rows), ka.same(keys)
+    assert "buckets by key" in model.explain(rows, where=where)
+    found = [array[::400] for array in model.kneighbors(rows, where=where)]
+    oracle.assert_same(found, oracle.passing(rows, rows[::400], 5, keys[::400, None] == keys))
+    assert model.explain(rows, where=ka.same(np.arange(len(rows)) // 8)).startswith(
+        "the rows that pass"
+    )
+
+
+@pytest.mark.parametrize("where", [None, "same", "different"])
+def test_copies_stand_in_for_each_other_after_a_removal(warm, rng, where):
+    rows, keys = rng.integers(0, 4, (60_000, 2)), rng.integers(0, 3, 60_000)
+    queries, own = rng.random((2000, 2)) * 3, rng.integers(0, 3, 2000)
+    model, is_left = ka.NearestNeighbors().fit(rows), np.arange(len(rows)) >= 100
+    model.remove(range(100))
+    passes = {None: True, "same": own[:40, None] == keys, "different": own[:40, None] != keys}[
+        where
+    ]
+    measured = []
+    pairs = Measure.pairs
+
+    def counted(self, queries, references, ids):
+        measured.append(ids.size)
+        return pairs(self, queries, references, ids)
+
+    with mock.patch.object(Measure, "pairs", counted):
+        found = model.kneighbors(queries, where=where and getattr(ka, where)(keys, own))
+    oracle.assert_same(
+        [it[:40] for it in found], oracle.passing(rows, queries[:40], 5, passes & is_left)
+    )
+    assert sum(measured) < 100 * len(queries)
+
+
+@pytest.mark.parametrize("count", [1, 3000])
+def test_a_tree_skips_the_region_that_a_filter_refuses(warm, rng, count):
+    rows, queries = rng.random((50_000, 2)), rng.random((count, 2)) / 10
+    is_left = rows[:, 0] > 0.2
+    model = ka.NearestNeighbors().fit(rows).remove(np.flatnonzero(~is_left))
+    with forced(named("k-d tree")):
+        for _ in range(60 if count == 1 else 1):
+            found = model.kneighbors(queries)
+    oracle.assert_same([it[:20] for it in found], oracle.passing(rows, queries[:20], 5, is_left))
+    (screen,) = model._fitted.index.segments[0].cache.screens.values()
+    assert screen.key_ranges.ranges.size
+    assert screen.key_ranges.refused < 2 * len(rows)
+
+
+@pytest.mark.parametrize(
+    "asked", ["a tenant with a long name", ["ann", "bo"] * 100_000], ids=["one", "many"]
+)
+def test_the_queries_keys_keep_to_the_working_memory(asked):
+    queries, tenants = np.zeros((200_000, 1), np.float32), ["ann", "a tenant with a long name"] * 5
+    model = ka.NearestNeighbors(1, working_memory=8).fit(X[:10, :1])
+    where = ka.same(tenants, asked)
+    peak = peak_bytes(lambda: model.kneighbors(queries, return_distance=False, where=where))
+    assert peak < 12 * 2**20

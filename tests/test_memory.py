@@ -123,7 +123,7 @@ def test_screens_stay_within_one_budget(rng):
     rows[::5] = 0
     model = ka.NearestNeighbors(algorithm="portable").fit(rows)
     index = model._fitted.index.segments[0].cache
-    index.find_duplicates(with_kernels=False)
+    index.find_duplicates(index.duplicates, with_kernels=False)
     for k in (1, 2, 3, 5, 8, 13, 21):
         model.kneighbors(rows[:200], k)
     assert 0 < sum(screen.nbytes for screen in index.screens.values()) < 2.5 * rows.nbytes

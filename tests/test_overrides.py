@@ -6,8 +6,8 @@ from conftest import BACKENDS, Backend
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from knn_array.core.selection import ABSENT
-from knn_array.devices.device import standard
+from knn_array.core.selection import ABSENT, Neighbors, all_padding
+from knn_array.devices.device import HOST, standard
 from knn_array.devices.origins import on_host
 from knn_array.engines import engine_of
 
@@ -62,6 +62,17 @@ def limited(rng):
     return values, float(rng.choice([9, 499, 500, 1e150]))
 
 
+def written(rng):
+    values = table(rng, 9)
+    ids = rng.integers(0, 99, values.shape)
+    positions = np.sort(rng.permutation(50)[: len(values)])
+    return (
+        all_padding(HOST, 50, values.shape[1] + rng.integers(2)),
+        positions,
+        Neighbors(values, ids),
+    )
+
+
 ARGUMENTS = {
     "pick": lambda rng: (whole(rng, 5, 30), rng.integers(0, 30, (5, size(rng, 9)))),
     "read": lambda rng: (
@@ -90,6 +101,7 @@ ARGUMENTS = {
     "partition_smallest": lambda rng: (values := table(rng), size(rng, values.shape[1] + 2)),
     "smallest": lambda rng: (values := table(rng), size(rng, values.shape[1])),
     "sort_neighbors": ordered,
+    "write_queries": written,
     "inverse_distances": lambda rng: (np.abs(table(rng, 20)) * rng.choice([1, 1e-310]),),
     "add_by_code": votes,
 }

@@ -69,6 +69,16 @@ def test_format_2_opens():
     np.testing.assert_array_equal(imputer.transform(gaps), ka.KNNImputer().fit(X).transform(gaps))
 
 
+def test_format_3_opens():
+    """A classifier with keys, an outlier label and a largest distance, less its even rows."""
+    model = pickle.loads((Path(__file__).parent / "format_3.pickle").read_bytes())
+    days = np.datetime64("2024-01-01") + np.arange(200)
+    stored = model.fitted_keys()
+    oracle.assert_same((stored["tenant"], stored["day"]), (Y[1::2], days[1::2]))
+    assert set(model.predict(Q, where=ka.same("tenant", "y") & ka.later("day", days[9]))) == {"y"}
+    assert model.predict(Q[:1] + 999).tolist() == ["none"]
+
+
 @pytest.mark.parametrize("kind", [ka.KNeighborsClassifier, ka.KNeighborsClassifierCV])
 def test_a_newer_format_is_refused(kind):
     state = kind().fit(X, Y).__getstate__() | {"format": 4}

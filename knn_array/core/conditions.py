@@ -27,7 +27,7 @@ class Comparison(NamedTuple):
         return self.kind in ("earlier", "later", "between")
 
     def intervals(self, ranking: Ranking, asked: list[Array]) -> Array:
-        """Return the (queries, 2) intervals of a Filter, for the keys of each argument."""
+        """Return the (queries, 2) intervals of a Filter, for each argument's key or keys."""
         low: Any = 0
         high: Any = PAST_EVERY_KEY
         for name, keys in zip(self.query_keys, asked, strict=True):
@@ -39,15 +39,11 @@ class Comparison(NamedTuple):
                 high = ranking.count_below(keys, name)
             else:
                 low = ranking.count_below(keys, name, or_equal=self.kind == "later")
-        is_empty = low >= high
-        intervals = np.empty((len(is_empty), 2), np.int32)
+        is_filled = low < high
+        low, high = low * is_filled, high * is_filled
         if self.kind in ("different", "apart"):
-            intervals[:, 0], intervals[:, 1] = high, low
-            intervals[is_empty] = 0, PAST_EVERY_KEY
-        else:
-            intervals[:, 0], intervals[:, 1] = low, high
-            intervals[is_empty] = 0
-        return intervals
+            low, high = high, low + PAST_EVERY_KEY * ~is_filled
+        return np.array((low, high), np.int32).T.reshape(-1, 2)
 
 
 class Exclusion(NamedTuple):
@@ -93,7 +89,7 @@ def parts_of(where: Any) -> tuple[Any, ...]:
 
 def _within_gap(ranking: Ranking, asked: Array, gap: Any) -> tuple[Array, Array]:
     """Return for each key that is `asked` about the interval of the ranks within `gap` of it."""
-    asked, owners = np.unique_inverse(asked)
+    asked, owners = np.unique_inverse(asked.reshape(-1))
     middle = ranking.count_below(asked, "query_keys")
     count = len(ranking.distinct.values)
     keys = concatenated(ranking.distinct.values, asked)

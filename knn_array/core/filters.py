@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from .selection import ABSENT
 # Every key is below this.
 PAST_EVERY_KEY = 2**31 - 1
 # A mask is one more condition, in which the rows that it allows have the key 0.
-_MASK_INTERVAL = np.array([[[0, 1]]], np.int32)
+MASK_INTERVAL = 0, 1
+_MASK_INTERVALS = np.array([[MASK_INTERVAL]], np.int32)
 
 
 class Filter(NamedTuple):
@@ -43,12 +44,17 @@ class Filter(NamedTuple):
 
         def holds(condition: int) -> Array:
             keys = select_rows(self.keys[condition, :], rows)
-            low = self.intervals[:, condition, :1]
-            high = self.intervals[:, condition, 1:]
-            return (keys >= low) ^ (keys >= high) ^ (low > high)
+            return is_inside(
+                keys, self.intervals[:, condition, :1], self.intervals[:, condition, 1:]
+            )
 
         tested = [it for it in range(self.keys.shape[0]) if it != but]
         return functools.reduce(operator.and_, map(holds, tested))
+
+
+def is_inside(keys: Any, low: Any, high: Any) -> Any:
+    """Mark the keys in an interval, which wraps around if low > high."""
+    return (keys >= low) ^ (keys >= high) ^ (low > high)
 
 
 def select_rows(array: Array, which: slice | Array) -> Array:
@@ -70,10 +76,10 @@ def keys_with_mask(keys: Array | None, mask: Array | None) -> Array:
 def filter_with_keys(filter: Filter | None, keys: Array) -> Filter:
     """Return a filter's NumPy intervals, if there is one, with keys from `keys_with_mask`."""
     if filter is None:
-        return Filter(keys, _MASK_INTERVAL)
+        return Filter(keys, _MASK_INTERVALS)
     intervals = filter.intervals
     if keys.shape[0] > intervals.shape[1]:
-        intervals = np.concatenate([intervals, _MASK_INTERVAL.repeat(len(intervals), 0)], axis=1)
+        intervals = np.concatenate([intervals, _MASK_INTERVALS.repeat(len(intervals), 0)], axis=1)
     return Filter(keys, intervals)
 
 
@@ -101,11 +107,10 @@ class RowsByKey:
         """Whether `order` has been worked out."""
         return "order" in vars(self)
 
-    def runs(self, intervals: Array) -> tuple[Array, Array]:
-        """Return the first place and the length of each (queries, 2) interval's run."""
-        places: Array = self.firsts.take(intervals, mode="clip")
-        starts = places[:, 0]
-        return starts, places[:, 1] - starts + len(self.keys) * (intervals[:, 0] > intervals[:, 1])
+    def runs(self, low: Array | int, high: Array | int) -> tuple[Array, Array]:
+        """Return the first place and the length of the run in one interval, or in each of many."""
+        starts = self.firsts.take(low, mode="clip")
+        return starts, self.firsts.take(high, mode="clip") - starts + len(self.keys) * (low > high)
 
     def positions(self, starts: Array, lengths: Array) -> Array:
         """Return on the device the rows of each run, padded with ABSENT."""

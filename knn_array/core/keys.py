@@ -23,7 +23,7 @@ class Keys(NamedTuple):
 
 def read_keys(given: Any, name: str) -> Keys:
     """Read one key or many, which errors call `name`. The values may be the user's own array."""
-    if type(given) in (str, int):
+    if type(given) in (str, int) or (type(given) is np.datetime64 and given == given):
         return Keys(np.array(given))
     dtype: Any = getattr(given, "dtype", getattr(given, "type", None))  # Arrow calls it a type.
     categories = _declared_order(given, dtype, name)
@@ -77,10 +77,10 @@ def check_zones(first: Keys, second: Keys) -> None:
 
 def places_among(categories: Array, values: Array, name: str) -> Array:
     """Return the place of each value, which errors call `name`, among the ordered categories."""
-    codes = encode(concatenated(categories, values, name, "the categories"), HOST)[1]
+    codes = encode(concatenated(categories, values.reshape(-1), name, "the categories"), HOST)[1]
     if codes.size and codes.max() >= len(categories):
         raise ValueError(f"{name} has a value outside the ordered categories; add it to them.")
-    return np.argsort(codes[: len(categories)])[codes[len(categories) :]]
+    return np.argsort(codes[: len(categories)])[codes[len(categories) :]].reshape(values.shape)
 
 
 class Ranking:
@@ -126,12 +126,13 @@ class Ranking:
             check_comparable(values if self._why_unordered else values[:1], asked, name, _ROW_KEYS)
             return values, asked.astype(object)
         # Usually the others fit the rows' dtype, and then the many distinct keys need no copy.
-        ends = np.concatenate([values[:1], values[-1:]])
-        joined = concatenated(ends, asked, name, _ROW_KEYS)
-        if joined.dtype == values.dtype:
-            return values, joined[len(ends) :]
-        joined = concatenated(values, asked, name, _ROW_KEYS)
-        return joined[: len(values)], joined[len(values) :]
+        first = values[:1]
+        joined = concatenated(first, asked.reshape(-1), name, _ROW_KEYS)
+        if joined.dtype != values.dtype:
+            first = values
+            joined = concatenated(values, asked.reshape(-1), name, _ROW_KEYS)
+            values = joined[: len(values)]
+        return values, joined[len(first) :].reshape(asked.shape)
 
     def count_below(self, asked: Array, name: str, or_equal: bool = False) -> Array:
         """Return how many distinct keys are below each of those `asked` about."""
@@ -148,7 +149,8 @@ class Ranking:
         values, asked = self.comparable(asked, name)
         if values.dtype.kind != "O":
             return values.searchsorted(asked), values.searchsorted(asked, "right")
-        ranks = np.array([self._rank_of.get(key, -1) for key in asked.tolist()], np.int64)
+        found = [self._rank_of.get(key, -1) for key in asked.flat]
+        ranks = np.array(found, np.int64).reshape(asked.shape)
         return np.maximum(ranks, 0), ranks + 1
 
     def extended(self, more: Keys) -> Ranking:

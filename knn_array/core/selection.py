@@ -7,6 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from ..devices.context import all_true
 from ..devices.device import Array, Device, device_of, primitive, size_of
 
 # This id marks padding. It sorts after every row.
@@ -97,6 +100,8 @@ def pad_to(device: Device, found: Neighbors, width: int) -> Neighbors:
 def cut_at(device: Device, found: Neighbors, radius: Array | float) -> Neighbors:
     """Turn the neighbours beyond a radius, which may be a column, into padding."""
     is_within = found.distances <= radius
+    if all_true(is_within | (found.indices == ABSENT)):
+        return found
     where = device.xp.where
     return Neighbors(
         where(is_within, found.distances, math.inf), where(is_within, found.indices, ABSENT)
@@ -180,6 +185,14 @@ def stack_queries(device: Device, parts: Sequence[Neighbors]) -> Neighbors:
     width = max(part.indices.shape[1] for part in parts)
     both = zip(*(pad_to(device, part, width) for part in parts), strict=True)
     return Neighbors(*(device.xp.concat(list(arrays)) for arrays in both))
+
+
+@primitive
+def write_queries(device: Device, out: Neighbors, positions: Array, found: Neighbors) -> Neighbors:
+    """Write `found` over the padding of `out` at rising NumPy `positions`, and return `out`."""
+    marks = np.zeros(out.indices.shape[0], bool)
+    marks[positions] = True
+    return replace_queries(device, out, device.put(marks), found)
 
 
 def replace_queries(device: Device, found: Neighbors, mask: Array, better: Neighbors) -> Neighbors:

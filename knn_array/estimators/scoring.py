@@ -6,7 +6,6 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from copy import replace
 from typing import Any
 
 import numpy as np
@@ -75,8 +74,7 @@ class Predictions:
                 results += prediction.reduce(targets, nearest)
             return results
 
-        params = replace(
-            first.params,
+        params = first.params._replace(
             k=max(prediction.params.k for prediction in predictions),
             settings=settings._replace(working_memory=half_memory / MIB),
         )

@@ -56,12 +56,12 @@ class RowIds:
 
     def numbers_at(self, positions: Array) -> Array:
         """Return the numbers of the rows at these positions, and NO_ROW for padding."""
+        numbers = with_public_padding(positions + self.gone if self.gone else positions)
+        if not len(self.table):
+            return numbers
         device = device_of(positions)
         xp = device.xp
         listed = positions < len(self.table)
-        numbers = with_public_padding(positions + self.gone)
-        if not len(self.table):
-            return numbers
         return xp.where(
             listed, device.put(self.table[HOST.put(xp.where(listed, positions, 0))]), numbers
         )

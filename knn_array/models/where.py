@@ -4,7 +4,6 @@ import itertools
 import math
 import operator
 import sys
-from copy import replace
 from typing import Any
 
 import numpy as np
@@ -64,7 +63,7 @@ class WhereReader:
         for condition, own_intervals in enumerate(intervals):
             stacked[:, condition] = own_intervals
         keys = self._stack(ranks) if are_all_stored else np.stack(ranks)
-        return replace(params, filter=Filter(keys, stacked))
+        return params._replace(filter=Filter(keys, stacked))
 
     def shared_mask(self, where: Any) -> Array:
         """Return the stored rows that pass, for outlier factors, where no query has a filter."""
@@ -185,7 +184,7 @@ class WhereReader:
         excluded.sum_duplicates()
         if params.excluded is not None:
             excluded += params.excluded
-        return replace(params, excluded=excluded)
+        return params._replace(excluded=excluded)
 
 
 def _is_many(keys: Any) -> bool:
@@ -198,7 +197,7 @@ def _query_keys(kind: str, name: str, given: Any, rows: Keys, queries: int, bloc
     """Return the keys that the argument `name` has for a block of the queries, or its one key."""
     is_many = _is_many(given)
     if type(given) is float and math.isinf(given) and kind == "between":
-        return np.array([given])
+        return np.array(given)
     if is_many and len(given) == queries > block.stop - block.start:
         keys = read_keys(getattr(given, "iloc", given)[block], name)
         queries = block.stop - block.start
@@ -216,7 +215,7 @@ def _query_keys(kind: str, name: str, given: Any, rows: Keys, queries: int, bloc
         with np.errstate(over="ignore"):
             rounded = values.astype(rows.values.dtype)
         values = rounded if np.isfinite(rounded) else values
-    return values.reshape(-1)
+    return values
 
 
 def _row_lists(given: Any, queries: int) -> tuple[Array, Array]:

@@ -26,7 +26,7 @@ class FilterRates(NamedTuple):
     call: float = 30e3  # A batch whose passing rows are measured takes this long to start.
     query: float = 300
     passing_row: float = 15  # This lists one passing row, and selects from its distance.
-    bucket: float = 600e3  # This makes one bucket and plans its search.
+    bucket: float = 400e3  # This makes one bucket and plans its search.
     copied_value: float = 0.6
     bucket_call: float = 100e3  # A batch takes this much more for each bucket that it searches.
 
@@ -91,7 +91,7 @@ def plan_filter(
     `options` are those for every row. Buckets exist already in the `bucket_sizes`.
     """
     rates = problem.rates(FILTER_RATES)
-    starts, lengths = rows.runs(intervals)
+    starts, lengths = rows.runs(*intervals.T)
     expected = problem.queries + problem.earlier_queries
     calls = expected / problem.queries
     sorting = 0.0 if rows.is_sorted else problem.references * rates.sort_row * NANOSECOND
@@ -110,11 +110,14 @@ def plan_filter(
 
     whole = planner.choose(problem, options)
     cost = whole.cost._replace(build=problem.build_seconds(whole))
-    seconds = total_seconds(cost)
-    may_sort = rows.is_sorted or expected >= WORTH_SORTING
-    best = FilterPlan(most_measured(cost, problem.references) if may_sort else 0, 0, None)
+    if rows.is_sorted or expected >= WORTH_SORTING:
+        seconds = total_seconds(cost) + sorting * bool(measuring.min() < cost.query)
+        best = FilterPlan(most_measured(cost, problem.references), 0, None)
+    else:
+        seconds = problem.seconds(whole)
+        best = FilterPlan(0, 0, None)
 
-    cost = Cost(sorting, rates.call * NANOSECOND, measuring.mean())
+    cost = Cost(sorting, rates.call * NANOSECOND, float(measuring.mean()))
     if (measured := cost.build + calls * cost.call + expected * cost.query) < seconds:
         seconds = measured
         plan = _plan_for(problem, PlanOption("the rows that pass", cost))
@@ -133,7 +136,12 @@ def plan_filter(
         own_seconds = sorting + total_seconds(option.cost)
         if own_seconds < seconds:
             seconds = own_seconds
-            plan = _plan_for(inner, option)._replace(slices=problem.machine.threads)
+            # The buckets size their own batches, and share out the threads.
+            extra_visits = int(bucket_spans(edges, starts, lengths)[1].max()) - 1
+            plan = _plan_for(inner, option)._replace(
+                entries=problem.k * (extra_visits + (problem.radius is not None)),
+                slices=problem.machine.threads,
+            )
             best = FilterPlan(most_measured(option.cost, inner.references), size, plan)
         if own_seconds > last_seconds or len(edges) >= len(rows.firsts):
             break
@@ -175,13 +183,12 @@ def _in_buckets(
         return count * -math.expm1(-queries * mean_visits / count)
 
     in_call = max(1.0, touched(problem.queries))
-    others_share = problem.passing_share * problem.references / lengths.mean()
     inner = replace(
         problem,
         references=max(1, round(visited_rows / mean_visits)),
         queries=math.ceil(problem.queries * mean_visits / in_call),
         earlier_queries=int(problem.earlier_queries * mean_visits / count),
-        passing_share=min(1.0, others_share * lengths.mean() / visited_rows),
+        passing_share=min(1.0, problem.passing_share * problem.references / visited_rows),
         built=frozenset(),
         distinct_references=None,
     )

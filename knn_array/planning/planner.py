@@ -163,6 +163,8 @@ def probe(
         return smaller, _direct_options(problem) + _screen_options(smaller)
     if problem.norm is None or not is_long or profile.screened < FEWEST_PROBED_ROWS:
         return problem, options_by_shape(problem)
+    if problem.machine.is_cpu and problem.radius is None:
+        problem = replace(problem, refused_nearer=profile.refused_nearer())
     options = _probed_options(problem, profile)
     components = worthwhile_components(problem, profile, choose(problem, options))
     if components is None:

@@ -125,6 +125,7 @@ class Problem:
     # The planner sets these fields from its probes.
     is_screenable: bool = True
     probed_resolution: Resolution | None = None
+    refused_nearer: int = 0  # A query's filter refuses so many rows that are nearer than any other.
     projection: ComponentChoice | None = None  # A scan is to be priced on these components.
 
     @functools.cached_property
@@ -156,6 +157,11 @@ class Problem:
     def resolution(self) -> Resolution:
         """How well each precision tells the rows apart, as probed or else as assumed."""
         return self.probed_resolution or Resolution(min(self.width, ASSUMED_DIMENSION))
+
+    @property
+    def probed_rank(self) -> int:
+        """The rank among all the rows, with a margin, of the k-th row that passes the filter."""
+        return self.k + 2 * self.refused_nearer
 
     @property
     def scan_width(self) -> int:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.filters import Filter
 from ..core.measure import Measure
-from ..core.rows import Rows
+from ..core.rows import Rows, scattered
 from ..devices.blas import matmul
 from ..devices.device import HOST, Array, size_of
 from .bounds import LONGEST_SUM
@@ -18,6 +19,8 @@ from .spaces import Space, sample_rows, space_for
 SAMPLE_ELEMENTS = 1 << 16
 # A probe looks at this many queries.
 PROBED_QUERIES = 32
+# The rows that a filter refuses are counted in a sample of this many.
+FILTER_SAMPLE = 512
 # Duplicates are looked for in a sample of this many rows.
 DUPLICATE_SAMPLE = 256
 # Bytes cannot rank two rows whose squared distance is below this share of their squared lengths.
@@ -37,6 +40,8 @@ class Profile:
     members: Array | None  # These rows are not zero rows. None stands for all.
     draw_queries: Callable[[int], Array]  # It returns up to so many of the queries.
     facts: dict[Hashable, Any]
+    # This returns the filter of those queries, if the call has one.
+    draw_filter: Callable[[int], Filter] | None = None
 
     def fact[T](self, probe: Callable[..., T], *arguments: Hashable) -> T:
         """Return probe(self, *arguments), which is called only if its result is not known."""
@@ -70,6 +75,17 @@ class Profile:
         sample = rows.sample(max(256, min(len(rows) // 16, 4 * SAMPLE_ELEMENTS // rows.width)))
         within = self.measure.dense(self.queries, sample) <= radius
         return int(rows.device.xp.count_nonzero(within)) * len(rows) // size_of(within)
+
+    def refused_nearer(self) -> int:
+        """Estimate how many rows are nearer to a query than any that passes its filter."""
+        if self.draw_filter is None:
+            return 0
+        total = len(self.rows)
+        positions = scattered(HOST, min(FILTER_SAMPLE, total), total)
+        distances = self.measure.dense(self.queries, self.rows[positions])
+        passes = self.draw_filter(len(distances)).passes(positions)
+        nearest = np.where(passes, distances, np.inf).min(axis=1, keepdims=True)
+        return int(np.count_nonzero(distances < nearest)) * total // distances.size
 
     @property
     def equal_references(self) -> float:

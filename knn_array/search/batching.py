@@ -49,7 +49,7 @@ def choose_batching(
     batch_seconds = max(BATCH_SECONDS, OVERHEADS_PER_BATCH * plans[0].option.cost.call)
     may_use_threads = first.device.is_host and first.metric.function is None and not has_slices
     threads = thread_count() if may_use_threads and query_seconds * count > 2 * WORTH_THREADS else 1
-    entries = most_entries + (params.k or 0) * len(plans)
+    entries = max(1, most_entries + (params.k or 0) * len(plans))
     query_bytes += QUERY_VALUE_BYTES * first.width
     query_bytes += entries * (ENTRY_BYTES if params.k else RADIUS_ENTRY_BYTES)
     size = CALL.memory // threads // query_bytes
@@ -58,7 +58,7 @@ def choose_batching(
         option = plans[0].option
         efficient = min(option.batch, max(FEWEST_QUERIES, LONGEST_BATCH_SECONDS / query_seconds))
         values = first.width * sum([cache.count for cache in caches])
-        if first.metric.layout == "dense" and values < CACHED_REFERENCES:
+        if first.metric.layout == "dense" and values < CACHED_REFERENCES and not has_slices:
             efficient = FEWEST_QUERIES
             size = min(size, max(FEWEST_CACHED_QUERIES, CACHED_REFERENCES // 4 // first.width))
         if params.k is None and option.build is None:  # The neighbours should stay in the cache.

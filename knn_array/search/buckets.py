@@ -1,7 +1,6 @@
 """Copies of a segment's rows by ranges of one key, so that a query searches only its own."""
 
 from collections.abc import Hashable
-from copy import replace
 
 import numpy as np
 
@@ -53,7 +52,7 @@ class Buckets:
         bucket = self.segment(whole, number, keep)
         table = whole.keys.table
         intervals = params.filter.intervals
-        starts, lengths = self.rows.runs(intervals[:, condition])
+        starts, lengths = self.rows.runs(*intervals[:, condition].T)
         first, stop = self.edges[number : number + 2]
         is_covered = bool(np.all((starts <= first) & (starts + lengths >= stop)))
         tested = [it for it in range(len(table)) if it != condition or not is_covered]
@@ -63,9 +62,8 @@ class Buckets:
             keys = bucket.keys_from(
                 (table, is_covered), lambda: table.take(positions, axis=1)[tested], keep=True
             )
-            others_share = whole.passing_share * whole.count / max(1, lengths.mean())
-            share = others_share * min(1.0, lengths.mean() / bucket.count)
+            share = whole.passing_share * whole.count / max(bucket.count, lengths.mean())
             bucket = bucket.with_keys(keys, min(1.0, share))
             intervals = np.delete(intervals, condition, axis=1) if is_covered else intervals
             filter = Filter(keys.table, intervals) if intervals.shape[1] else None
-        return search_in_parts(bucket, queries, replace(params, filter=filter))
+        return search_in_parts(bucket, queries, params._replace(filter=filter))

@@ -13,7 +13,7 @@ from ..core.measure import Measure
 from ..core.metrics import Metric, resolve_metric
 from ..core.rows import Rows
 from ..core.underflow import CHEAP_VALUES
-from ..devices.context import Settings
+from ..devices.context import Settings, no_deferred_checks
 from ..devices.device import Array, device_of, is_sparse
 from ..devices.threads import Lock
 from ..engines import engine_of
@@ -167,19 +167,24 @@ class SegmentCache:
         saving = costs.direct(problem, False).query - costs.direct(problem, True).query
         self.engine.prefer(self.engine.exact_kernels(metric.folds), saving)
 
-    def prefer_exact_kernels(self, pairs: int, settings: Settings) -> bool:
-        """Load the metric's kernels if so many pairs repay that. Return whether kernels may run."""
+    def for_pairs(self, pairs: int, settings: Settings) -> tuple[Measure, Rows]:
+        """Return a Measure and the prepared rows, for a call that measures so many chosen pairs.
+
+        The metric's kernels are loaded first, if those pairs repay that.
+        """
         engine = self.engine
         if settings.algorithm == "tuned":
             engine.require_kernels(self.metric)
             engine.load(self.metric_kernels)
-        if settings.algorithm == "portable" or engine.why_no_kernels is not None:
-            return False
-        if any(kernel.entry is None for kernel in self.metric_kernels):
+        with_kernels = settings.algorithm != "portable" and engine.why_no_kernels is None
+        if with_kernels and None in [kernel.entry for kernel in self.metric_kernels]:
             problem = Problem(self.metric, self.count, self.width, 1, 1, engine.machine())
             saving = costs.refine(problem, False, 1) - costs.refine(problem, True, 1)
             engine.prefer(self.metric_kernels, pairs * saving * NANOSECOND)
-        return True
+        if (prepared := self.prepared) is None:
+            with no_deferred_checks():
+                prepared = self.prepare_rows(with_kernels)
+        return self.measure(with_kernels), prepared.rows
 
     def by_key(self, keys: Array) -> RowsByKey:
         """Return the rows by these NumPy keys. Equal keys get the same object again."""

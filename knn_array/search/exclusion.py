@@ -1,7 +1,6 @@
 """Leave out the rows that are listed for each query, by searching for some spare neighbours."""
 
 from collections.abc import Callable
-from copy import replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,7 @@ def with_spare_neighbours(params: SearchParams) -> SearchParams:
         return params
     lengths = np.sort(np.diff(params.excluded.indptr))
     spare = min(int(lengths[int(COVERED_SHARE * len(lengths))]), MOST_FIRST_SPARE)
-    return replace(params, k=params.k + spare, spare=spare)
+    return params._replace(k=params.k + spare, spare=spare)
 
 
 def without_excluded(device: Device, found: Neighbors, excluded: Any) -> Neighbors:
@@ -65,7 +64,7 @@ def search_excluding(
         return left
     longest = int(np.diff(params.excluded.indptr)[short].max())
     spare = min(1 << (longest - 1).bit_length(), GROWTH * max(params.spare, MOST_FIRST_SPARE))
-    wider = replace(params, k=k + spare, spare=spare, total_queries=len(short))
+    wider = params._replace(k=k + spare, spare=spare, total_queries=len(short))
     size = CALL.memory // 2 // (ENTRY_BYTES * ENTRIES_PER_SPARE * (k + spare))
     answers = [
         search_excluding(

@@ -2,11 +2,10 @@
 
 import functools
 import math
-from copy import replace
 
 import numpy as np
 
-from ..core.filters import RowsByKey, filter_with_keys
+from ..core.filters import MASK_INTERVAL, RowsByKey, filter_with_keys, is_inside
 from ..core.selection import (
     ABSENT,
     Neighbors,
@@ -14,10 +13,18 @@ from ..core.selection import (
     keep_marked,
     sort_neighbors,
     stack_queries,
+    write_queries,
 )
-from ..devices.context import assume_all_true, no_deferred_checks
-from ..devices.device import Array
-from ..devices.threads import CALL, parallel_map, split, stop_if_cancelled, thread_count
+from ..devices.context import assume_all_true
+from ..devices.device import HOST, Array
+from ..devices.threads import (
+    CALL,
+    memory_limit,
+    parallel_map,
+    split,
+    stop_if_cancelled,
+    thread_count,
+)
 from ..planning import planner
 from ..planning.filters import MOST_VISITS, FilterPlan, bucket_spans, plan_filter
 from ..planning.planner import Plan
@@ -47,27 +54,27 @@ class FilteredSegment(BaseSegment):
     def __init__(
         self, whole: Segment, params: SearchParams, may_copy: bool, keep: bool = True
     ) -> None:
-        super().__init__(whole.values, whole.metric, whole.device, whole.first, whole.positions)
         assert params.filter is not None
+        vars(self).update(vars(whole))
         self.whole = whole
-        self.cache = whole.cache
-        self.count = whole.count
         self.may_copy = may_copy
         self.keep = keep
         intervals = params.filter.intervals
-        sample = intervals[:: 1 + len(intervals) // SAMPLED_QUERIES]
-        totals = [
-            int(self._rows_by_key(condition).runs(sample[:, condition])[1].sum())
-            for condition in range(sample.shape[1])
-        ]
-        self.condition = totals.index(min(totals))
+        self.sample = sample = intervals[:: 1 + len(intervals) // SAMPLED_QUERIES]
+        if len(sample) == 1:  # Python's integers are quicker than arrays of one.
+            runs = [self._rows_by_key(i).runs(*it) for i, it in enumerate(sample[0].tolist())]
+            passing = [int(length) for _, length in runs]
+        else:
+            runs = [
+                self._rows_by_key(i).runs(*it) for i, it in enumerate(sample.transpose(1, 2, 0))
+            ]
+            passing = [int(lengths.mean()) for _, lengths in runs]
+        self.typical_rows = min(passing)
+        self.condition = passing.index(self.typical_rows)
         self.rows = self._rows_by_key(self.condition)
-        self.sample = sample[:, self.condition]
-        self.typical_rows = totals[self.condition] // len(sample)
         # The conditions are assumed to be independent.
-        whole.passing_share *= math.prod([max(1, it / len(sample)) / self.count for it in totals])
+        whole.passing_share *= math.prod([max(1, it) / self.count for it in passing])
         self.buckets: Buckets | None = None
-        self.keeps_buckets = True
 
     def _rows_by_key(self, condition: int) -> RowsByKey:
         keys = self.whole.keys
@@ -81,11 +88,13 @@ class FilteredSegment(BaseSegment):
     def _make_plan(self, params: SearchParams) -> FilterPlan:
         cache = self.cache
         problem, options = self.whole.problem_and_options(params.at_most(self.count))
-        sizes = [it.size for it in cache.buckets if it.rows is self.rows]
+        sizes = [it.size for it in cache.buckets if it.rows is self.rows and it.kept]
         may_copy = self.may_copy and cache.copy_bytes <= cache.max_screen_bytes
         if may_copy and not sizes and not self.device.is_host:
             may_copy = cache.copy_bytes <= RESIDENT_SHARE * self.device.available_bytes()
-        return plan_filter(problem, options, self.rows, self.sample, may_copy, sizes)
+        return plan_filter(
+            problem, options, self.rows, self.sample[:, self.condition], may_copy, sizes
+        )
 
     def plan_call(self, draw: DrawQueries, params: SearchParams) -> Plan:
         cache = self.cache
@@ -108,19 +117,26 @@ class FilteredSegment(BaseSegment):
         return chosen.plan
 
     def _buckets(self, size: int) -> Buckets:
-        """Return the buckets of that size, and decide whether this call keeps those that it copies.
-
-        Large copies are kept only once the segment has been searched before, and if they fit.
-        """
+        """Return the buckets of that size, as the segment's most recently used."""
         cache = self.cache
         known = (it for it in cache.buckets if it.rows is self.rows and it.size == size)
         buckets = next(known, None) or Buckets(self.rows, size)
-        cache.buckets = [*(it for it in cache.buckets if it is not buckets), buckets]
-        del cache.buckets[:-MOST_BUCKET_SETS]
-        if not buckets.kept and self.device.is_host and cache.copy_bytes > CALL.memory:
-            free = self.device.available_bytes() if cache.queries_served else 0
-            self.keeps_buckets = cache.copy_bytes <= RESIDENT_SHARE * free
+        others = [it for it in cache.buckets if it is not buckets]
+        cache.buckets = [*others, buckets][-MOST_BUCKET_SETS:]
         return buckets
+
+    def _keeps_buckets(self, params: SearchParams, batch_size: int) -> bool:
+        """Return whether buckets are kept after this batch, and not just copied one at a time.
+
+        They are if another batch or call is likely to need them, and they fit.
+        """
+        cache = self.cache
+        if self.buckets is None or self.buckets.kept:
+            return True
+        is_reused = cache.queries_served > params.total_queries
+        if cache.copy_bytes <= CALL.memory:
+            return is_reused or batch_size < params.total_queries
+        return is_reused and cache.copy_bytes <= RESIDENT_SHARE * self.device.available_bytes()
 
     def explain(self, draw: DrawQueries, params: SearchParams) -> str:
         plan = self._make_plan(params).plan
@@ -131,7 +147,10 @@ class FilteredSegment(BaseSegment):
     def search(self, queries: Array, params: SearchParams) -> Neighbors:
         assert params.filter is not None
         count = queries.shape[0]
-        starts, lengths = self.rows.runs(params.filter.intervals[:, self.condition])
+        if count == 1 and (ids := self._few_passing(params.filter.intervals)) is not None:
+            run = functools.partial(self._measure_one, queries, params, ids)
+            return self.whole.numbered(self.cache.engine.retrying(run))
+        starts, lengths = self.rows.runs(*params.filter.intervals[:, self.condition].T)
         if len(starts) < count:
             starts, lengths = starts.repeat(count), lengths.repeat(count)
         is_measured = lengths <= self.most_measured
@@ -153,6 +172,29 @@ class FilteredSegment(BaseSegment):
         parts[is_measured, 0] = MEASURED
         return self.whole.numbered(self._search_parts(queries, params, parts, starts, lengths))
 
+    def _few_passing(self, intervals: Array) -> Array | None:
+        """Return in NumPy the rows that pass for one query, if they are a few in one run."""
+        assert self.keys is not None
+        ends = intervals[0].tolist()
+        start, length = self.rows.runs(*ends[self.condition])
+        if not 0 < length <= min(self.most_measured, self.count - start):
+            return None
+        ids = HOST.put(self.rows.order[int(start) : int(start + length)])
+        for condition, keys in enumerate(self.keys.table):
+            if condition != self.condition:
+                interval = ends[condition] if condition < len(ends) else MASK_INTERVAL
+                ids = ids[is_inside(keys.take(ids), *interval)]
+        return ids
+
+    def _measure_one(self, queries: Array, params: SearchParams, ids: Array) -> Neighbors:
+        """Search for one query by measuring the rows `ids`. A service makes many such calls."""
+        device = self.device
+        if not len(ids):
+            return all_padding(device, 1, 1)
+        measure, references = self.cache.for_pairs(params.total_queries * len(ids), params.settings)
+        rows = measure.prepare(queries, assume_all_true)
+        return search_among(measure, rows, references, device.put(np.array(ids[None])), params)
+
     def _search_parts(
         self, queries: Array, params: SearchParams, parts: Array, starts: Array, lengths: Array
     ) -> Neighbors:
@@ -163,47 +205,53 @@ class FilteredSegment(BaseSegment):
         order = np.argsort(flat, stable=True)
         ends = np.cumsum(np.bincount(flat))
         numbers = (np.flatnonzero(np.diff(ends)) + 1).tolist()
-        owners = {it: order[ends[it - 1] : ends[it]] // width for it in numbers}
+        cells = {it: order[ends[it - 1] : ends[it]] for it in numbers}
+        memory = CALL.memory
+        keeps_buckets = self._keeps_buckets(params, count)
+        # Neighbours of a known number go straight to their cells. Others wait for the widest.
+        merged = all_padding(device, len(flat), min(params.k or 0, self.count))
 
-        def search(number: int) -> Neighbors:
+        def search(number: int) -> Neighbors | None:
             stop_if_cancelled()
-            chosen = owners[number]
+            chosen = cells[number] // width
             own = gather_rows(queries, chosen)
-            own_params = replace(
-                params.for_queries(device, chosen),
-                total_queries=max(1, len(chosen) * params.total_queries // count),
-            )
+            own_params = params.for_queries(device, chosen)
             if number == MEASURED:
                 found = self._measure(own, own_params, starts[chosen], lengths[chosen])
             elif number == WHOLE or self.buckets is None:
-                found = self.whole.search_own_rows(own, params.for_queries(device, chosen))
+                found = self.whole.search_own_rows(own, own_params)
             else:
-                bucket = number - FIRST_BUCKET
+                total = max(1, len(chosen) * params.total_queries // count)
                 found = self.buckets.search(
-                    self.whole, bucket, own, own_params, self.condition, self.keeps_buckets
+                    self.whole,
+                    number - FIRST_BUCKET,
+                    own,
+                    own_params._replace(total_queries=total),
+                    self.condition,
+                    keeps_buckets,
                 )
-            params.check_batch(count, width * found.indices.shape[1], memory)
-            return found
+            if params.k is None:
+                params.check_batch(count, width * found.indices.shape[1], memory)
+                return found
+            write_queries(device, merged, cells[number], found)
+            return None
 
         # A part with much of the work has all the threads, and the others have one each.
-        memory = CALL.memory
-        work = {it: int(lengths[owners[it]].sum()) + len(owners[it]) for it in numbers}
+        work = {it: int((lengths[cells[it] // width] + 1).sum()) for it in numbers}
         is_threaded = device.is_host and self.metric.function is None
         most = sum(work.values()) / (2 * thread_count()) if is_threaded else 0
-        small = sorted(
-            (it for it in numbers if work[it] < most), key=work.__getitem__, reverse=True
-        )
-        answers = dict(zip(small, parallel_map(search, small), strict=True))
-        ordered = [answers.get(it) or search(it) for it in numbers]
-
-        stacked = stack_queries(device, [all_padding(device, 1, 1), *ordered])
-        slots = np.empty(len(order), np.int64)
-        slots[order] = np.maximum(np.arange(1 - ends[NO_PART], 1 + len(order) - ends[NO_PART]), 0)
-        distances, ids = (
-            device.xp.reshape(device.gather(it, device.put(slots)), (count, -1)) for it in stacked
-        )
+        numbers.sort(key=work.__getitem__, reverse=True)
+        with memory_limit(memory // 2):
+            answers = [search(it) for it in numbers if work[it] >= most]
+            answers += parallel_map(search, numbers[len(answers) :])
+        if waiting := [(n, it) for n, it in zip(numbers, answers, strict=True) if it is not None]:
+            widest = max(found.indices.shape[1] for _, found in waiting)
+            merged = all_padding(device, len(flat), widest)
+            for number, found in waiting:
+                write_queries(device, merged, cells[number], found)
         if width == 1:
-            return Neighbors(distances, ids)
+            return merged
+        distances, ids = (device.xp.reshape(it, (count, -1)) for it in merged)
         if params.k is None:
             distances, ids = keep_marked(device, distances, ids, ids != ABSENT)
         return sort_neighbors(device, distances, ids, params.k or ids.shape[1])
@@ -225,10 +273,7 @@ class FilteredSegment(BaseSegment):
         cache = self.cache
         keys = self.whole.keys
         assert keys is not None
-        with_kernels = cache.prefer_exact_kernels(params.total_queries * longest, params.settings)
-        with no_deferred_checks():
-            references = (cache.prepared or cache.prepare_rows(with_kernels)).rows
-        measure = cache.measure(with_kernels)
+        measure, references = cache.for_pairs(params.total_queries * longest, params.settings)
         rows = measure.prepare(queries, assume_all_true)
         filter = filter_with_keys(params.filter, keys.on_device).on(device)
         most_pairs = min(CALL.memory // RADIUS_ENTRY_BYTES, device.block_elements())
@@ -237,8 +282,7 @@ class FilteredSegment(BaseSegment):
             stop_if_cancelled()
             ids = self.rows.positions(starts[part], lengths[part])
             if len(keys.table) > 1:
-                is_listed = ids != ABSENT
-                listed = device.xp.where(is_listed, ids, 0)
+                listed = device.xp.minimum(ids, self.count - 1)
                 passes = filter.for_queries(part).passes(listed, but=self.condition)
                 ids = device.xp.where(passes, ids, ABSENT)
             own = params.for_queries(device, part)

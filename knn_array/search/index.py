@@ -5,7 +5,6 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from copy import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -168,7 +167,7 @@ def _start_call(
     arrays = index.stored_arrays() if are_stored_rows else [queries]
     count = index.count if are_stored_rows else queries.shape[0]
     if params.total_queries != count:
-        params = replace(params, total_queries=count)
+        params = params._replace(total_queries=count)
     if are_stored_rows:
         params = params.with_one_more()
     if params.excluded is not None:

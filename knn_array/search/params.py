@@ -2,9 +2,7 @@
 
 import math
 import numbers
-from copy import replace
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,8 +24,7 @@ class BatchTooLargeError(Exception):
     """The neighbours within a radius of one batch do not fit the working memory."""
 
 
-@dataclass(frozen=True, slots=True)
-class SearchParams:
+class SearchParams(NamedTuple):
     """Find each query's k nearest rows within a radius or, where `k` is None, all those."""
 
     k: int | None
@@ -45,12 +42,12 @@ class SearchParams:
         """Check and add a user's radius, which is one number or one for each of the `queries`."""
         if isinstance(radius, numbers.Real) or np.ndim(radius := on_host(radius)) == 0:
             number = radius[()] if isinstance(radius, np.ndarray) else radius
-            return replace(self, radius=check_radius(number, metric, name))
+            return self._replace(radius=check_radius(number, metric, name))
         radii = as_numbers(radius, name)[0].astype(np.float64).reshape(-1, 1)
         check_lengths(queries, len(radii), name)
         check_radius(float(radii.min(initial=0.0)), metric, name)
         median = float(np.sort(radii, axis=None)[queries // 2]) if queries else 0.0
-        return replace(self, radius=median, radii=radii)
+        return self._replace(radius=median, radii=radii)
 
     @property
     def has_radius(self) -> bool:
@@ -77,28 +74,28 @@ class SearchParams:
         excluded = self.excluded
         if excluded is not None:
             excluded = excluded[which if isinstance(which, slice) else HOST.put(which)]
-        return replace(self, radii=radii, filter=filter, excluded=excluded)
+        return self._replace(radii=radii, filter=filter, excluded=excluded)
 
     def for_rows(self, rows: slice) -> SearchParams:
         """Return the parameters for a slice of the references, whose rows then count from 0."""
         mask = None if self.mask is None else self.mask[rows]
         filter = self.filter and self.filter._replace(keys=self.filter.keys[:, rows])
         excluded = None if self.excluded is None else self.excluded[:, rows]
-        return replace(self, mask=mask, filter=filter, excluded=excluded)
+        return self._replace(mask=mask, filter=filter, excluded=excluded)
 
     def masked(self, mask: Array | None) -> SearchParams:
         """Return the parameters with only the rows in `mask` allowed, besides any earlier mask."""
         if mask is None:
             return self
-        return replace(self, mask=mask if self.mask is None else mask & self.mask)
+        return self._replace(mask=mask if self.mask is None else mask & self.mask)
 
     def with_one_more(self) -> SearchParams:
         """Return the parameters with k + 1, for queries that find themselves and are left out."""
-        return self if self.k is None else replace(self, k=self.k + 1)
+        return self if self.k is None else self._replace(k=self.k + 1)
 
     def at_most(self, count: int) -> SearchParams:
         """Return the parameters with k lowered to `count`, if it is above that."""
-        return self if self.k is None or self.k <= count else replace(self, k=count)
+        return self if self.k is None or self.k <= count else self._replace(k=count)
 
     def check_batch(self, queries: int, width: int, memory: int) -> None:
         """Raise BatchTooLargeError if (queries, width) neighbours exceed `memory` bytes.

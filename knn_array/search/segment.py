@@ -5,13 +5,12 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from copy import replace
 from typing import Any, Self
 
 import numpy as np
 
 from ..core.duplicates import distinct_rows
-from ..core.filters import RowsByKey, filter_with_keys
+from ..core.filters import Filter, RowsByKey, filter_with_keys
 from ..core.metrics import Metric
 from ..core.rows import Rows
 from ..core.selection import Neighbors, merge_neighbors, renumber, stack_queries
@@ -22,6 +21,7 @@ from ..engines.engine import KernelError
 from ..planning import planner
 from ..planning.planner import Plan
 from ..screens.options import PlanOption, Problem
+from ..screens.profile import Profile
 from .batching import choose_batching
 from .cache import Duplicates, SegmentCache
 from .cascade import Cascade
@@ -119,7 +119,7 @@ class BaseSegment(ABC):
         """Return a view of the segment for one call, whose filter tests these keys."""
         view = self._view()
         view.keys = keys
-        view.passing_share = passing_share
+        view.passing_share = float(passing_share)
         return view
 
     def keys_from(self, sources: Sequence[Any], make: Callable[[], Array], keep: bool) -> RowKeys:
@@ -200,7 +200,7 @@ class Segment(BaseSegment):
             params = params.at_most(self.count)
         if self.keys is not None:
             filter = filter_with_keys(params.filter, self.keys.on_device).on(self.device)
-            params = replace(params, filter=filter)
+            params = params._replace(filter=filter)
         while True:
             try:
                 # The plan is made anew if kernels have arrived or failed since the last batch.
@@ -231,8 +231,7 @@ class Segment(BaseSegment):
 
         def preview() -> Plan:
             problem, options = self.problem_and_options(params)
-            profile = self.cache.profile(draw, problem.may_use_kernels, keep=False)
-            return planner.plan(problem, profile, options)
+            return planner.plan(problem, self._profile(draw, params, problem, keep=False), options)
 
         return planner.describe(self.engine.retrying(preview), self.device.is_host)
 
@@ -273,7 +272,7 @@ class Segment(BaseSegment):
         problem, options = self.problem_and_options(params)
         if cache.prepared is None and planner.choose(problem, options).kernels:
             self.engine.load(problem.exact_kernels)  # They also prepare and probe the rows.
-        profile = cache.profile(draw, problem.may_use_kernels)
+        profile = self._profile(draw, params, problem, keep=True)
         plan = planner.plan(problem, profile, options)
         cache.keep_facts(profile)
         if plan.finds_duplicates:
@@ -282,6 +281,20 @@ class Segment(BaseSegment):
         if plan.suits_other_rows:
             shared[key] = plan
         return plan
+
+    def _profile(
+        self, draw: DrawQueries, params: SearchParams, problem: Problem, keep: bool
+    ) -> Profile:
+        """Return the Profile of the rows, the queries and their filter."""
+        profile = self.cache.profile(draw, problem.may_use_kernels, keep)
+        if (keys := self.keys) is not None:
+
+            def draw_filter(count: int) -> Filter:
+                filter = filter_with_keys(params.filter, keys.table)
+                return filter._replace(intervals=sample_of_rows(filter.intervals, count))
+
+            profile.draw_filter = draw_filter
+        return profile
 
     def _can_follow(self, plan: Plan, draw: DrawQueries) -> bool:
         """Prepare the rows for another segment's plan. Return whether its screen can be built."""

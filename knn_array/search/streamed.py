@@ -1,7 +1,6 @@
 """Rows that do not fit beside a screen, and the choice of which kind of segment holds some rows."""
 
 import math
-from copy import replace
 from typing import Any
 
 import numpy as np
@@ -42,7 +41,7 @@ class StreamedSegment(BaseSegment):
         return "in blocks: no index fits, so each block is planned as it is loaded."
 
     def search(self, queries: Array, params: SearchParams) -> Neighbors:
-        params = replace(params, total_queries=queries.shape[0])
+        params = params._replace(total_queries=queries.shape[0])
         value_bytes = BLOCK_VALUE_BYTES + 8 * self.is_made_dense
         block_rows = CALL.memory // 2 // (value_bytes * self.values.shape[1] + ROW_BYTES)
         best = None

@@ -24,7 +24,7 @@ from .cpu import target
 # A cached file starts with a SHA-256 checksum of this many bytes.
 CHECKSUM_BYTES = 32
 # The kernels are compiled from code in these parts of the package.
-KERNEL_SOURCES = "core/folds.py", "engines/host", "screens"
+KERNEL_SOURCES = "core/filters.py", "core/folds.py", "engines/host", "screens"
 PACKAGE = Path(__file__).absolute().parents[2]
 
 # A relative folder keeps the meaning that it first had, whatever os.chdir does later.

@@ -172,10 +172,17 @@ def sort_neighbors(device: Device, values: Array, ids: Array, k: int) -> Neighbo
     wrong = _rows_where(np.less, values)
     if wrong.size:
         values[wrong], ids[wrong] = _sort_both(values[wrong], ids[wrong], width)
-    tied = _rows_where(np.equal, values if width <= k + 1 else values[:, : k + 1])
+    tied = _rows_where(np.equal, values[:, : k + 1], ids[:, : k + 1])
     if tied.size:
         ids[tied] = _ties_by_id(values[tied], ids[tied])
     return Neighbors(values[:, :k], ids[:, :k])
+
+
+@OVERRIDES.of(selection.write_queries)
+def write_queries(device: Device, out: Neighbors, positions: Array, found: Neighbors) -> Neighbors:
+    for array, values in zip(out, found, strict=True):
+        array[positions, : values.shape[1]] = values
+    return out
 
 
 def _first_unsorted(values: Array, ids: Array, k: int) -> Neighbors:
@@ -188,12 +195,18 @@ def _first_unsorted(values: Array, ids: Array, k: int) -> Neighbors:
     return keep_marked(HOST, values, ids, keep)
 
 
-def _rows_where(compare: np.ufunc, values: Array) -> Array:
-    """Return the rows in which compare(a value, the one before it) holds anywhere."""
+def _rows_where(compare: np.ufunc, values: Array, ids: Array | None = None) -> Array:
+    """Return the rows in which compare(a value, the one before it) holds anywhere.
+
+    With `ids`, two entries of padding are not compared.
+    """
     flat = values.reshape(-1)
     width = values.shape[1]
     holds = compare(flat[1:], flat[:-1])
     holds[width - 1 :: width] = False
+    if ids is not None and holds.any():
+        is_row = (ids != ABSENT).reshape(-1)
+        holds &= is_row[1:] | is_row[:-1]
     if width > 32:
         return np.flatnonzero(np.append(holds, False).reshape(-1, width).any(axis=1))
     marked = np.zeros(len(values), bool)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from ...core.filters import is_inside
 from ...devices.device import Array
 from ...engines.host.arguments import LANES, FilterKeys, Results
-from ...engines.host.kernels.candidates import KEYS, RESULTS, interval_of, is_inside, rank_value
+from ...engines.host.kernels.candidates import KEYS, RESULTS, interval_of, rank_value
 from ...engines.host.kernels.inputs import helper, kernel, reads, record, writes
 from ...engines.host.kernels.vectors import (
     F32,

@@ -38,7 +38,7 @@ class TreeRates(NamedTuple):
     query: float = 200
     query_value: float = 1
     ranking: float = 0.05  # This compares one pair of neighbours.
-    refused_row: float = 15  # A filter refuses this row, which is nearer than the k-th that passes.
+    refused_row: float = 20  # A filter refuses this row, which is nearer than the k-th that passes.
 
 
 TREE_RATES = {
@@ -116,7 +116,7 @@ def probed_options(problem: Problem, profile: Profile, rival: PlanOption) -> Ite
     if problem.seconds(ideal) >= CLEAR_WIN * problem.seconds(rival):
         return
     if problem.algorithm.endswith("_tree") or profile.fact(_probe_is_prunable):
-        rounded_k = 1 << problem.k.bit_length() >> 1
+        rounded_k = 1 << problem.probed_rank.bit_length() >> 1
         share = profile.fact(_probe_visited_share, rounded_k)
         yield _option(problem, share * problem.references + 4 * problem.k)
 

@@ -9,6 +9,7 @@ import numpy as np
 from ...core.filters import PAST_EVERY_KEY
 from ...core.rows import Rows
 from ...devices.device import HOST, Array
+from ...devices.threads import Lock, split
 from ...engines.host.arguments import as_rectangles, empty_results, keys_of
 from ...engines.host.kernel import Kernel, kernel_at
 from ..options import ScreenInput
@@ -30,6 +31,8 @@ WORTH_RECENTRING = 16
 MOST_MISSES = 4
 # Under a filter, a query is expected to refuse at least this many rows.
 REFUSED_PER_QUERY = 32
+# The keys of this many leaves are read at a time, which stay in the CPU's cache.
+RANGED_LEAVES = 1024
 _NO_KEY_RANGES = np.empty((0, 0, 2, FAN), np.int32)
 
 
@@ -103,18 +106,27 @@ class KeyRanges:
         self.keys = keys
         self.refused = 0
         self.ranges = _NO_KEY_RANGES
+        self.lock = Lock()
 
     def work_out(self, tree: Tree) -> None:
-        """Set `ranges`. An empty leaf takes those of a neighbour, since it is never visited."""
-        rows = np.append(tree.rows, np.int32(-1))  # The last leaves may be empty.
+        """Set `ranges`, unless another thread has."""
+        with self.lock:
+            if self.ranges is _NO_KEY_RANGES:
+                parts = split(len(tree.starts) - 1, RANGED_LEAVES)
+                leaves = np.concatenate([self._of_leaves(tree, part) for part in parts])
+                self.ranges = _levels_above(leaves, PAST_EVERY_KEY)[0]
+
+    def _of_leaves(self, tree: Tree, leaves: slice) -> Array:
+        """Return the (leaves, 2, conditions) ranges. Those of an empty leaf mean nothing."""
+        slots = tree.starts[leaves.start : leaves.stop + 1] * BLOCK
+        rows = np.append(tree.rows[slots[0] : slots[-1]], -1)  # The last leaves may be empty.
         keys = self.keys.take(rows, axis=1)
-        is_padding = rows < 0
-        firsts = tree.starts[:-1] * BLOCK
-        leaves = np.empty((len(firsts), 2, len(keys)), np.int32)
-        for side, (extreme, neutral) in enumerate([(np.minimum, PAST_EVERY_KEY), (np.maximum, -1)]):
-            np.copyto(keys, neutral, where=is_padding)
-            leaves[:, side] = extreme.reduceat(keys, firsts, axis=1).T
-        self.ranges = _levels_above(leaves, PAST_EVERY_KEY)[0]
+        padding = np.flatnonzero(rows < 0)
+        sides = []
+        for extreme, neutral in (np.minimum, PAST_EVERY_KEY), (np.maximum, -1):
+            keys[:, padding] = neutral
+            sides.append(extreme.reduceat(keys, slots[:-1] - slots[0], axis=1).T)
+        return np.stack(sides, axis=1)
 
 
 class TreeScreen:

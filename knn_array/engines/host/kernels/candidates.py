@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from ....core.filters import is_inside
 from ....core.selection import ABSENT
 from ....devices.device import Array
 from ..arguments import COUNTED, LANES, FilterKeys, Results
@@ -147,11 +148,6 @@ def interval_of(intervals: Memory, query: Value, condition: Value) -> tuple[Valu
     """Return the two ends of one query's interval in a filter."""
     ends = intervals.at((query * intervals.shape[1] + condition) * 2)
     return ends.load(0), ends.load(1)
-
-
-def is_inside(keys: Value, low: Value, high: Value) -> Value:
-    """Mark the keys in an interval, which wraps around if low > high."""
-    return (keys >= low) ^ (keys >= high) ^ (low > high)
 
 
 @traced(types.int64)
