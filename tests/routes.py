@@ -239,7 +239,13 @@ class Case:
             )
             np.testing.assert_array_equal(counts, self.counts)
 
-        return nearest, filtered, within, counted
+        def all_counted():
+            # Wide radii take in whole boxes, and each has a row on its edge.
+            radii = self.within[0][range(15), self.rng.integers(0, count, 15)]
+            counts = model().radius_neighbors(self.queries, radii, count_only=True)
+            np.testing.assert_array_equal(counts, (self.within[0] <= radii[:, None]).sum(1))
+
+        return nearest, filtered, within, counted, all_counted
 
     def check(self, search, route, short_cuts, way):
         def choose(options):
@@ -265,7 +271,10 @@ class Case:
         # A GPU with kernels lists the portable screen only when it is asked to.
         for algorithm in ("auto", "portable") if device == "cuda" else ("auto",):
             for search in self.searches(device, algorithm):
-                for route in (routes := routes_of(search)):
+                routes = routes_of(search)
+                if search.__name__ == "all_counted":  # The other routes count what they list.
+                    routes = [it for it in routes if it.startswith(("direct", "k-d"))]
+                for route in routes:
                     for mix in self.rng.permutation(len(every_mix))[:mixes]:
                         self.check(search, route, every_mix[mix], "every row")
                         tally[route, every_mix[mix]] += 1

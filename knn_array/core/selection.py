@@ -83,6 +83,12 @@ def all_padding(device: Device, count: int, width: int) -> Neighbors:
     )
 
 
+def count_neighbors(found: Neighbors) -> Array:
+    """Return each query's number of neighbours, without the padding, as int64."""
+    xp = device_of(found.indices).xp
+    return xp.astype(xp.count_nonzero(found.indices != ABSENT, axis=1), xp.int64, copy=False)
+
+
 def with_public_padding(ids: Array) -> Array:
     """Return row numbers with NO_ROW in place of ABSENT."""
     return device_of(ids).xp.minimum(ids, NO_ROW)
@@ -148,6 +154,18 @@ def _marks(device: Device, mask: Array) -> tuple[Array, Array]:
 def keep_marked(device: Device, values: Array, ids: Array, keep: Array) -> Neighbors:
     """Return the marked entries, moved left in order, in a rectangle that just holds them."""
     return to_rectangle(device, _marks(device, keep)[1], values[keep], ids[keep])
+
+
+def sort_within(device: Device, values: Array, ids: Array, radius: Array | float) -> Neighbors:
+    """Like `sort_neighbors`, for the entries within a radius, which may be a column."""
+    xp = device.xp
+    is_beyond = (values > radius) & (ids != ABSENT)
+    beyond = int(xp.count_nonzero(is_beyond))
+    if beyond > size_of(ids) // 8:
+        values, ids = keep_marked(device, values, ids, ~is_beyond & (ids != ABSENT))
+    elif beyond:  # Padding a few where they stand is cheaper than moving all the others.
+        values, ids = xp.where(is_beyond, math.inf, values), xp.where(is_beyond, ABSENT, ids)
+    return sort_neighbors(device, values, ids, ids.shape[1])
 
 
 def renumber(device: Device, ids: Array, numbers: Array | int) -> Array:

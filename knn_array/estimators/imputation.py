@@ -9,25 +9,16 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted, validate_data
 lazy from sklearn.impute import MissingIndicator
 
-from ..core import votes
 from ..core.containers import batch_as_table, column_names
 from ..core.inputs import as_matrix, is_missing
-from ..core.selection import Neighbors
 from ..core.validation import Count, check_k, check_option, check_values
 from ..devices.context import call_context
 from ..devices.device import HOST, Array, is_sparse
 from ..devices.origins import Origin, on_host
-from ..devices.threads import HOST_MEMORY, MIB, split
 from ..docstrings import FEATURES, documented
+from ..models.donors import DonorSearch
 from .bases import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from .unsupervised import NearestNeighbors
-
-# One search finds this many times the neighbours that a column is likely to need.
-OVERSAMPLING = 1.5
-# It also finds this many more.
-SPARE = 6
-# Each neighbour of each missing value takes this many working bytes.
-DONOR_BYTES = 96
 
 
 @documented(
@@ -123,52 +114,17 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self._check_parameters()
         values, origin = self._read(X, reset=False)
         missing = np.isnan(values)
-        fitted = HOST.put(self.neighbors_._model.rows())
-        wanted = missing & (self.n_present_ > 0)
-        receivers = np.flatnonzero(wanted.any(axis=1))
-        share = max(
-            0.25, self.n_present_[wanted.any(axis=0)].min(initial=len(fitted)) / len(fitted)
-        )
-        k = min(len(fitted), int(OVERSAMPLING * self.n_neighbors / share) + SPARE)
-        memory = HOST_MEMORY if self.working_memory is None else self.working_memory * MIB
-        for part in split(
-            len(receivers), int(memory // 2 // (DONOR_BYTES * k + 16 * values.shape[1]))
-        ):
-            rows = receivers[part]
-            queries = values[rows]
-            found = self.neighbors_.kneighbors(queries, k)
-            for column in np.flatnonzero(wanted[rows].any(axis=0)).tolist():
-                own = np.flatnonzero(wanted[rows, column])
-                nearest = Neighbors(found.distances[own], found.indices[own])
-                values[rows[own], column] = self._filled(
-                    queries, own, nearest, fitted[:, column], column
-                )
+        model = self.neighbors_._model
+        settings = self.neighbors_._settings()
+        with call_context(model.index.device, HOST, settings):
+            DonorSearch(model, settings, int(self.n_neighbors), self.weights, self.means_).fill(
+                values, missing & (self.n_present_ > 0)
+            )
         values[:, self.n_present_ == 0] = 0
         if not self._kept().all() or self.add_indicator:
             values = np.hstack([values[:, self._kept()], missing[:, self._indicated()]])
         with call_context(origin.device):
             return origin.give(values)
-
-    def _filled(
-        self, queries: Array, own: Array, found: Neighbors, known: Array, column: int
-    ) -> Array:
-        """Return one column's values for the queries `own`, from their neighbours that have it."""
-        k = min(self.n_neighbors, self.n_present_[column])
-        has = ~np.isnan(known[found.indices])
-        first = np.argsort(~has, axis=1, stable=True)[:, :k]
-        distances, ids = (HOST.pick(array, first) for array in found)
-        if (short := np.flatnonzero(np.count_nonzero(has, axis=1) < k)).size:
-            distances[short], ids[short] = self.neighbors_.kneighbors(
-                queries[own[short]], k, where=~np.isnan(known)
-            )
-        counted = np.isfinite(distances)
-        means = np.full(len(own), self.means_[column])
-        heard = counted.any(axis=1)  # A row with no feature in common has no vote.
-        weights = votes.neighbour_weights(
-            HOST, distances[heard], self.weights, 1.0, counted[heard] * 1.0
-        )
-        means[heard] = votes.average(HOST, known[ids[heard]].astype(np.float64), weights)
-        return means
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Return the names of the columns that are kept, and then those of any indicators."""

@@ -5,14 +5,16 @@ from copy import replace
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
-from ..core.selection import Neighbors
+from ..core.conditions import Exclusion, parts_of
+from ..core.selection import Neighbors, count_neighbors
 from ..core.validation import check_k, require_memory
 from ..devices.context import Settings, call_context
 from ..devices.device import HOST, Array, is_dask
 from ..devices.origins import FROM_HOST, Origin
+from ..screens.spaces import has_sure_reach
 from ..search.index import Index, explain_search, search_in_batches
 from ..search.params import ENTRY_BYTES, SearchParams
-from ..search.results import Ragged, ResultArrays, count_neighbors, ragged_neighbors
+from ..search.results import Ragged, ResultArrays, ragged_neighbors
 from ..search.segments import Segments
 from . import stored_keys
 from .row_ids import RowIds
@@ -174,6 +176,16 @@ class Model:
 
     def count_within(self, queries: Queries, params: SearchParams, where: Any) -> Array:
         """Return the number of rows within the radius of each query."""
+        metric = self.index.metric
+        # A count can leave out the query's own row only if that is sure to be in it.
+        finds_itself = where is None and has_sure_reach(metric) and metric.normalise is None
+        has_lists = any(isinstance(it, Exclusion) for it in parts_of(where))
+        if (
+            self._local_index(queries)
+            and not has_lists
+            and (finds_itself or queries.values is not None)
+        ):
+            params = params._replace(only_counts=True)
         return self.answer(queries, params, _counts, where)[0]
 
     def within(self, queries: Queries, params: SearchParams, where: Any) -> list[Ragged]:
@@ -213,6 +225,6 @@ def _distances_and_numbers(
     return (found.distances, numbers) if with_distances else (numbers,)
 
 
-def _counts(targets: None, found: Neighbors) -> tuple[Array]:
-    """Reduce neighbours to their count for each query."""
-    return (count_neighbors(found),)
+def _counts(targets: None, found: Neighbors | Array) -> tuple[Array]:
+    """Reduce neighbours to their count for each query, unless the search has counted them."""
+    return (count_neighbors(found) if isinstance(found, Neighbors) else found,)

@@ -13,10 +13,11 @@ from ..screens import bits, costs, gpu, integer, portable, sparse, tree
 from ..screens.components import predict_candidates
 from ..screens.options import PlanOption, Problem
 from ..screens.profile import DUPLICATE_SAMPLE, Profile, probe_resolution
+from ..screens.tree import plain
 from .projections import options_on_components, worthwhile_components
 
 # Each of these modules has `options(problem)`, which needs only the problem's shape.
-SCREENS: tuple[Any, ...] = portable, integer, tree, gpu, sparse, bits
+SCREENS: tuple[Any, ...] = portable, integer, tree, plain, gpu, sparse, bits
 # These also have `probed_options(problem, profile, rival)`. They probe the data only if the
 # result could beat `rival`, the best option so far.
 PROBING_SCREENS: tuple[Any, ...] = tree, gpu, integer
@@ -194,7 +195,8 @@ def _with_cheap_probes(
     if problem.radius is not None and (is_long or has_many_pairs):
         expected = ASSUMED_WITHIN // 2 + profile.expected_within(problem.radius)
         # With most rows inside the radius, too few are left to screen out.
-        problem = replace(problem, k=expected, is_screenable=2 * expected <= problem.references)
+        is_screenable = 2 * expected <= problem.references or problem.can_count_boxes
+        problem = replace(problem, k=expected, is_screenable=is_screenable)
     if best.needs_resolution and problem.machine.is_cpu and problem.is_screenable:
         return replace(problem, probed_resolution=profile.fact(probe_resolution))
     return problem
@@ -250,7 +252,9 @@ def plan_for(problem: Problem, best: PlanOption, options: list[PlanOption]) -> P
     margin = LOOSE_CAPACITY_MARGIN if best.is_loose else CAPACITY_MARGIN
     per_neighbour = CAPACITY_PER_NEIGHBOUR + margin * best.candidates_per_neighbour
     capacity = int(min(problem.k * per_neighbour, 2 * problem.references)) + BASE_CAPACITY
-    if problem.radius is not None:
+    if best.counts or (problem.only_counts and best.build is None):
+        entries = capacity = BASE_CAPACITY
+    elif problem.radius is not None:
         entries = capacity
     elif best.build is None:
         entries = problem.k

@@ -66,7 +66,7 @@ def direct(problem: Problem, with_kernels: bool) -> Cost:
     term = problem.effort * rates.term + rates.read / min(problem.queries, SHARING_QUERIES)
     measuring = problem.references * (problem.width * term + rates.pair)
     selecting = rates.neighbour * problem.k + rates.first_pair * min(problem.references, FIRST_ROWS)
-    return Cost.of(0, rates.call, measuring + rates.query + selecting)
+    return Cost.of(0, rates.call, measuring + rates.query + selecting * (not problem.only_counts))
 
 
 def refine(problem: Problem, with_kernels: bool, candidates: float) -> float:

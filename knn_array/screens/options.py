@@ -12,7 +12,7 @@ from ..devices.device import Array
 from ..engines.engine import Kernels, Machine
 from .profile import Resolution
 from .screen import Screen
-from .spaces import Space, screen_norm
+from .spaces import Space, has_sure_reach, screen_norm
 
 # With fewer queries than this in a batch, too few of them share each read of the references.
 EFFICIENT_BATCH = 1280
@@ -93,6 +93,7 @@ class PlanOption(NamedTuple):
     has_kernels: bool = False  # The screen itself is a kernel, and not just the exact distance.
     is_coarse: bool = False  # It rounds more than float32 does.
     is_loose: bool = False  # Its space hides part of each distance.
+    counts: bool = False  # Its screen has `count_within`, which gives a Counted.
     needs_resolution: bool = False  # Its cost depends on `Problem.resolution`.
     most_candidates: int | None = None  # A query holds this many, where that is not its capacity.
     batch: int = EFFICIENT_BATCH
@@ -113,6 +114,8 @@ class Problem:
     radius: float | None = None  # A radius search has a typical radius here.
     algorithm: str = "auto"
     metric_kernels: Kernels = ()  # These CPU kernels compute the metric.
+    is_filtered: bool = False
+    only_counts: bool = False  # A radius search needs only each query's number of neighbours.
     passing_share: float = 1.0  # This share of the rows pass a typical query's filter.
     equal_queries_agree: bool = True  # No query has a radius or a filter of its own.
 
@@ -157,6 +160,11 @@ class Problem:
     def resolution(self) -> Resolution:
         """How well each precision tells the rows apart, as probed or else as assumed."""
         return self.probed_resolution or Resolution(min(self.width, ASSUMED_DIMENSION))
+
+    @property
+    def can_count_boxes(self) -> bool:
+        """Whether the rows of a box that is wholly within the radius can be counted together."""
+        return self.only_counts and not self.is_filtered and has_sure_reach(self.metric)
 
     @property
     def probed_rank(self) -> int:

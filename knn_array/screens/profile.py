@@ -106,12 +106,16 @@ def _probe_space(profile: Profile) -> Space | None:
 
 
 def _probe_equal_references(profile: Profile) -> float:
-    return _equal_share(profile.rows.sample(DUPLICATE_SAMPLE).values)
+    return _equal_share(profile.rows.values)
 
 
 def _equal_share(rows: Array) -> float:
-    """Return the share of the pairs of rows that are equal in up to 64 of their columns."""
-    narrowed = np.ascontiguousarray(HOST.put(rows)[:, :: 1 + rows.shape[1] // 64])
+    """Return the share of the pairs of rows that are equal in up to 64 of their columns.
+
+    Only DUPLICATE_SAMPLE of the NumPy rows are read.
+    """
+    sampled = scattered(HOST, min(DUPLICATE_SAMPLE, len(rows)), len(rows))
+    narrowed = np.ascontiguousarray(rows[sampled, :: 1 + rows.shape[1] // 64])
     copies = np.unique_counts(narrowed.view(f"V{narrowed[0].nbytes}")).counts
     return float(np.vecdot(copies, copies - 1)) / len(narrowed) ** 2
 

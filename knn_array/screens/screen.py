@@ -45,6 +45,13 @@ class Candidates(NamedTuple):
     floors: Array | None = None  # These are lower bounds on the candidates' distances in the space.
 
 
+class Counted(NamedTuple):
+    """What a screen that counts finds for a batch of queries."""
+
+    inside: Array  # So many rows are surely within each radius. With -1, the screen gave up.
+    ids: Array  # These padded rows hold every other that may be within it.
+
+
 def join_candidates(parts: Sequence[Candidates]) -> Candidates:
     """Join the candidates of the same queries in disjoint slices of the references."""
     if len(parts) == 1:

@@ -30,6 +30,12 @@ def screen_norm(p: float) -> float:
     return p if p in (1.0, math.inf) else 1.0 if p < 1 else 2.0
 
 
+def has_sure_reach(metric: Metric) -> bool:
+    """Return whether the metric is a rising function of the distance in its space."""
+    is_own_norm = metric.norm is not None and screen_norm(metric.norm) == metric.norm
+    return is_own_norm and metric.lift in (None, "sphere")
+
+
 def _middle(points: Array) -> Array:
     """Return a centre that outliers do not move: the mean of repeated medians of three."""
     while (third := len(points) // 3) >= 3:
@@ -134,6 +140,16 @@ class Space:
     def reach(self, distances: Array, queries: Rows) -> Array:
         with np.errstate(over="ignore"):
             return self.device.elementwise(self._scaled, self._plain(distances, queries))
+
+    def sure_reach(self, distances: Array, queries: Rows) -> Array:
+        """Return how near in the space a row must be to be surely within each distance.
+
+        It holds only where `has_sure_reach` does, and for rows that are not clipped.
+        """
+        if self.metric.lift == "sphere":
+            distances = np.minimum(distances, 3.0)
+        at_zero = self.reach(np.zeros_like(distances), queries)
+        return (self.reach(distances, queries) - 2 * at_zero) * (1 - 2.0**-20)
 
     def _plain(self, distances: Array, queries: Rows) -> Array:
         xp = self.device.xp

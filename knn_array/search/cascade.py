@@ -3,19 +3,21 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..core.rows import Rows
 from ..core.selection import (
     ABSENT,
     Neighbors,
     all_padding,
+    count_neighbors,
     keep_marked,
     pad_to,
     partition_smallest,
     replace_queries,
     smallest,
     sort_neighbors,
+    sort_within,
     stack_queries,
 )
 from ..devices.context import all_true, assume_all_true, confirm_all_true
@@ -24,7 +26,7 @@ from ..devices.threads import CALL, split
 from ..planning.planner import Plan
 from ..screens.screen import Screen, ScreenRequest
 from .cache import Duplicates, FirstCopies, SegmentCache
-from .direct import search_directly
+from .direct import count_directly, search_directly
 from .params import ENTRY_BYTES, RADIUS_ENTRY_BYTES, SearchParams
 
 # A retry is first tried on this many queries, and is skipped if most of them fail.
@@ -104,6 +106,23 @@ class Cascade:
             limits = xp.minimum(limits, found.distances[:, -1])
         return self._retry(queries, params, found, proved, limits)
 
+    def count_within(self, queries: Rows, params: SearchParams) -> Array:
+        """Return how many rows are within the radius of each prepared query."""
+        option = self.plan.option
+        if option.build is None:
+            return count_directly(self.measure, queries, self.references, params, self.memory)
+        if not option.counts or queries.is_zero is not None or self.zero_rows is not None:
+            return count_neighbors(self.search(queries, params))
+        screen: Any = self.cache.screen(option.key, option.build, None)
+        radii = self._radii(queries, params)
+        inside, ids = screen.count_within(queries, radii, self.plan.capacity)
+        distances = self.measure.pairs(queries, self.references, ids)
+        counts = inside + ((distances <= radii[:, None]) & (ids != ABSENT)).sum(axis=1)
+        if (unproved := (inside < 0).nonzero()[0]).size:
+            found = self.search(queries[unproved], params.for_queries(self.device, unproved))
+            counts[unproved] = count_neighbors(found)
+        return counts
+
     def _radii(self, queries: Rows, params: SearchParams) -> Array:
         """Return each query's radius, which may be infinite."""
         if params.radii is None:
@@ -137,9 +156,7 @@ class Cascade:
         if k is None:
             assert limits is not None
             distances = self.measure.pairs(queries, self.references, ids)
-            is_within = (distances <= limits[:, None]) & (ids != ABSENT)
-            within = keep_marked(device, distances, ids, is_within)
-            return sort_neighbors(device, *within, ids.shape[1]), reach <= horizon
+            return sort_within(device, distances, ids, limits[:, None]), reach <= horizon
 
         kth = None
         if floors is not None and ids.shape[1] > 2 * k:

@@ -10,12 +10,12 @@ from ..core.selection import (
     ABSENT,
     MOST_SELECTED,
     Neighbors,
-    keep_marked,
     merge_neighbors,
     renumber,
     select_marked,
     smallest,
     sort_neighbors,
+    sort_within,
     stack_queries,
 )
 from ..devices.device import Array, Device, size_of
@@ -75,9 +75,8 @@ def search_among(
     device = measure.device
     distances = measure.pairs(queries, references, ids)
     if params.k is None:
-        is_within = (distances <= params.edge) & (ids != ABSENT)
-        distances, ids = keep_marked(device, distances, ids, is_within)
-    return sort_neighbors(device, distances, ids, params.k or ids.shape[1])
+        return sort_within(device, distances, ids, params.edge)
+    return sort_neighbors(device, distances, ids, params.k)
 
 
 def search_directly(
@@ -126,6 +125,25 @@ def search_directly(
     ]
     found = stack_queries(device, answers)
     return found if filter is None else pad_hidden(device, found)
+
+
+def count_directly(
+    measure: Measure, queries: Rows, references: Rows, params: SearchParams, memory: int
+) -> Array:
+    """Count the rows within the radius by measuring every pair, within `memory` bytes."""
+    device = measure.device
+    xp = device.xp
+    tile = max(1, min(memory // ENTRY_BYTES, device.block_elements(CACHED_TILE)))
+    counts = device.full(len(queries), 0, xp.int64)
+    for rows in split(len(queries), max(TILE_QUERIES, tile // len(references))):
+        own = params.for_queries(device, rows)
+        for columns in split(len(references), tile // (rows.stop - rows.start)):
+            stop_if_cancelled()
+            is_within = measure.dense(queries[rows], references[columns]) <= own.edge
+            if own.filter is not None:
+                is_within = is_within & own.filter.passes(columns)
+            counts[rows] += xp.astype(xp.count_nonzero(is_within, axis=1), xp.int64)
+    return counts
 
 
 def _select_over_tiles(

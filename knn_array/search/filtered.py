@@ -97,6 +97,8 @@ class FilteredSegment(BaseSegment):
         )
 
     def plan_call(self, draw: DrawQueries, params: SearchParams) -> Plan:
+        if params.only_counts:
+            params = params._replace(only_counts=False)
         cache = self.cache
         key = (
             self.whole.plan_key(params),

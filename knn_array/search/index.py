@@ -11,7 +11,7 @@ import numpy as np
 lazy from tqdm import tqdm
 
 from ..core.metrics import Metric
-from ..core.selection import Neighbors, all_padding, cut_at, pad_to, without_self
+from ..core.selection import Neighbors, all_padding, count_neighbors, cut_at, pad_to, without_self
 from ..core.votes import QueryError
 from ..devices.context import (
     DeferredCheckFailed,
@@ -34,8 +34,8 @@ CONVERSION_BYTES = 16
 
 # This function returns up to so many of a call's queries, ready to be searched.
 type DrawQueries = Callable[[int], Array]
-# This function is given each batch's slice of the queries, and their neighbours.
-type Consumer = Callable[[slice, Neighbors], None]
+# This function is given each batch's slice of the queries, and their neighbours or counts.
+type Consumer = Callable[[slice, Any], None]
 
 
 class Batching(NamedTuple):
@@ -72,6 +72,10 @@ class Index(ABC):
         They have shape (queries, any width), and are padded with ABSENT at infinity. A search for k
         may return rows beyond the radius, and any search may return excluded rows.
         """
+
+    def count_within(self, queries: Array, params: SearchParams) -> Array:
+        """Return how many rows are within the radius of each query of one loaded batch."""
+        return count_neighbors(self.search(queries, params))
 
     @abstractmethod
     def explain(self, draw: DrawQueries, params: SearchParams) -> str:
@@ -198,7 +202,8 @@ def search_in_batches(
     k = params.k
     are_stored_rows = queries is None
     if not (index.count if are_stored_rows else queries.shape[0]):
-        consume(slice(0, 0), all_padding(device, 0, k or 1))
+        nothing = all_padding(device, 0, k or 1)
+        consume(slice(0, 0), count_neighbors(nothing) if params.only_counts else nothing)
         return
     index, params, arrays, draw = _start_call(index, queries, params)
     if index.metric.layout != "dense" or is_sparse(arrays[0]):
@@ -212,7 +217,9 @@ def search_in_batches(
             loaded = index.load_queries(batch.values(), are_stored_rows)
         own = params.for_queries(device, rows)
         try:
-            if own.excluded is None:
+            if own.only_counts:
+                found = index.count_within(loaded, own) - int(are_stored_rows)
+            elif own.excluded is None:
                 found = index.search(loaded, own)
             else:
                 found = search_excluding(device, index.search, loaded, own)
@@ -227,7 +234,7 @@ def search_in_batches(
             found = pad_to(device, found, k + are_stored_rows)
             if own.has_radius:
                 found = cut_at(device, found, own.edge)
-        if are_stored_rows:
+        if are_stored_rows and not own.only_counts:
             found = without_self(device, found, device.arange(rows.start, rows.stop), k)
         try:
             consume(rows, found)

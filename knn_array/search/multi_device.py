@@ -88,6 +88,8 @@ class MultiDeviceSegment(BaseSegment):
         return self._with_parts(left) if left else None
 
     def plan_call(self, draw: DrawQueries, params: SearchParams) -> Plan | None:
+        params = params._replace(only_counts=False)
+
         def plan_part(number: int) -> Plan | None:
             part = self.parts[number]
             return part.plan_call(self._drawing_for(part, draw), params)

@@ -36,6 +36,7 @@ class SearchParams(NamedTuple):
     # This SciPy CSR array of shape (queries, rows) marks the rows that each query may not find.
     excluded: Any = None
     spare: int = 0  # So many of the k are sought only in case they are among the `excluded`.
+    only_counts: bool = False  # A radius search gives only each query's number of neighbours.
     total_queries: int = 1  # The whole call has this many, and a batch may have fewer.
 
     def within(self, radius: Any, metric: Any, queries: int, name: str = "radius") -> SearchParams:

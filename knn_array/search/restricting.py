@@ -17,6 +17,8 @@ SMALL_SUBSET = 1 / 32
 LARGEST_SUBSET = 3 / 4
 # Building a screen costs as much as scanning its rows for this many queries.
 QUERIES_PER_BUILD = 100
+# Rows of up to this many features are copied at any share for the sake of counting.
+WIDEST_COUNTED = 8
 
 
 def restricted(params: SearchParams, keep: bool, segment: BaseSegment) -> BaseSegment | None:
@@ -29,7 +31,7 @@ def restricted(params: SearchParams, keep: bool, segment: BaseSegment) -> BaseSe
     share = 1.0 if mask is None else np.count_nonzero(mask) / segment.count
     if not share:
         return None
-    if share < 1 and _is_worth_copying(segment, share, params.total_queries):
+    if share < 1 and _is_worth_copying(segment, share, params):
         segment = _subset_for(segment, mask, keep)
         rows = segment.first + segment.positions  # type: ignore[operator]
         share = 1.0
@@ -49,7 +51,12 @@ def restricted(params: SearchParams, keep: bool, segment: BaseSegment) -> BaseSe
     return FilteredSegment(view, params, may_copy=True, keep=keep)
 
 
-def _is_worth_copying(segment: BaseSegment, share: float, queries: int) -> bool:
+def _is_worth_copying(segment: BaseSegment, share: float, params: SearchParams) -> bool:
+    queries = params.total_queries
+    if params.only_counts and segment.values.shape[1] <= WIDEST_COUNTED:
+        return (
+            queries >= QUERIES_PER_BUILD
+        )  # A tree counts whole boxes only if all their rows pass.
     repays_build = share <= LARGEST_SUBSET and (1 - share) * queries >= QUERIES_PER_BUILD
     return repays_build or segment.metric.function is not None or share <= SMALL_SUBSET
 

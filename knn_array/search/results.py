@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.rows import scattered
-from ..core.selection import ABSENT, Neighbors, stack_queries
+from ..core.selection import ABSENT, Neighbors, count_neighbors, stack_queries
 from ..core.validation import require_memory
 from ..devices.device import HOST, Array, Device, device_of, size_of
 from ..devices.threads import HOST_MEMORY
@@ -88,12 +88,6 @@ class Ragged(NamedTuple):
     indices: Array
 
 
-def count_neighbors(found: Neighbors) -> Array:
-    """Return each query's number of neighbours, without the padding, as int64."""
-    xp = device_of(found.indices).xp
-    return xp.astype(xp.count_nonzero(found.indices != ABSENT, axis=1), xp.int64, copy=False)
-
-
 def to_ragged(found: Neighbors, device: Device) -> Ragged:
     """Drop the padding from ordered neighbours, and put them end to end on `device`."""
     distances, ids = found
@@ -115,7 +109,7 @@ def split_by_query(pieces: Sequence[Ragged]) -> Neighbors:
 
     def views(field: int) -> Iterator[Array]:
         for piece in pieces:
-            ends = np.cumulative_sum(piece.counts, include_initial=True).tolist()
+            ends = itertools.accumulate(piece.counts.tolist(), initial=0)
             yield from (piece[field][start:stop] for start, stop in itertools.pairwise(ends))
 
     count = sum(len(piece.counts) for piece in pieces)

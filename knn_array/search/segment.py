@@ -13,7 +13,7 @@ from ..core.duplicates import distinct_rows
 from ..core.filters import Filter, RowsByKey, filter_with_keys
 from ..core.metrics import Metric
 from ..core.rows import Rows
-from ..core.selection import Neighbors, merge_neighbors, renumber, stack_queries
+from ..core.selection import Neighbors, count_neighbors, merge_neighbors, renumber, stack_queries
 from ..devices.context import no_deferred_checks
 from ..devices.device import Array, Device, device_of, is_sparse
 from ..devices.threads import CALL, parallel_map, split_evenly, thread_count
@@ -38,6 +38,8 @@ REWRITTEN_BYTES = 11
 ROW_BYTES = 64
 # Resident rows and their screen may take this share of a GPU's free memory.
 RESIDENT_SHARE = 0.6
+# With a query for so many rows, reading them once to rule out underflow saves more than it costs.
+ROWS_PER_QUERY_CHECKED = 8
 # A segment caches at most this many plans.
 MOST_PLANS = 64
 
@@ -110,6 +112,10 @@ class BaseSegment(ABC):
     @abstractmethod
     def search(self, queries: Array, params: SearchParams) -> Neighbors:
         """Return one loaded batch's neighbours, as positions among all the stored rows."""
+
+    def count_within(self, queries: Array, params: SearchParams) -> Array:
+        """Return how many rows are within the radius of each query of one loaded batch."""
+        return count_neighbors(self.search(queries, params._replace(only_counts=False)))
 
     def restrict(self, restricted: Restriction, params: SearchParams) -> BaseSegment | None:
         """Return restricted(segment), which is applied to each part on the part's own device."""
@@ -196,6 +202,15 @@ class Segment(BaseSegment):
 
     def search_own_rows(self, queries: Array, params: SearchParams) -> Neighbors:
         """Like `search`, with positions in the segment."""
+        return self._run(_search, queries, params)
+
+    def count_within(self, queries: Array, params: SearchParams) -> Array:
+        return self._run(_count_within, queries, params)
+
+    def _run[R](
+        self, run: Callable[[Cascade, Array, SearchParams], R], queries: Array, params: SearchParams
+    ) -> R:
+        """Return run(cascade, queries, params), by the plan and the keys of this call."""
         if params.k is not None and params.k > self.count:
             params = params.at_most(self.count)
         if self.keys is not None:
@@ -205,10 +220,7 @@ class Segment(BaseSegment):
             try:
                 # The plan is made anew if kernels have arrived or failed since the last batch.
                 plan = self._plan(functools.partial(sample_of_rows, queries), params)
-                cascade = Cascade(self.cache, plan, params, self.duplicates)
-                if plan.merges_equal_queries:
-                    return _search_distinct(cascade, queries, params)
-                return cascade.search(cascade.prepare(queries), params)
+                return run(Cascade(self.cache, plan, params, self.duplicates), queries, params)
             except KernelError as error:
                 self.engine.withdraw(error)
 
@@ -241,6 +253,8 @@ class Segment(BaseSegment):
             params.total_queries.bit_length(),
             params.k,
             None if params.k else params.radius,
+            params.only_counts,
+            self.keys is None,
             params.settings,
             params.is_same_for_all,
             math.frexp(self.passing_share)[1],
@@ -273,6 +287,8 @@ class Segment(BaseSegment):
         if cache.prepared is None and planner.choose(problem, options).kernels:
             self.engine.load(problem.exact_kernels)  # They also prepare and probe the rows.
         profile = self._profile(draw, params, problem, keep=True)
+        if params.total_queries * ROWS_PER_QUERY_CHECKED >= self.count:
+            profile.measure.mark_if_clear(profile.rows, math.inf)
         plan = planner.plan(problem, profile, options)
         cache.keep_facts(profile)
         if plan.finds_duplicates:
@@ -326,6 +342,8 @@ class Segment(BaseSegment):
             radius=params.radius if params.k is None else None,
             algorithm=params.settings.algorithm,
             metric_kernels=cache.metric_kernels,
+            is_filtered=self.keys is not None,
+            only_counts=params.only_counts,
             passing_share=self.passing_share,
             equal_queries_agree=params.is_same_for_all,
             max_screen_bytes=cache.max_screen_bytes,
@@ -344,8 +362,14 @@ class Segment(BaseSegment):
         return problem, options
 
 
-def _search_distinct(cascade: Cascade, queries: Array, params: SearchParams) -> Neighbors:
-    """Search each distinct query once, and give its answer to all its copies."""
+def _count_within(cascade: Cascade, queries: Array, params: SearchParams) -> Array:
+    return cascade.count_within(cascade.prepare(queries), params)
+
+
+def _search(cascade: Cascade, queries: Array, params: SearchParams) -> Neighbors:
+    """Search the queries. Where the plan says so, equal ones are searched once."""
+    if not cascade.plan.merges_equal_queries:
+        return cascade.search(cascade.prepare(queries), params)
     device = cascade.device
     chosen, owners = distinct_rows(Rows(device, queries))
     found = cascade.search(cascade.prepare(device.gather(queries, chosen)), params)

@@ -25,16 +25,19 @@ from .layouts import (
     from_layout,
     gather_rows,
     is_nearly_dense,
+    stored_width,
     to_layout,
 )
 from .multi_device import place_segment
 from .params import ENTRY_BYTES, SearchParams
 from .restricting import restricted
-from .segment import BaseSegment, merge_within_memory
+from .segment import BaseSegment, Segment, merge_within_memory
 from .streamed import StreamedSegment
 
 # Queries are tested for being binary in blocks of this many values.
 TESTED_VALUES = 1 << 22
+# Segments with this many values together are joined, since each costs every search a call.
+JOINED_VALUES = 1 << 17
 
 
 class Segments(Index):
@@ -102,6 +105,12 @@ class Segments(Index):
             )
         return all_padding(self.device, queries.shape[0], 1) if best is None else best
 
+    def count_within(self, queries: Array, params: SearchParams) -> Array:
+        if self.engine.compiles:
+            self.engine.poll()
+        none = self.device.full(queries.shape[0], 0, self.device.xp.int64)
+        return sum((segment.count_within(queries, params) for segment in self.segments), none)
+
     def explain(self, draw: DrawQueries, params: SearchParams) -> str:
         lines = [segment.explain(draw, params) for segment in self.segments]
         lines = lines or ["no search: no row may be found."]
@@ -151,7 +160,11 @@ class Segments(Index):
         cast = cast_if_exact(added.values, self.segments[0].values)
         if cast is not added.values:
             added = place_segment(cast, self.metric, self.devices, self.count)
-        return Segments(append_and_join(self.segments, added, _join), self.user_metric)
+        few_rows = JOINED_VALUES // stored_width(added.values)
+        segments = append_and_join(self.segments, added, _join, few_rows)
+        if isinstance(newest := segments[-1], Segment):
+            newest.shared_plans = getattr(self.segments[-1], "shared_plans", None) or {}
+        return Segments(segments, self.user_metric)
 
     def kept(self, mask: Array) -> Segments:
         """Return only the rows that a NumPy mask marks, numbered again from 0."""
@@ -272,15 +285,15 @@ class HasCount(Protocol):
 
 
 def append_and_join[P: HasCount](
-    parts: Sequence[P], new: P, join: Callable[[P, P], P | None]
+    parts: Sequence[P], new: P, join: Callable[[P, P], P | None], few: int = 0
 ) -> list[P]:
     """Return the parts and then `new`, with the last ones joined while they are of like size.
 
     So n rows make O(log n) parts, and each row is copied O(log n) times. `join` returns None for
-    two parts that must stay apart.
+    two parts that must stay apart. Parts with only a `few` rows together are joined too.
     """
     grown = [*parts, new]
-    while len(grown) > 1 and grown[-2].count <= 2 * grown[-1].count:
+    while len(grown) > 1 and grown[-2].count <= max(2 * grown[-1].count, few - grown[-1].count):
         joined = join(grown[-2], grown[-1])
         if joined is None:
             break

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from copy import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from ..profile import SAMPLE_ELEMENTS, Profile
 from .screen import (
     WIDEST_UNROLLED,
     TreeScreen,
+    count_kernel,
     first_capacity,
     leaf_rows,
     recentred_trees,
@@ -65,6 +67,8 @@ PROBED_ROWS = 2048
 PROBED_LEAF_ROWS = 16
 # A real search visits this many times the leaves that it must, before its limit is tight.
 DETOURS = 1.6
+# Counting starts from the root, and so takes this many times as long for each row of a leaf.
+COUNTING_DETOURS = 2
 
 
 def _build(source: ScreenInput) -> TreeScreen:
@@ -96,6 +100,17 @@ def _option(problem: Problem, visited_rows: float) -> PlanOption:
     )
 
 
+def _counting_option(problem: Problem) -> PlanOption:
+    """Price counting, which measures only the leaves on the surface of each query's ball."""
+    assert problem.norm is not None
+    width = problem.width
+    leaf = leaf_rows(width)
+    outer = math.exp(min(costs.log_rows_visited(problem, leaf), math.log(problem.references)))
+    inner = max(0.0, problem.k ** (1 / width) - leaf ** (1 / width)) ** width
+    option = _option(replace(problem, k=1), COUNTING_DETOURS * max(leaf, outer - inner))
+    return option._replace(kernels=(*option.kernels, count_kernel(problem.norm)), counts=True)
+
+
 def _can_run(problem: Problem) -> bool:
     is_allowed = problem.may_use_kernels and problem.algorithm != "brute"
     return is_allowed and problem.machine.is_cpu and problem.norm is not None
@@ -103,7 +118,9 @@ def _can_run(problem: Problem) -> bool:
 
 def options(problem: Problem) -> Iterator[PlanOption]:
     """Yield the tree, priced as if every feature mattered."""
-    if _can_run(problem):
+    if _can_run(problem) and problem.can_count_boxes:
+        yield _counting_option(problem)
+    elif _can_run(problem):
         visited = costs.log_rows_visited(problem, leaf_rows(problem.width))
         yield _option(problem, math.exp(min(visited, math.log(problem.references))))
 
@@ -165,4 +182,5 @@ def _probe_visited_share(profile: Profile, k: int) -> float:
 def all_kernels() -> Kernels:
     """List the kernels that the tree may need."""
     variants = itertools.product((1.0, 2.0, math.inf), range(1, WIDEST_UNROLLED + 2))
-    return RECTANGLE, *PARTITION_KERNELS, *itertools.starmap(tree_kernel, variants)
+    counting = map(count_kernel, (1.0, 2.0, math.inf))
+    return RECTANGLE, *PARTITION_KERNELS, *itertools.starmap(tree_kernel, variants), *counting

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
+from ...devices.device import Array
 from ...engines.host.arguments import LANES, FilterKeys, Results
 from ...engines.host.kernels.candidates import (
     KEYS,
@@ -154,19 +155,29 @@ class _Rounding(NamedTuple):
 
 
 @helper
+def rounding_of(squared: bool, points: Array, query: int, width: int) -> _Rounding:
+    """Return the rounding of one query's float32 scores."""
+    absolute = 2.0**-40
+    for j in range(width):
+        absolute += abs(points[u(query), j]) * 2.0**-22
+    return _Rounding(squared, absolute, 1 + (width + 8) * 2.0**-22)
+
+
+@helper
 def _length(rounding: _Rounding, score: Any) -> Any:
     return math.sqrt(score) if rounding.squared else score
 
 
 @helper
-def _score_at(rounding: _Rounding, reach: float) -> Any:
+def score_at(rounding: _Rounding, reach: float) -> Any:
+    """Return the score of a row at that distance."""
     return np.float32(min(reach * reach if rounding.squared else reach, EVERYTHING))
 
 
 @helper
 def _past(rounding: _Rounding, score: Any) -> Any:
     """Return a limit that gives a horizon beyond a row with this score."""
-    return _score_at(
+    return score_at(
         rounding, (_length(rounding, score) + 3 * rounding.absolute) * rounding.relative**3
     )
 
@@ -318,16 +329,19 @@ def _walk_for(variant: str) -> Any:
     return walk
 
 
+TREE = record(
+    Tree(
+        reads(types.float32, 3),
+        reads(types.int32, 1),
+        reads(types.int64, 1),
+        reads(types.float32, 4),
+        reads(types.int64, 1),
+    )
+)
+
+
 @kernel(
-    record(
-        Tree(
-            reads(types.float32, 3),
-            reads(types.int32, 1),
-            reads(types.int64, 1),
-            reads(types.float32, 4),
-            reads(types.int64, 1),
-        )
-    ),
+    TREE,
     record(
         TreeQueries(
             reads(types.float32, 2),
@@ -373,13 +387,11 @@ def search_kernel(variant: str) -> Any:
             query = np.int64(order[turn])
             later = u(min(turn + 2, len(order) - 1))
             _fetch((points, horizons, results.spans), np.int64(order[later]))
-            absolute, relative = 2.0**-40, 1 + (width + 8) * 2.0**-22
-            for j in range(width):
-                absolute += abs(points[u(query), j]) * 2.0**-22
-            rounding = _Rounding(squared, absolute, relative)
+            rounding = rounding_of(squared, points, query, width)
+            _, absolute, relative = rounding
             fixed = k == 0 or (horizons[u(query)] < np.inf and not queries.may_tighten)
             home = np.int64(homes[turn])
-            first = _score_at(rounding, (horizons[u(query)] + absolute) * relative)
+            first = score_at(rounding, (horizons[u(query)] + absolute) * relative)
             limit, held = walk(tree, queries, query, home, scratch, rounding, first, fixed)
 
             if not fixed and held > k and (k > MOST_RANKED or held > min(capacity, 64) + k):

@@ -1,5 +1,6 @@
 """The tree screen: a k-d tree over float32 coordinates, for data with few effective dimensions."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -7,15 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.filters import PAST_EVERY_KEY
+from ...core.measure import Measure
+from ...core.metrics import resolve_metric
 from ...core.rows import Rows
+from ...core.selection import ABSENT
 from ...devices.device import HOST, Array
 from ...devices.threads import Lock, split
 from ...engines.host.arguments import as_rectangles, empty_results, keys_of
 from ...engines.host.kernel import Kernel, kernel_at
 from ..options import ScreenInput
 from ..partition import BLOCK, ORDER, Partition
-from ..screen import Candidates, Screen, ScreenRequest, passes_self_test
-from ..spaces import Space
+from ..screen import Candidates, Counted, Screen, ScreenRequest, passes_self_test
+from ..spaces import BOX, Space
 
 # A search measures this many blocks between two chances to tighten its limit.
 BLOCKS_AT_ONCE = 8
@@ -79,6 +83,25 @@ def tree_kernel(norm: float, width: int) -> Kernel:
     """Return the search kernel for this norm and width."""
     variant = f"{norm:g} {width}" if width <= WIDEST_UNROLLED else f"{norm:g}"
     return kernel_at("screens.tree.kernels:search_kernel", variant, "screens.tree.screen:self_test")
+
+
+def count_kernel(norm: float) -> Kernel:
+    """Return the kernel that counts the rows within a radius, by this norm."""
+    return kernel_at(
+        "screens.tree.counting:count_kernel", f"{norm:g}", "screens.tree.screen:counts_rightly"
+    )
+
+
+def counts_rightly(variant: str) -> bool:
+    """Return whether that kernel's counts and lists enclose the true counts, and list few rows."""
+    rows = Rows(HOST, np.random.default_rng(0).random((3000, 2)))
+    space = Space(resolve_metric("minkowski", float(variant), None, 2), rows)
+    radii = np.linspace(0, 1, 9)
+    found = TreeScreen(space, rows, None).count_within(rows[:9], radii, 4)
+    distances = Measure(space.metric, HOST).dense(rows[:9], rows)
+    listed = np.take_along_axis(distances, found.ids % len(rows), 1) <= radii[:, None]
+    counts = found.inside + np.count_nonzero(listed & (found.ids != ABSENT), axis=1)
+    return np.array_equal(counts, np.count_nonzero(distances <= radii[:, None], axis=1))
 
 
 def self_test(variant: str) -> bool:
@@ -190,6 +213,29 @@ class TreeScreen:
         else:
             horizons = self._run_filtered(run, request.filter.keys, count, scratch)
         return Candidates(as_rectangles(results)[0], horizons)
+
+    @functools.cached_property
+    def rows_before_leaves(self) -> Array:
+        """The number of rows before each leaf, and then of all the rows."""
+        filled = np.count_nonzero(self.tree.rows.reshape(-1, BLOCK) >= 0, axis=1)
+        return np.cumulative_sum(filled, include_initial=True)[self.tree.starts]
+
+    def count_within(self, queries: Rows, radii: Array, capacity: int) -> Counted:
+        count = len(queries)
+        points = np.empty((count, self.space.width), np.float32)
+        self.partition.read(queries, True, points)
+        outer = self.space.reach(radii, queries)
+        # Clipping shortens distances, so no row near the edge of the box is surely inside.
+        clearance = BOX / 2 - np.abs(points).max(axis=1)
+        reaches = np.column_stack(
+            [np.minimum(self.space.sure_reach(radii, queries), clearance), outer]
+        )
+        stack = np.empty((FAN * len(self.tree.levels), 2), np.int64)
+        inside = np.empty(count, np.int64)
+        results = empty_results(count, capacity)
+        arguments = self.rows_before_leaves, points, reaches, capacity, stack, inside, results
+        count_kernel(self.space.norm)(self.tree, *arguments)
+        return Counted(inside, as_rectangles(results)[0])
 
     def _run_filtered(
         self, run: Callable[[Array, int], Array], keys: Array, count: int, scratch: TreeScratch
