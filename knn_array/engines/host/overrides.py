@@ -152,7 +152,7 @@ def smallest(device: Device, values: Array, k: int) -> Neighbors:
 def sort_neighbors(device: Device, values: Array, ids: Array, k: int) -> Neighbors:
     if values.size <= TINY:
         return _sort_both(values, ids, k)
-    if values.shape[1] > 2 * k + 32:
+    if values.shape[1] > 4 * k + 32:
         values, ids = pad_to(device, _first_unsorted(values, ids, k), k)
     # NumPy sorts plain integers several times as fast as it finds an order, so the host packs
     # what it must carry into the keys. Whatever that leaves out of order is sorted in full.
