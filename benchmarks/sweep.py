@@ -68,7 +68,7 @@ def faiss_index(X, levels=0):
 
 
 def searches(shape):
-    """Return by peer a function of the rows and the queries, which gives the k nearest's indices."""
+    """Return by peer a function from the rows and the queries to the k nearest's indices."""
     k = shape.k
 
     def estimator(make):

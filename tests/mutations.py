@@ -53,6 +53,10 @@ MUTATIONS = {
         ("limit) / relative - absolute", "limit) * 1.01", "tree"),
         ("v.where(low > high, either, both)", "both", "hard_data"),
     ],
+    "screens/tree/plain.py": [
+        ("others * (1 - RELATIVE_ERROR) - slack", "others * 1.01", "hard_data")
+    ],
+    "screens/tree/counting.py": [("/ relative**2 - 2 * absolute", "* 1.01", "hard_data")],
     "screens/gpu/encoding.py": [
         ("-_cell_maxima(-base, cell)", "_cell_maxima(base, cell)", "gpu_screens"),
     ],

@@ -196,7 +196,8 @@ def test_partial_fit_equals_one_fit(way, rng, metric):
     )
 
 
-def test_partial_fit_leaves_the_fitted_rows_where_they_are():
+def test_partial_fit_leaves_the_fitted_rows_where_they_are(monkeypatch):
+    monkeypatch.setattr("knn_array.search.segments.JOINED_VALUES", 0)
     model = ka.KNeighborsRegressor().fit(X, NUMBERS)
     first = model._fitted.index.segments[0]
     for row in range(40):

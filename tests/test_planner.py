@@ -162,7 +162,7 @@ def test_a_call_switches_to_kernels_that_arrive_between_its_batches(monkeypatch)
     monkeypatch.setattr(Cascade, "search", search)
     references, queries = NARROW[:20_000], NARROW[20_000:22_000]
     found = ka.kneighbors(references, queries, 5, n_jobs=1, working_memory=2)
-    assert routes[:2] == ["portable screen"] * 2
+    assert routes[:2] == ["SciPy's k-d tree screen"] * 2
     assert set(routes[2:]) == {"k-d tree screen"}
     expected = oracle.kneighbors(references, queries[::10], 5)
     oracle.assert_same((array[::10] for array in found), expected)

@@ -10,6 +10,7 @@ from routes import SHORT_CUTS, Case, RouteNotOfferedError, forced, named
 from strategies import EXACT_METRICS, KINDS
 
 import knn_array as ka
+from knn_array.core.measure import Measure
 from knn_array.engines.host.cpu import family
 from knn_array.search import cascade
 
@@ -57,6 +58,26 @@ def test_mixes_of_short_cuts_on_every_route(mixes):
     }
     assert {route for route, _ in tally} == routes
     assert tally.total() >= 3 * mixes * len(routes)
+
+
+@pytest.mark.parametrize(("width", "route"), [(1, "sorted screen"), (3, "SciPy's k-d tree screen")])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_screens_that_need_no_kernel(kind, width, route):
+    case = Case(KINDS.index(kind), 400, kind, "euclidean", width)
+    nearest, _, within, *_ = case.searches("cpu", "auto")
+    for search in (nearest, within):
+        case.check(search, f"{route}, no kernels", (), "every row")
+
+
+def test_counting_measures_only_rows_at_the_edge(warm, monkeypatch, rng):
+    rows, pairs = rng.random((30_000, 2)), []
+    measure = Measure.pairs
+    monkeypatch.setattr(Measure, "pairs", lambda *it: pairs.append(it[3].size) or measure(*it))
+    model = ka.NearestNeighbors(radius=0.4).fit(rows).remove([0, 1])
+    expected = np.count_nonzero(oracle.distances(rows[2:52], rows[2:]) <= 0.4, axis=1)
+    np.testing.assert_array_equal(model.radius_neighbors(rows[2:], count_only=True)[:50], expected)
+    np.testing.assert_array_equal(model.radius_neighbors(count_only=True)[:50], expected - 1)
+    assert 0 < sum(pairs) < 20 * len(rows)
 
 
 def test_a_forced_route_that_is_not_offered_fails(rng):

@@ -11,6 +11,7 @@ import scipy.sparse
 from allocations import peak_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from routes import forced, named
 from scipy.spatial.distance import cdist
 from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import make_pipeline
@@ -253,3 +254,20 @@ def test_many_repeated_entries_add_up_as_in_the_dense_form(rng, form):
     )
     rows = getattr(rows, form)()
     assert not ka.pairwise_distances(rows, rows.toarray(), metric="chebyshev").any()
+
+
+@pytest.mark.parametrize("metric", ["cosine", "inner_product"])
+@pytest.mark.parametrize("algorithm", ["portable", "tuned"])
+def test_queries_that_share_few_columns_need_no_direct_search(monkeypatch, rng, metric, algorithm):
+    rows = rng.normal(size=(3030, 900)) * (rng.random((3030, 900)) < 0.001)
+    rows = rows[rows.any(axis=1)]
+    references, queries = rows[30:], rows[:30]
+    monkeypatch.setattr("knn_array.search.cascade.search_directly", None)
+    with forced(named("sparse screen")):
+        found = ka.kneighbors(
+            *map(scipy.sparse.csr_array, (references, queries)),
+            9,
+            metric=metric,
+            algorithm=algorithm,
+        )
+    oracle.assert_same(found, oracle.kneighbors(references, queries, 9, metric))

@@ -39,10 +39,12 @@ class Comparison(NamedTuple):
                 high = ranking.count_below(keys, name)
             else:
                 low = ranking.count_below(keys, name, or_equal=self.kind == "later")
+        if getattr(low, "ndim", 0) == getattr(high, "ndim", 0) == 0:
+            low, high = int(low), int(high)  # Python's integers are quicker than NumPy's.
         is_filled = low < high
         low, high = low * is_filled, high * is_filled
         if self.kind in ("different", "apart"):
-            low, high = high, low + PAST_EVERY_KEY * ~is_filled
+            low, high = high, low + PAST_EVERY_KEY * (1 - is_filled)
         return np.array((low, high), np.int32).T.reshape(-1, 2)
 
 

@@ -79,7 +79,7 @@ class Measure:
         ids = xp.nonzero(faint)[0]
 
         def enlarged(block: slice) -> Array:
-            return self._against_constant("euclidean", 0.0, rows[ids[block]].times(ENLARGE))
+            return self._lengths(rows[ids[block]].times(ENLARGE))
 
         lengths[faint] = (
             xp.concat(device.map_blocks(enlarged, ids.shape[0], rows.stored_width)) / ENLARGE
@@ -109,6 +109,11 @@ class Measure:
             0, :
         ]
 
+    def _lengths(self, rows: Rows) -> Array:
+        if isinstance(rows, SparseRows):
+            return rows.lengths()
+        return self._against_constant("euclidean", 0.0, rows)
+
     def _scaling(self, rows: Rows) -> Array:
         device = self.device
         xp = self.device.xp
@@ -121,7 +126,7 @@ class Measure:
             scaling[:, 0] = xp.where(constant, values[:, 0], mean)
             scaling[:, 1] = 1.0
             rows = Rows(device, rows.values, scaling)
-        scaling[:, 1] = self._against_constant("euclidean", 0.0, rows)
+        scaling[:, 1] = self._lengths(rows)
         return scaling
 
     def dense(self, queries: Rows, references: Rows, out: Array | None = None) -> Array:

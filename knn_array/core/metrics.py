@@ -72,7 +72,7 @@ class Metric:
     def folds(self) -> list[Fold]:
         """The folds that prepare rows and that measure them."""
         folds = [] if self.fold is None or self.layout == "bits" else [self.fold]
-        if self.normalise is not None:
+        if self.normalise is not None and self.layout != "sparse":
             folds.append(fold_named("euclidean"))
         if self.normalise == "mean_and_length" or self.transform is not None:
             folds.append(fold_named("inner_product"))

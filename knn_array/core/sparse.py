@@ -93,15 +93,14 @@ class SparseRows(Rows):
     def stored(self) -> Array:
         return self.values.compact().data
 
-    def constant(self, value: float) -> Rows:
-        assert value == 0
-        return SparseRows(
-            HOST, replace(self.values, starts=np.zeros(1, int), stops=np.zeros(1, int))
-        )
-
     def times(self, factor: float) -> Rows:
         entries = self.values.compact()
         return SparseRows(HOST, replace(entries, data=entries.data * factor))
+
+    def lengths(self) -> Array:
+        """Return each row's Euclidean distance from the origin. `bincount` adds in order."""
+        entries = self.values.compact()
+        return np.sqrt(np.bincount(entries.owners(), entries.data * entries.data, len(self)))
 
     def settled(self) -> Rows:
         assert self.scaling is not None

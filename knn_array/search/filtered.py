@@ -185,7 +185,7 @@ class FilteredSegment(BaseSegment):
         for condition, keys in enumerate(self.keys.table):
             if condition != self.condition:
                 interval = ends[condition] if condition < len(ends) else MASK_INTERVAL
-                ids = ids[is_inside(keys.take(ids), *interval)]
+                ids = ids.compress(is_inside(keys.take(ids), *interval))
         return ids
 
     def _measure_one(self, queries: Array, params: SearchParams, ids: Array) -> Neighbors:

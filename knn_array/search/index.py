@@ -212,37 +212,32 @@ def search_in_batches(
     progress = None
 
     def search(batch: Batch, loaded: Any = None) -> None:
-        rows = batch.rows
-        if loaded is None:
-            loaded = index.load_queries(batch.values(), are_stored_rows)
-        own = params.for_queries(device, rows)
-        try:
-            if own.only_counts:
-                found = index.count_within(loaded, own) - int(are_stored_rows)
-            elif own.excluded is None:
-                found = index.search(loaded, own)
-            else:
-                found = search_excluding(device, index.search, loaded, own)
-        except BatchTooLargeError:
-            found = None  # The halves are searched below, once the error's arrays are freed.
-        if found is None:
-            middle = (rows.start + rows.stop + 1) // 2
-            search(batch._replace(rows=slice(rows.start, middle)))
-            search(batch._replace(rows=slice(middle, rows.stop)))
-            return
-        if k is not None:
-            found = pad_to(device, found, k + are_stored_rows)
-            if own.has_radius:
-                found = cut_at(device, found, own.edge)
-        if are_stored_rows and not own.only_counts:
-            found = without_self(device, found, device.arange(rows.start, rows.stop), k)
-        try:
-            consume(rows, found)
-        except QueryError as error:
-            error.row += rows.start
-            raise
-        if progress is not None:
-            progress.advance(rows.stop - rows.start)
+        waiting = [batch]  # A batch whose neighbours do not fit is replaced by its halves.
+        while waiting:
+            rows = (batch := waiting.pop()).rows
+            if loaded is None:
+                loaded = index.load_queries(batch.values(), are_stored_rows)
+            try:
+                found = _search_batch(index, loaded, params.for_queries(device, rows))
+            except BatchTooLargeError:
+                middle = (rows.start + rows.stop + 1) // 2
+                halves = slice(middle, rows.stop), slice(rows.start, middle)
+                waiting += [batch._replace(rows=half) for half in halves]
+                continue
+            finally:
+                loaded = None
+            if are_stored_rows and params.only_counts:
+                found = found - 1
+            elif are_stored_rows:
+                found = without_self(device, found, device.arange(rows.start, rows.stop), k)
+            try:
+                consume(rows, found)
+            except QueryError as error:
+                error.row += rows.start
+                raise
+            found = None
+            if progress is not None:
+                progress.advance(rows.stop - rows.start)
 
     run = _deferring_checks(search) if device.is_cuda and k is not None else search
     if len(arrays) == 1 and params.total_queries <= size:
@@ -265,6 +260,20 @@ def search_in_batches(
                 device.wait()
     finally:
         progress.close()
+
+
+def _search_batch(index: Index, queries: Array, params: SearchParams) -> Any:
+    """Return one loaded batch's counts or neighbours. A search for k gives k columns."""
+    if params.only_counts:
+        return index.count_within(queries, params)
+    if params.excluded is None:
+        found = index.search(queries, params)
+    else:
+        found = search_excluding(index.device, index.search, queries, params)
+    if params.k is None:
+        return found
+    found = pad_to(index.device, found, params.k - params.spare)
+    return cut_at(index.device, found, params.edge) if params.has_radius else found
 
 
 def _deferring_checks(search: Callable[[Batch, Any], None]) -> Callable[[Batch, Any], None]:

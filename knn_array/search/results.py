@@ -43,8 +43,10 @@ class ResultArrays:
         """Reduce the neighbours of the queries `rows`, and store the results."""
         results = self.reduce(found)
         if rows.stop - rows.start == self.count:
-            placed = [self._home(result).put(result) for result in results]
-            self.arrays = [device_of(result).compact(result) for result in placed]
+            homes = map(self._home, results)
+            self.arrays = [
+                it.compact(it.put(result)) for it, result in zip(homes, results, strict=True)
+            ]
             return
         with self.lock:
             if not self.arrays:

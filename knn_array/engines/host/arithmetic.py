@@ -71,7 +71,12 @@ class CompiledArithmetic:
         native = is_native(references)
         row_elements = ids.shape[1] * references.width
         step = (CALL_ELEMENTS // 4 if native else BLOCK_ELEMENTS) // row_elements
-        for rows in split(len(ids), min(step, WIDENED_ELEMENTS // references.width)):
+        step = min(step, WIDENED_ELEMENTS // references.width)
+        if native and len(ids) <= step:  # Most calls are one piece, and small ones feel the loop.
+            points, chosen = np.ascontiguousarray(queries.read()), np.ascontiguousarray(ids)
+            self.kernel(source_of(references), self.weights, points, chosen, _NO_PANELS, out)
+            return out
+        for rows in split(len(ids), step):
             stop_if_cancelled()
             chosen = np.array(ids[rows], order="C", copy=None if native else True)
             table = references

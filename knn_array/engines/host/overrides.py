@@ -25,7 +25,7 @@ FEW_VALUES = 1 << 10
 @OVERRIDES.of(Device.pick)
 def pick(device: Device, values: Array, columns: Array) -> Array:
     if len(values) == 1:
-        return values[0].take(columns)
+        return values.take(columns)
     if values.flags.c_contiguous:
         return standard(Device.pick)(device, values, columns)
     return values[np.arange(len(values))[:, None], columns]
@@ -230,7 +230,7 @@ def _sort_both(values: Array, ids: Array, k: int) -> Neighbors:
     if values.size > TINY:
         return standard(selection.sort_neighbors)(HOST, values, ids, k)
     order = np.lexsort((ids, values))[:, :k]
-    return Neighbors(HOST.pick(values, order), HOST.pick(ids, order))
+    return Neighbors(pick(HOST, values, order), pick(HOST, ids, order))
 
 
 def _at_most_kth(values: Array, k: int) -> Array:

@@ -1,10 +1,7 @@
-"""The sparse screen: a floor for every pair, at a cost that follows the references' entries.
+"""The sparse screen: a floor for every pair, at a cost that follows the references' entries."""
 
-docs/bounds.md derives its bound.
-"""
-
+import functools
 import itertools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +10,16 @@ lazy import scipy.sparse
 from ...core.measure import Measure
 from ...core.metrics import Metric, resolve_metric
 from ...core.rows import Rows, scattered
-from ...core.selection import ABSENT, partition_smallest, renumber, select_marked, stack_queries
+from ...core.selection import (
+    ABSENT,
+    Neighbors,
+    partition_smallest,
+    renumber,
+    replace_queries,
+    select_marked,
+    stack_queries,
+    to_rectangle,
+)
 from ...core.sparse import Entries, SparseRows
 from ...devices.device import HOST, Array
 from ...devices.threads import split, stop_if_cancelled
@@ -21,7 +27,7 @@ from ...engines.host.arguments import aligned, as_rectangles, empty_results, key
 from ...engines.host.kernel import Kernel, kernel_at
 from ..bounds import UNDERFLOW
 from ..screen import Candidates, ScreenRequest, finds_the_nearest, reaches_of
-from ..spaces import BOX, SHORTEST, radius_of
+from .space import SparseSpace
 
 # This many queries share one pass over the entries. It is also the number of bits in a word.
 TILE = 64
@@ -59,85 +65,10 @@ class SparseScratch(NamedTuple):
     found: Any
 
 
-# A sample of this many entries sets the scale.
-SAMPLE = 1024
-
-
-def row_sums(entries: Entries, terms: Array) -> Array:
-    """Add up each row's terms, in any order. The entries must be compact."""
-    sums = np.zeros(len(entries.starts))
-    filled = entries.lengths > 0
-    sums[filled] = np.add.reduceat(terms, entries.starts[filled], dtype=np.float64)
-    return sums
-
-
-class SparseSpace:
-    """Floors and horizons are squared for the 2-norm. For the inner product they are
-    1 - q.x / (|q| * the longest |x|). Nothing is centred, so zeros stay zeros."""
-
-    def __init__(self, metric: Metric, entries: Entries, dtype: Any) -> None:
-        assert metric.norm is not None
-        self.metric = metric
-        self.dtype = dtype
-        self.is_inner = metric.lift == "inner_product"
-        self.kind = "gaps" if metric.norm == 1 else "products"
-        self.longest = int(entries.lengths.max())
-        self.factors = None if metric.weights is None else metric.weights ** (1 / metric.norm)
-        # Rounding can move a floor by this share of the sizes of a row and a query.
-        self.error = 2.5 * (self.longest + 16) * float(np.finfo(dtype).eps) / 2
-        data = np.abs(self._weighted(entries, slice(None, None, 1 + len(entries.data) // SAMPLE)))
-        typical = float(np.median(data[data > 0])) if data.any() else 1.0
-        self.scale = 2.0 ** min(max(-math.frexp(typical)[1], -500), 500)
-        if self.is_inner:
-            self.scale = 1 / self._lengths(entries).max()
-
-    def _weighted(self, entries: Entries, which: slice = slice(None)) -> Array:
-        data = entries.data[which]
-        return data if self.factors is None else data * self.factors[entries.columns[which]]
-
-    @staticmethod
-    def _lengths(entries: Entries) -> Array:
-        return np.maximum(np.sqrt(row_sums(entries, entries.data**2)), SHORTEST)
-
-    def coordinates(self, entries: Entries, as_queries: bool) -> tuple[Array, Array, Array]:
-        """Return the data that a scan multiplies, and each row's base and size, for compact
-        entries.
-        """
-        count = len(entries.starts)
-        if self.is_inner:
-            factor = (
-                np.repeat(-1 / self._lengths(entries), entries.lengths)
-                if as_queries
-                else self.scale
-            )
-            bases = np.full(count, 0.5 - self.error, self.dtype)
-            return (entries.data * factor).astype(self.dtype), bases, np.ones(count)
-        data = np.empty(len(entries.data), self.dtype)
-        with np.errstate(over="ignore"):
-            np.multiply(self._weighted(entries), self.scale, out=data, casting="same_kind")
-        data.clip(-BOX, BOX, out=data)
-        sizes = row_sums(entries, np.abs(data) if self.kind == "gaps" else data * data)
-        errors = self.error + entries.lengths * 2.0**-52  # The sizes are float64 sums.
-        # A sum of gaps counts a reference's own size as it goes.
-        bases = sizes * (int(as_queries or self.kind == "products") - errors) - UNDERFLOW
-        return (
-            data * -2 if as_queries and self.kind == "products" else data,
-            bases.astype(self.dtype),
-            sizes,
-        )
-
-    def reach(self, distances: Array, queries: Rows) -> Array:
-        entries = queries.values.compact()
-        terms = self.longest + entries.lengths
-        if self.is_inner:
-            return 1 + distances / self._lengths(entries) * self.scale + (terms + 8) * 2.0**-47
-        with np.errstate(over="ignore"):
-            radius = radius_of(np, self.metric, distances, int(terms.max()) + 1) * self.scale
-            return radius if self.kind == "gaps" else radius * radius * (1 + 1e-12)
-
-
 # Rows are sorted by length within runs of this many, so that the scan's loops end predictably.
 SORTED_RUN = 4096
+# A table of up to this many columns is cheaper than looking up those that are used.
+NARROW_TABLE = 1 << 17
 # A limit allows for this many times the error, so that it covers the k-th row's own distance.
 MARGINS = 8
 
@@ -162,7 +93,7 @@ class SparseScreen:
         self.kernel = sparse_kernel(space.kind, dtype) if compiled else None
         self.used = (
             None
-            if entries.width <= len(entries.data) + len(ids)
+            if entries.width <= max(len(entries.data) + len(ids), NARROW_TABLE)
             else np.union1d(0, entries.columns)
         )
         columns = (
@@ -230,7 +161,41 @@ class SparseScreen:
         )
         scan = self._by_kernel if self.kernel is not None and tile_fits else self._by_arrays
         ids = scan(table, params, request)
-        return Candidates(ids, np.where(limits > 0, limits * (1 - 2.0**-21), -np.inf))
+        found = Candidates(ids, np.where(limits > 0, limits * (1 - 2.0**-21), -np.inf))
+        # Under these metrics, all the rows that share no column with a query are equally far.
+        has_ties = self.space.metric.normalise is not None or self.space.is_inner
+        if has_ties and request.k and request.reach is not None and request.filter is None:
+            return self._settle_few_shared(found, table, request)
+        return found
+
+    @functools.cached_property
+    def _rows_by_column(self) -> Entries:
+        """The inverted index, in which each column lists the rows that store it."""
+        ends, columns, data, _ = self.table
+        index = scipy.sparse.csr_array((data, columns, ends), (len(self.ids), self.width)).tocsc()
+        rows = self.ids[index.indices]
+        return Entries(index.indptr[:-1], index.indptr[1:], rows, rows, len(self.ids))
+
+    def _settle_few_shared(
+        self, found: Candidates, queries: SparseTable, request: ScreenRequest
+    ) -> Candidates:
+        """Prove the retried queries that share a column with few rows, where all the others tie.
+
+        The candidates of such a query are those few rows, and the first k of the others.
+        """
+        lists = self._rows_by_column[queries.columns]
+        counts = np.diff(np.cumulative_sum(lists.lengths, include_initial=True)[queries.ends])
+        is_few = counts <= request.capacity // 2
+        if not is_few.any():
+            return found
+        rows = lists[np.repeat(is_few, np.diff(queries.ends))].compact().columns
+        shared = to_rectangle(HOST, counts[is_few], rows, rows).indices
+        firsts = np.sort(self.ids)[: shared.shape[1] + request.k]
+        ids = np.sort(np.hstack([shared, np.tile(firsts, (len(shared), 1))]), axis=1)
+        ids[:, 1:][ids[:, 1:] == ids[:, :-1]] = ABSENT
+        old, new = (Neighbors(np.empty(it.shape), it) for it in (found.ids, ids))
+        found.horizon[is_few] = np.inf
+        return found._replace(ids=replace_queries(HOST, old, is_few, new).indices)
 
     def _in_halves(self, queries: Rows, request: ScreenRequest) -> Candidates:
         halves = split(len(queries), (len(queries) + 1) // 2)
