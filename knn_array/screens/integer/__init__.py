@@ -210,7 +210,7 @@ def probed_options(problem: Problem, profile: Profile, rival: PlanOption) -> lis
             return []
         if (space := profile.fact(probe_projection)) is None:
             return []
-        share = profile.fact(probe_visited_share, problem.probed_rank)
+        share = profile.fact(probe_visited_share, problem.k)
     return [_pruned_option(problem, coding, space, share) for coding in codings]
 
 

@@ -1,5 +1,6 @@
 """When the CPU's k-d tree suits a job, and what it costs."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -67,12 +68,16 @@ PROBED_ROWS = 2048
 PROBED_LEAF_ROWS = 16
 # A real search visits this many times the leaves that it must, before its limit is tight.
 DETOURS = 1.6
+# Large leaves have this many times the usual rows.
+LARGE_LEAVES = 8
+# Their tree takes this share of the usual time to build.
+LARGE_LEAF_BUILD = 0.65
 # Counting starts from the root, and so takes this many times as long for each row of a leaf.
 COUNTING_DETOURS = 2
 
 
-def _build(source: ScreenInput) -> TreeScreen:
-    return TreeScreen(source.space, source.rows, source.members)
+def _build(source: ScreenInput, leaf: int | None = None) -> TreeScreen:
+    return TreeScreen(source.space, source.rows, source.members, leaf)
 
 
 def _option(problem: Problem, visited_rows: float) -> PlanOption:
@@ -100,6 +105,23 @@ def _option(problem: Problem, visited_rows: float) -> PlanOption:
     )
 
 
+def _option_by_shape(problem: Problem, leaf: int) -> PlanOption:
+    """Price a tree with leaves of so many rows, as if every feature mattered."""
+    visited = min(costs.log_rows_visited(problem, leaf), math.log(problem.references))
+    return _option(problem, math.exp(visited))
+
+
+def _large_leaf_option(problem: Problem) -> PlanOption:
+    """Price a tree with large leaves, which suits few queries because it is quicker to build."""
+    leaf = LARGE_LEAVES * leaf_rows(problem.width)
+    option = _option_by_shape(problem, leaf)
+    return option._replace(
+        cost=option.cost._replace(build=LARGE_LEAF_BUILD * option.cost.build),
+        build=functools.partial(_build, leaf=leaf),
+        key="tree with large leaves",
+    )
+
+
 def _counting_option(problem: Problem) -> PlanOption:
     """Price counting, which measures only the leaves on the surface of each query's ball."""
     assert problem.norm is not None
@@ -121,8 +143,9 @@ def options(problem: Problem) -> Iterator[PlanOption]:
     if _can_run(problem) and problem.can_count_boxes:
         yield _counting_option(problem)
     elif _can_run(problem):
-        visited = costs.log_rows_visited(problem, leaf_rows(problem.width))
-        yield _option(problem, math.exp(min(visited, math.log(problem.references))))
+        yield _option_by_shape(problem, leaf_rows(problem.width))
+        if problem.width <= WIDEST_UNROLLED:
+            yield _large_leaf_option(problem)
 
 
 def probed_options(problem: Problem, profile: Profile, rival: PlanOption) -> Iterator[PlanOption]:

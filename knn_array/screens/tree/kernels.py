@@ -382,7 +382,9 @@ def search_kernel(variant: str) -> Any:
         width = fixed_width or points.shape[1]
         filled = scratch.refused[0] = 0
         for turn in range(len(order)):
-            if scratch.refused[0] > queries.patience:
+            # The queries so far, with a margin, show whether all of them would refuse too many.
+            if scratch.refused[0] > queries.patience * min(1.0, turn / len(order) + 1 / 16):
+                scratch.refused[0] = queries.patience + 1
                 return
             query = np.int64(order[turn])
             later = u(min(turn + 2, len(order) - 1))

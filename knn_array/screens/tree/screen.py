@@ -62,7 +62,7 @@ class TreeQueries(NamedTuple):
     may_tighten: Any  # With 0, a finite horizon is fixed.
     keys: Any
     # These are the least and greatest keys below each box, as `Tree.boxes` has its corners. They
-    # may be left out, and then the search gives up once it has refused `patience` rows.
+    # may be left out, and then the search gives up if it would refuse over `patience` rows.
     key_ranges: Any
     patience: Any
 
@@ -252,7 +252,7 @@ class TreeScreen:
                 if scratch.refused[0] <= patience:
                     return horizons
             known.work_out(self.tree)
-        return run(known.ranges, np.iinfo(np.int64).max)
+        return run(known.ranges, 1 << 62)
 
 
 def _levels_above(boxes: Array, beyond: float) -> tuple[Array, Array]:
