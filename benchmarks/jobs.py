@@ -176,12 +176,6 @@ SHAPES = [
         "radius",
         radius=2.0,
     ),
-    Job(
-        "200,000 Unix times in three bursts",
-        drawn("bursts", 200_000, 1, 20_000, np.float64),
-        5,
-        (*SKLEARN, *ALL[4:]),
-    ),
 ]
 WORKFLOW = [
     Job(
@@ -240,29 +234,6 @@ HARD = [
     Job(name, partial(synthetic.hard_case, name, 50_000, 1000), 10, SKLEARN)
     for name in synthetic.HARD_CASES
 ] + [Job(f"k={k:,}", gaussian(50_000, 64, q), k, SKLEARN) for k, q in ((1500, 1000), (45_000, 100))]
-
-
-def sweep(count, seed):
-    """Random shapes, cut down until the fastest peer needs no more than about a second."""
-    rng, jobs = np.random.default_rng(seed), []
-
-    def between(low, high):
-        return round(np.exp(rng.uniform(np.log(low), np.log(high))))
-
-    while len(jobs) < count:
-        n, d, q, k = between(100, 2e6), between(1, 4096), between(1, 1e5), between(1, 1000)
-        kind = str(rng.choice(["gaussian", "uniform", "clusters", "table", "low_rank", "counts"]))
-        dtype = np.dtype(
-            str(rng.choice(["float32", "float64", "uint8"][: 3 if kind == "counts" else 2]))
-        )
-        task = str(rng.choice(["knn_classify", "predict", "predict_proba", "kneighbors"]))
-        work = n * q * (d + 30) if d > 6 else 3e4 * q * (k + 10) / 10
-        if k > n or max(n, q) * d > 6e7 or work > 6e10 or q * k > 1e7 or work + 300 * n * d < 2e8:
-            continue
-        peers = (FLAT if n * q < 2e9 else FLAT[:2]) + (ALL[4:] if d <= 64 else ())
-        name = f"{kind} {dtype} {n:,} x {d}, {q:,} queries, k={k}, {task}"
-        jobs.append(Job(name, drawn(kind, n, d, q, dtype), k, peers, task))
-    return jobs
 
 
 SUITES = {

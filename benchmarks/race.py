@@ -72,27 +72,22 @@ def race(job, processes, repeats, limit, peers):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "suites", nargs="*", default=["main"], help=f"of {', '.join(jobs.SUITES)}, sweep"
-    )
+    parser.add_argument("suites", nargs="*", default=["main"], help=f"of {', '.join(jobs.SUITES)}")
     parser.add_argument(
         "--only", nargs="*", default=[""], help="jobs with one of these in the name"
     )
     parser.add_argument("--peers", nargs="*", help="only these peers")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--limit", type=float, default=60, help="seconds allowed for a peer's run")
-    parser.add_argument("--count", type=int, default=60, help="jobs in the sweep")
-    parser.add_argument("--seed", type=int, default=0, help="of the sweep")
     parser.add_argument("--borrow", action="store_true", help="fit knn_array with copy=False")
     parser.add_argument("--earlier", help="a checkout of knn_array to race as one more peer")
     parser.add_argument("--json", type=Path, help="also save the results here")
     add_peer_python(parser)
     options = parser.parse_args()
-    suites = {**jobs.SUITES, "sweep": jobs.sweep(options.count, options.seed)}
     chosen = [
         (s, job)
         for s in options.suites
-        for job in suites[s]
+        for job in jobs.SUITES[s]
         if any(part in job.name for part in options.only)
     ]
 
