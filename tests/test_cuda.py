@@ -40,7 +40,7 @@ def test_ragged_edges(gpu, rng, count, width, k):
     oracle.assert_same(
         gpu.found(model.kneighbors(gpu(queries))), oracle.kneighbors(references, queries, k)
     )
-    assert model._fitted.index.segments[0].cache.retried_candidates < 4 * count
+    assert model._fitted.index.segments[0].cache.duplicates.retried_candidates < 4 * count
 
 
 def test_host_queries_stream_through_the_device(away, monkeypatch, tmp_path):

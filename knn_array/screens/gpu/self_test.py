@@ -52,6 +52,9 @@ def _passes(
     values = np.random.default_rng(0).normal(50, 15, (count, width)).clip(0, 99)
     if bool in (like_references.values.dtype, like_queries.values.dtype):
         values = values > 50
+    if conditions:
+        # The rows come in equal pairs, so that a refused row often lies beside a neighbour.
+        values[1::2] = values[:-1:2]
     values[-3:] = values[:3]
     references = _rows_like(like_references, values)
     queries = _rows_like(like_queries, values[:SELF_TEST_QUERIES])
