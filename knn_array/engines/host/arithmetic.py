@@ -112,15 +112,9 @@ def merge_self_test(name: str) -> bool:
 
 
 def as_sparse(entries: Entries) -> Sparse:
-    """Return entries as a kernel takes them. It may read one entry even if there are none."""
-    stored = (
-        (entries.columns, entries.data)
-        if len(entries.data)
-        else (np.zeros(1, np.int64), np.zeros(1))
-    )
-    return Sparse(
-        np.ascontiguousarray(entries.starts), np.ascontiguousarray(entries.stops), *stored
-    )
+    """Return entries as a kernel takes them."""
+    starts, stops = map(np.ascontiguousarray, (entries.starts, entries.stops))
+    return Sparse(starts, stops, entries.columns, entries.data)
 
 
 class CompiledMerge:

@@ -1,10 +1,8 @@
 """The kernels of the contract's distance, for dense rows and for sparse ones.
 
-Both work on several pairs at once, so that each pair's sum still runs from left to right.
+The dense one measures several pairs at once, so that each pair's sum still runs from left to right.
 """
 
-import functools
-import operator
 from typing import Any
 
 import numpy as np
@@ -173,33 +171,11 @@ def exact_kernel(name: str) -> Any:
     return exact
 
 
-# This many sparse pairs are merged at once, so that their waits overlap.
-CHAINS = 2
-PAST = 2**63 - 1  # This stands for the column after a row's last.
 _INTEGERS = reads(types.int64, 1)
 SPARSE = record(Sparse(_INTEGERS, _INTEGERS, _INTEGERS, reads(types.float64, 1)))
 
 
-class _Cursor:
-    def __init__(self, v: Vectors, rows: Sparse, row: Value, present: Value) -> None:
-        self.v = v
-        self.rows = rows
-        self.at = Variable(rows.starts.load(row))
-        self.stop = v.where(present, rows.stops.load(row), 0)
-
-    def peek(self) -> tuple[Value, Value]:
-        """Return the next column and value. A finished row reads an entry that exists."""
-        v = self.v
-        left = self.at.get() < self.stop
-        cell = v.minimum(self.at.get(), self.rows.columns.shape[0] - 1)
-        return self.rows.columns.load(cell) | (left.to(I64) - 1) & PAST, self.rows.data.load(cell)
-
-    def take(self, taken: Value, value: Value) -> Value:
-        self.at.set(self.at.get() + taken.to(I64))
-        return (value.bits_as(I64) & (0 - taken.to(I64))).bits_as(F64)
-
-
-@traced()
+@traced(types.float64)
 def _merge(
     v: Vectors,
     name: str,
@@ -208,57 +184,42 @@ def _merge(
     weights: Memory,
     width: Value,
     query: Value,
-    ids: Memory,
-    first: Value,
-    out: Memory,
-) -> None:
-    """Write out[query, first:first + CHAINS], for those ids or, with no ids, for those rows."""
+    row: Value,
+) -> Value:
+    """Return the distance between two sparse rows, whose entries are taken in column order."""
     fold = fold_named(name)
-    columns = out.shape[1]
     zero = v.constant(0.0, F64)
-    chains = []
-    for chain in range(CHAINS):
-        slot = v.minimum(first + chain, columns - 1)
-        chosen = Variable(slot)
-        with v.when(ids.shape[0] > 0):
-            chosen.set(ids.load(query * columns + slot))
-        present = chosen.get() != ABSENT
-        cursors = (
-            _Cursor(v, queries, query, present),
-            _Cursor(v, references, chosen.get() & (ABSENT - 1), present),
-        )
-        chains.append((slot, present, cursors, [Variable(zero) for _ in fold.terms_at(0, 0)]))
-    steps = Variable(v.constant(0, I64))
+    totals = [Variable(zero) for _ in fold.terms_at(0, 0)]
+    unstored = Variable(width)
+    left, right = Variable(queries.starts.load(query)), Variable(references.starts.load(row))
+    left_stop, right_stop = queries.stops.load(query), references.stops.load(row)
 
-    def unfinished() -> Value:
-        return functools.reduce(
-            operator.or_, (c.at.get() < c.stop for chain in chains for c in chain[2])
-        )
+    def add(column: Value, a: Value, b: Value) -> None:
+        weight = weights.load(column) if fold.weighted else None
+        for total, term in zip(totals, fold.terms(v, a, b, weight), strict=True):
+            total.set(v.maximum(total.get(), term) if fold.largest else total.get() + term)
+        unstored.set(unstored.get() - 1)
 
-    with v.repeat(unfinished):  # A finished pair goes on with terms between zeros.
-        for _, _, (left, right), totals in chains:
-            (i, a) = left.peek()
-            (j, b) = right.peek()
-            weight = weights.load(v.minimum(v.minimum(i, j), width - 1)) if fold.weighted else None
-            terms = fold.terms(
-                v,
-                left.take((i <= j) & (i != PAST), a),
-                right.take((j <= i) & (j != PAST), b),
-                weight,
-            )
-            for total, term in zip(totals, terms, strict=True):
-                total.set(v.maximum(total.get(), term) if fold.largest else total.get() + term)
-        steps.set(steps.get() + 1)
-    unstored = (width - steps.get()).to(F64)
-    for slot, present, _, totals in chains:
-        pairs = zip(totals, fold.terms_at(0, 0), strict=True)
-        sums = (
-            total.get() + unstored * of_zeros if of_zeros else total.get()
-            for total, of_zeros in pairs
-        )
-        out.store(
-            query * columns + slot, v.where(present, fold.finish(v, width.to(F64), *sums), np.inf)
-        )
+    def take(rows: Sparse, entry: Variable, is_due: Value) -> Value:
+        """Return the entry's value and move on, or else return 0, without a branch."""
+        mask = v.opaque(0 - is_due.to(I64))
+        bits = rows.data.load(entry.get()).bits_as(I64) & mask
+        entry.set(entry.get() - mask)
+        return bits.bits_as(F64)
+
+    with v.repeat(lambda: (left.get() < left_stop) & (right.get() < right_stop)):
+        i, j = queries.columns.load(left.get()), references.columns.load(right.get())
+        add(v.minimum(i, j), take(queries, left, i <= j), take(references, right, j <= i))
+    with v.loop(left.get(), left_stop) as entry:
+        add(queries.columns.load(entry), queries.data.load(entry), zero)
+    with v.loop(right.get(), right_stop) as entry:
+        add(references.columns.load(entry), zero, references.data.load(entry))
+    sums = (
+        total.get() + unstored.get().to(F64) * of_zeros if of_zeros else total.get()
+        for total, of_zeros in zip(totals, fold.terms_at(0, 0), strict=True)
+    )
+    result: Value = fold.finish(v, width.to(F64), *sums)
+    return result
 
 
 @kernel(
@@ -270,13 +231,16 @@ def _merge(
     writes(types.float64, 2),
 )
 def merge_kernel(name: str) -> Any:
-    """Make the kernel that merges sparse rows by the named fold, without a branch on the data."""
+    """Make the kernel that merges sparse rows by the named fold."""
 
     def merge(
         queries: Sparse, references: Sparse, weights: Array, width: int, ids: Array, out: Array
     ) -> None:
         for query in range(len(out)):
-            for first in range(0, out.shape[1], CHAINS):
-                _merge(name, queries, references, weights, width, query, ids, first, out)
+            for slot in range(out.shape[1]):
+                row = ids[query, slot] if len(ids) else slot
+                out[query, slot] = np.inf
+                if row != ABSENT:
+                    out[query, slot] = _merge(name, queries, references, weights, width, query, row)
 
     return merge

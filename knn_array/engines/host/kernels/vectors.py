@@ -262,6 +262,11 @@ class Vectors:
         flags = (self.constant(flag, I32) for flag in (0, 3, 1))
         self.call("llvm.prefetch.p0", ir.VoidType(), Value(self, memory.at(0, I8).address), *flags)
 
+    def opaque(self, number: Value) -> Value:
+        """Return an integer unchanged. LLVM cannot then turn arithmetic on it into a branch."""
+        signature = ir.FunctionType(number.dtype, [number.dtype])
+        return Value(self, self.builder.asm(signature, "", "=r,0", [number.llvm], False))
+
     def forget_memory(self) -> None:
         """Stop LLVM from holding in registers the values that it has stored."""
         self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
