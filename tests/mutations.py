@@ -53,10 +53,11 @@ MUTATIONS = {
         ("limit) / relative - absolute", "limit) * 1.01", "tree"),
         ("v.where(low > high, either, both)", "both", "hard_data"),
     ],
-    "screens/tree/plain.py": [
+    "screens/tree/uncompiled.py": [
         ("others * (1 - RELATIVE_ERROR) - slack", "others * 1.01", "hard_data")
     ],
     "screens/tree/counting.py": [("/ relative**2 - 2 * absolute", "* 1.01", "hard_data")],
+    "screens/sparse/space.py": [("(1 - losses)", "(1 + 4 * losses)", "int16")],
     "screens/gpu/encoding.py": [
         ("-_cell_maxima(-base, cell)", "_cell_maxima(base, cell)", "gpu_screens"),
     ],
@@ -70,7 +71,7 @@ MUTATIONS = {
 }
 TESTS = [
     f"tests/test_{name}.py"
-    for name in ("screens", "routes", "contract", "extreme_shapes", "duplicates")
+    for name in ("screens", "routes", "contract", "extreme_shapes", "duplicates", "sparse")
 ]
 
 

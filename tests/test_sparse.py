@@ -271,3 +271,16 @@ def test_queries_that_share_few_columns_need_no_direct_search(monkeypatch, rng, 
             algorithm=algorithm,
         )
     oracle.assert_same(found, oracle.kneighbors(references, queries, 9, metric))
+
+
+@pytest.mark.parametrize("entries", [1, 3, 40, 400])
+@pytest.mark.parametrize("noise", [1e-9, 1e-4, 1e-2, 1])
+def test_int16_ranks_rows_closer_than_its_steps(rng, entries, noise):
+    centres = np.zeros((4, 3000))
+    for row in centres:
+        row[rng.choice(3000, entries, replace=False)] = rng.standard_normal(entries)
+    rows = centres[rng.integers(0, 4, 320)] * (1 + noise * rng.standard_normal((320, 3000)))
+    expected = oracle.kneighbors(rows[20:], rows[:20], 7, "cosine")
+    with forced(named("sparse screen in int16")):
+        found = ka.kneighbors(csr(rows[20:]), csr(rows[:20]), 7, metric="cosine")
+    oracle.assert_same(found, expected)

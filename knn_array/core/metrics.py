@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..devices.context import FlagCheck, all_true
-from ..devices.device import HOST, Array, device_of, is_sparse
+from ..devices.device import HOST, Array, Device, device_of, is_sparse
 from .folds import Fold, fold_named
 from .inputs import as_numbers, as_weights
 from .validation import NAN_IN_ROWS, check_number, check_option, check_values, has_kind
@@ -83,6 +83,10 @@ class Metric:
         """Whether a feature that is 0 in both rows still takes work."""
         rewrites = self.transform is not None or self.lift == "sphere" or self.packed
         return self.fold is None or rewrites or self.normalise == "mean_and_length"
+
+    def allows_threads(self, device: Device) -> bool:
+        """Return whether several threads may measure at once. A user's function gets only one."""
+        return device.is_host and self.function is None
 
     def on_bits(self, bits: int) -> Metric:
         return replace(self, layout="bits", bits=bits, norm=None, lift=None)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+lazy import scipy.sparse
 
 from ..devices.device import HOST, Array, Device
 from ..devices.threads import CALL, stop_if_cancelled
@@ -72,6 +73,11 @@ class Entries:
             cells = np.repeat(self.starts - ends[:-1], lengths) + np.arange(ends[-1])
         return Entries(ends[:-1], ends[1:], self.columns[cells], self.data[cells], self.width)
 
+    def row_sums(self, terms: Array) -> Array:
+        """Add up a term for each entry, row by row and in order. The entries must be compact."""
+        one_column = terms, np.zeros(len(terms), np.int64), np.r_[0, self.stops]
+        return scipy.sparse.csr_array(one_column, (len(self.starts), 1)) @ np.ones(1)
+
     def owners(self) -> Array:
         """Return the row of each entry. The entries must be compact."""
         return np.repeat(np.arange(len(self.starts)), self.lengths)
@@ -98,9 +104,9 @@ class SparseRows(Rows):
         return SparseRows(HOST, replace(entries, data=entries.data * factor))
 
     def lengths(self) -> Array:
-        """Return each row's Euclidean distance from the origin. `bincount` adds in order."""
+        """Return each row's Euclidean distance from the origin."""
         entries = self.values.compact()
-        return np.sqrt(np.bincount(entries.owners(), entries.data * entries.data, len(self)))
+        return np.sqrt(entries.row_sums(entries.data * entries.data))
 
     def settled(self) -> Rows:
         assert self.scaling is not None
@@ -127,7 +133,7 @@ class SparseRows(Rows):
     def hashes(self, _: Any) -> Array:
         entries = self.values.compact()
         probe = 0.5 + (entries.columns * 0.6180339887498949 % 1.0) ** 2
-        return np.bincount(entries.owners(), entries.data * probe, len(self)).astype(np.float64)
+        return entries.row_sums(entries.data * probe)
 
     def equals_the_last(self) -> Array:
         lengths = self.values.lengths

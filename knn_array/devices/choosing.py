@@ -22,7 +22,7 @@ lazy from .pytorch import has_exact_float64
 # NumPy works on the tensors of these kinds of device, without a copy.
 VIEWED_BY_NUMPY = ("cpu",)
 # These names are looked up again wherever a stored model is loaded.
-OPEN_NAMES = ("auto", "cuda:all")
+NAMES_OF_ANY_GPU = ("auto", "cuda:all")
 
 
 def device_for_tensors(handle: Any) -> Device:
@@ -40,7 +40,7 @@ def device_for_tensors(handle: Any) -> Device:
     return torch_device(handle) if has_exact_float64(handle) else HOST
 
 
-def or_host(device: Device) -> Device:
+def with_float64(device: Device) -> Device:
     """Return a standard Array API device if it has float64, and otherwise the host."""
     if type(device) is not Device:
         return device
@@ -59,7 +59,7 @@ def _is_served_by_torch(kind: str) -> bool:
 def named_device(name: Any) -> Device:
     """Return the one device with that name, or that a library's own device object stands for."""
     if is_from(name, "array_api_strict", "Device"):
-        return or_host(standard_device(sys.modules["array_api_strict"], name))
+        return with_float64(standard_device(sys.modules["array_api_strict"], name))
     if is_from(name, "cupy.cuda", "Device"):
         return cuda_device(name.id)
     if is_from(name, "torch", "device") and name.type == "cpu":
@@ -105,7 +105,7 @@ def _any_gpu() -> Device:
 
 def stored_name(name: Any, devices: tuple[Device, ...]) -> str:
     """Return what a stored model records of `device=name`, which gave those devices."""
-    return name if str(name) in OPEN_NAMES else ",".join(device.name for device in devices)
+    return name if str(name) in NAMES_OF_ANY_GPU else ",".join(device.name for device in devices)
 
 
 def nearest_devices(stored: str) -> tuple[Device, ...]:

@@ -9,7 +9,7 @@ lazy import ml_dtypes
 lazy import polars
 lazy import torch
 
-from .choosing import device_for_tensors, or_host
+from .choosing import device_for_tensors, with_float64
 from .context import warn_once
 from .device import (
     HOST,
@@ -68,7 +68,7 @@ def unwrap(value: Any, keep_bfloat16: bool = False) -> tuple[Any, Origin]:
     elif is_from(value, "jax", "Array"):
         array, origin = _from_jax(value)
     elif is_array(value):
-        origin = Origin(or_host(device_of(value)))
+        origin = Origin(with_float64(device_of(value)))
         array = origin.device.put(value)
     else:
         return readable_column(value), FROM_HOST

@@ -117,9 +117,9 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         model = self.neighbors_._model
         settings = self.neighbors_._settings()
         with call_context(model.index.device, HOST, settings):
-            DonorSearch(model, settings, int(self.n_neighbors), self.weights, self.means_).fill(
-                values, missing & (self.n_present_ > 0)
-            )
+            k = int(self.n_neighbors)
+            donors = DonorSearch(model, settings, k, self.weights, self.means_, self.n_present_)
+            donors.fill(values, missing & (self.n_present_ > 0))
         values[:, self.n_present_ == 0] = 0
         if not self._kept().all() or self.add_indicator:
             values = np.hstack([values[:, self._kept()], missing[:, self._indicated()]])

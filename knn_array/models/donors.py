@@ -26,6 +26,8 @@ NEIGHBOUR_BYTES = 96
 PILOT_QUERIES = 64
 # One distance of a matrix takes this many working bytes, with those that are selected from.
 DISTANCE_BYTES = 32
+# With fewer distances than this, threads would spend their time waiting for each other.
+WORTH_THREADS = 1 << 18
 
 
 class DonorSearch:
@@ -36,24 +38,23 @@ class DonorSearch:
     """
 
     def __init__(
-        self, model: Model, settings: Settings, k: int, weights: Any, means: Array
+        self, model: Model, settings: Settings, k: int, weights: Any, means: Array, counts: Array
     ) -> None:
         self.model = model
         self.settings = settings
         self.k = k
         self.weights = weights
         self.means = means
+        self.counts = counts  # So many rows have each column.
         self.fitted = HOST.put(model.rows())
 
     def fill(self, values: Array, wanted: Array) -> None:
         """Fill in the cells of `values` that are marked as `wanted`. The marks are used up."""
         receivers = np.flatnonzero(wanted.any(axis=1))
-        columns = np.flatnonzero(wanted.any(axis=0))
         if not len(receivers):
             return
         total = len(self.fitted)
-        shares = np.ones(values.shape[1])
-        shares[columns] = [np.mean(~np.isnan(self.fitted[:, it])) for it in columns]
+        shares = np.where(wanted.any(axis=0), self.counts / total, 1.0)
         lowest = max(COMMON_SHARE, shares.min())
         k = min(total, int(OVERSAMPLING * self.k / lowest) + SPARE)
         size = CALL.memory // 2 // (NEIGHBOUR_BYTES * k + 16 * values.shape[1])
@@ -68,9 +69,8 @@ class DonorSearch:
             self._from_all(values, wanted, rows[left], queries[left])
             return len(left) / len(rows)
 
-        is_pilot = (
-            np.arange(len(receivers)) % (1 + len(receivers) // min(size + 1, PILOT_QUERIES)) == 0
-        )
+        pilots = len(receivers) if len(receivers) <= 8 * PILOT_QUERIES else PILOT_QUERIES
+        is_pilot = np.arange(len(receivers)) % -(-len(receivers) // min(size + 1, pilots)) == 0
         searches = fill_rows(receivers[is_pilot], searches=True) < 1 / 2
         others = receivers[~is_pilot]
         for part in split(len(others), size):
@@ -115,11 +115,11 @@ class DonorSearch:
                 for column in columns:
                     values[rows[part][own], column] = self._mean_of(found, column)
 
-        is_threaded = index.device.is_host and index.metric.function is None
-        threads = thread_count() if is_threaded else 1
+        is_long = len(rows) * len(self.fitted) >= WORTH_THREADS
+        threads = thread_count() if is_long and index.metric.allows_threads(index.device) else 1
         size = CALL.memory // 2 // threads // (DISTANCE_BYTES * len(self.fitted))
         parts = split_evenly(len(rows), max(1, min(size, -(-len(rows) // threads))))
-        if is_threaded:
+        if threads > 1:
             parallel_map(fill_part, parts)
         else:
             for part in parts:

@@ -13,11 +13,11 @@ from ..screens import bits, costs, gpu, integer, portable, sparse, tree
 from ..screens.components import predict_candidates
 from ..screens.options import PlanOption, Problem
 from ..screens.profile import DUPLICATE_SAMPLE, Profile, probe_resolution
-from ..screens.tree import plain
+from ..screens.tree import uncompiled
 from .projections import options_on_components, worthwhile_components
 
 # Each of these modules has `options(problem)`, which needs only the problem's shape.
-SCREENS: tuple[Any, ...] = portable, integer, tree, plain, gpu, sparse, bits
+SCREENS: tuple[Any, ...] = portable, integer, tree, uncompiled, gpu, sparse, bits
 # These also have `probed_options(problem, profile, rival)`. They probe the data only if the
 # result could beat `rival`, the best option so far.
 PROBING_SCREENS: tuple[Any, ...] = tree, gpu, integer

@@ -91,3 +91,8 @@ def log_rows_visited(problem: Problem, leaf_rows: int) -> float:
     """
     root = 1 / problem.width
     return problem.width * math.log(leaf_rows**root + 1.15 * (problem.k + 1) ** root)
+
+
+def rows_visited(problem: Problem, leaf_rows: int) -> float:
+    """Return the rows that such a tree visits, which are at most all of them."""
+    return math.exp(min(log_rows_visited(problem, leaf_rows), math.log(problem.references)))

@@ -47,7 +47,7 @@ def choose_batching(
         has_slices |= plan.slices > 1
 
     batch_seconds = max(BATCH_SECONDS, OVERHEADS_PER_BATCH * plans[0].option.cost.call)
-    may_use_threads = first.device.is_host and first.metric.function is None and not has_slices
+    may_use_threads = first.metric.allows_threads(first.device) and not has_slices
     threads = thread_count() if may_use_threads and query_seconds * count > 2 * WORTH_THREADS else 1
     entries = max(1, most_entries + (params.k or 0) * len(plans))
     query_bytes += QUERY_VALUE_BYTES * first.width

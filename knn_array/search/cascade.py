@@ -11,6 +11,7 @@ from ..core.selection import (
     Neighbors,
     all_padding,
     count_neighbors,
+    cut_at,
     keep_marked,
     pad_to,
     partition_smallest,
@@ -156,6 +157,8 @@ class Cascade:
         if k is None:
             assert limits is not None
             distances = self.measure.pairs(queries, self.references, ids)
+            if params.only_counts:  # Rows that are only to be counted need no order.
+                return cut_at(device, Neighbors(distances, ids), limits[:, None]), reach <= horizon
             return sort_within(device, distances, ids, limits[:, None]), reach <= horizon
 
         kth = None

@@ -240,7 +240,7 @@ class FilteredSegment(BaseSegment):
 
         # A part with much of the work has all the threads, and the others have one each.
         work = {it: int((lengths[cells[it] // width] + 1).sum()) for it in numbers}
-        is_threaded = device.is_host and self.metric.function is None
+        is_threaded = self.metric.allows_threads(device)
         most = sum(work.values()) / (2 * thread_count()) if is_threaded else 0
         numbers.sort(key=work.__getitem__, reverse=True)
         with memory_limit(memory // 2):

@@ -38,8 +38,8 @@ REWRITTEN_BYTES = 11
 ROW_BYTES = 64
 # Resident rows and their screen may take this share of a GPU's free memory.
 RESIDENT_SHARE = 0.6
-# With a query for so many rows, reading them once to rule out underflow saves more than it costs.
-ROWS_PER_QUERY_CHECKED = 8
+# With a query for so many values, or for each row, reading them once to rule out underflow pays.
+VALUES_PER_QUERY_CHECKED = 32
 # A segment caches at most this many plans.
 MOST_PLANS = 64
 
@@ -287,7 +287,7 @@ class Segment(BaseSegment):
         if cache.prepared is None and planner.choose(problem, options).kernels:
             self.engine.load(problem.exact_kernels)  # They also prepare and probe the rows.
         profile = self._profile(draw, params, problem, keep=True)
-        if params.total_queries * ROWS_PER_QUERY_CHECKED >= self.count:
+        if params.total_queries >= self.count * min(1, cache.width / VALUES_PER_QUERY_CHECKED):
             profile.measure.mark_if_clear(profile.rows, math.inf)
         plan = planner.plan(problem, profile, options)
         cache.keep_facts(profile)

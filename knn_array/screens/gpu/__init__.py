@@ -5,7 +5,6 @@ All the rates are nanoseconds of a whole H100, estimated from its data sheet.
 """
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -129,8 +128,7 @@ def _byte_option(problem: Problem, per_neighbour: float) -> PlanOption:
 
 
 def _box_option(problem: Problem) -> PlanOption:
-    visited = min(costs.log_rows_visited(problem, BOX_LEAF_ROWS), math.log(problem.references))
-    query = math.exp(visited) * problem.width * BOX_RATES.visited_value
+    query = costs.rows_visited(problem, BOX_LEAF_ROWS) * problem.width * BOX_RATES.visited_value
     query += costs.refine(problem, True, problem.k)
     if problem.width <= ALWAYS_IN_BOXES:
         cost = Cost.of(0, 0, query)

@@ -10,6 +10,9 @@ from ...engines.host.arguments import Results
 from ...engines.host.kernels.candidates import KEYS, RESULTS, keep_up_to, passes, rank_value
 from ...engines.host.kernels.inputs import helper, reads, record, writes
 from ...engines.host.kernels.vectors import (
+    F32,
+    I16,
+    I32,
     I64,
     Memory,
     Value,
@@ -19,6 +22,24 @@ from ...engines.host.kernels.vectors import (
     traced,
 )
 from .screen import SPARE, TILE, QueryParams, SparseScratch, SparseTable
+from .space import PRODUCT_STEP
+
+
+def _floors(v: Vectors, kind: str, table: SparseTable, scratch: SparseScratch, row: Value) -> Value:
+    """Return the floors of one row, with a lane for each query of the tile."""
+    is_fixed_point = table.data.dtype == I16
+    bases = scratch.lanes.load(0, TILE) + table.bases.load(row)
+    total = Variable(v.constant(0, I16, TILE) if is_fixed_point else bases)
+    with v.loop(table.ends.load(row), table.ends.load(row + 1)) as entry:
+        slot = scratch.slots.load(table.columns.load(entry).to(I64)).to(I64)
+        a, b = scratch.values.load(slot * TILE, TILE), table.data.load(entry).spread(TILE)
+        if is_fixed_point:
+            total.set(total.get() + (a.to(I32) * b.to(I32) >> 16).to(I16))
+        elif kind == "products":
+            total.set(v.fma(a, b, total.get()))
+        else:
+            total.set(total.get() + (v.abs(a - b) - v.abs(a)))
+    return v.fma(total.get().to(F32), PRODUCT_STEP, bases) if is_fixed_point else total.get()
 
 
 @traced(types.int64)
@@ -27,23 +48,13 @@ def _next_hit(
 ) -> Value:
     """Return the next row that passes for some query, or the end, and store its floors."""
     row = Variable(first)
-    count = table.bases.shape[0]
     lanes = scratch.lanes
-    own = lanes.load(0, TILE)
     limits = lanes.load(TILE, TILE)
-    with v.repeat(lambda: row.get() < count) as leave:
-        total = Variable(own + table.bases.load(row.get()))
-        with v.loop(table.ends.load(row.get()), table.ends.load(row.get() + 1)) as entry:
-            slot = scratch.slots.load(table.columns.load(entry).to(I64)).to(I64)
-            a, b = scratch.values.load(slot * TILE, TILE), table.data.load(entry)
-            total.set(
-                v.fma(a, b, total.get())
-                if kind == "products"
-                else total.get() + (v.abs(a - b) - v.abs(a))
-            )
-        hit = (total.get() <= limits).mask() != 0
+    with v.repeat(lambda: row.get() < table.bases.shape[0]) as leave:
+        floors = _floors(v, kind, table, scratch, row.get())
+        hit = (floors <= limits).mask() != 0
         with v.when(hit, likely=False):
-            lanes.store(2 * TILE, total.get())
+            lanes.store(2 * TILE, floors)
         leave(hit)
         row.set(row.get() + 1)
     return row.get()
@@ -92,9 +103,10 @@ def _tighten(params: QueryParams, query: int, lane: int, scratch: SparseScratch)
 
 
 def scan_kernel(variant: str) -> Any:
-    """Make the scan for a variant, which is "products" or "gaps" and the dtype of the sums."""
+    """Make the scan for a variant, which is "products" or "gaps" and the dtype of the data."""
     kind, dtype = variant.split()
-    real = getattr(types, dtype)
+    stored = getattr(types, dtype)
+    real = types.float64 if dtype == "float64" else types.float32
 
     def scan(
         table: SparseTable,
@@ -149,7 +161,7 @@ def scan_kernel(variant: str) -> Any:
                 scratch.slots[queries.columns[entry]] = 0
 
     rows = record(
-        SparseTable(reads(types.int64, 1), reads(types.int32, 1), reads(real, 1), reads(real, 1))
+        SparseTable(reads(types.int64, 1), reads(types.int32, 1), reads(stored, 1), reads(real, 1))
     )
     wanted = record(
         QueryParams(
@@ -158,7 +170,7 @@ def scan_kernel(variant: str) -> Any:
     )
     scratch = SparseScratch(
         writes(types.int32, 1),
-        writes(real, 2),
+        writes(stored, 2),
         writes(real, 2),
         writes(types.int64, 2),
         writes(types.float32, 2),

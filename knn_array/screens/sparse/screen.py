@@ -9,13 +9,11 @@ lazy import scipy.sparse
 
 from ...core.measure import Measure
 from ...core.metrics import Metric, resolve_metric
-from ...core.rows import Rows, scattered
+from ...core.rows import Rows
 from ...core.selection import (
     ABSENT,
-    Neighbors,
     partition_smallest,
     renumber,
-    replace_queries,
     select_marked,
     stack_queries,
     to_rectangle,
@@ -25,9 +23,8 @@ from ...devices.device import HOST, Array
 from ...devices.threads import split, stop_if_cancelled
 from ...engines.host.arguments import aligned, as_rectangles, empty_results, keys_of
 from ...engines.host.kernel import Kernel, kernel_at
-from ..bounds import UNDERFLOW
 from ..screen import Candidates, ScreenRequest, finds_the_nearest, reaches_of
-from .space import SparseSpace
+from .space import MARGINS, FixedPointSpace, SparseSpace
 
 # This many queries share one pass over the entries. It is also the number of bits in a word.
 TILE = 64
@@ -65,16 +62,12 @@ class SparseScratch(NamedTuple):
     found: Any
 
 
-# Rows are sorted by length within runs of this many, so that the scan's loops end predictably.
-SORTED_RUN = 4096
 # A table of up to this many columns is cheaper than looking up those that are used.
 NARROW_TABLE = 1 << 17
-# A limit allows for this many times the error, so that it covers the k-th row's own distance.
-MARGINS = 8
 
 
 def sparse_kernel(kind: str, dtype: Any) -> Kernel:
-    """Return the kernel that scans by "products" or by "gaps", with sums in that dtype."""
+    """Return the kernel that scans by "products" or by "gaps", with data in that dtype."""
     variant = f"{kind} {np.dtype(dtype).name}"
     return kernel_at(
         "screens.sparse.kernels:scan_kernel", variant, "screens.sparse.screen:self_test"
@@ -82,14 +75,20 @@ def sparse_kernel(kind: str, dtype: Any) -> Kernel:
 
 
 class SparseScreen:
-    """The references' entries, scanned by a kernel if `compiled`, and else by SciPy or NumPy."""
+    """The references' entries, scanned by a kernel if `compiled`, and else by SciPy or NumPy.
+
+    Only the kernel takes int16, for rows of length 1.
+    """
 
     def __init__(
         self, metric: Metric, references: Rows, members: Array | None, dtype: Any, compiled: bool
     ):
         ids = np.arange(len(references)) if members is None else members
         entries = references.values[ids].compact()
-        self.space = space = SparseSpace(metric, entries, dtype)
+        self.is_fixed_point = dtype == np.int16
+        assert compiled or not self.is_fixed_point
+        space = (FixedPointSpace if self.is_fixed_point else SparseSpace)(metric, entries, dtype)
+        self.space = space
         self.kernel = sparse_kernel(space.kind, dtype) if compiled else None
         self.used = (
             None
@@ -101,31 +100,17 @@ class SparseScreen:
         )
         self.width = max(1, entries.width if self.used is None else len(self.used))
         data, bases, _ = space.coordinates(entries, as_queries=False)
-        order = scattered(HOST, len(ids), len(ids))  # Any prefix of this order is a fair sample.
-        order = order[
-            np.argsort((np.arange(len(ids)) // SORTED_RUN << 40) + entries.lengths[order])
-        ]
-        ends = np.r_[0, entries.stops]
-        small = np.int32 if len(data) < 2**31 else np.int64
-        rows = scipy.sparse.csr_array(
-            (data, columns.astype(small), ends.astype(small)), (len(ids), self.width)
-        )[order]
-        self.table = SparseTable(
-            rows.indptr.astype(np.int64),
-            rows.indices.astype(np.int32, copy=False),
-            rows.data,
-            bases[order],
-        )
-        self.ids = ids[order].astype(np.int32)
+        self.table = SparseTable(np.r_[0, entries.stops], columns.astype(np.int32), data, bases)
+        self.ids = ids.astype(np.int32)
         self.nbytes = sum(array.nbytes for array in self.table) + self.ids.nbytes
 
     def _queries(self, queries: Rows) -> tuple[SparseTable, Array]:
-        """Return the queries' table and sizes.
+        """Return the queries' table and margins.
 
         A column that no reference has adds only to the base.
         """
         entries = queries.values.compact()
-        data, bases, sizes = self.space.coordinates(entries, as_queries=True)
+        data, bases, margins = self.space.coordinates(entries, as_queries=True)
         columns = entries.columns
         ends = np.r_[0, entries.stops]
         if self.used is not None:
@@ -134,7 +119,7 @@ class SparseScreen:
             ends = np.searchsorted(np.flatnonzero(known), ends)
             columns = columns[known]
             data = data[known]
-        return SparseTable(ends, columns.astype(np.int32, copy=False), data, bases), sizes
+        return SparseTable(ends, columns.astype(np.int32, copy=False), data, bases), margins
 
     def candidates(self, queries: Rows, request: ScreenRequest) -> Candidates:
         count = len(queries)
@@ -142,10 +127,12 @@ class SparseScreen:
         columns = min(
             self.width, np.add.reduceat(queries.values.lengths, range(0, count, TILE)).max()
         )
-        tile_fits = columns * TILE * np.dtype(self.space.dtype).itemsize <= request.memory // 2
+        tile_fits = columns * TILE * self.table.data.itemsize <= request.memory // 2
         if count > 1 and not tile_fits:
             return self._in_halves(queries, request)
-        (table, sizes) = self._queries(queries)
+        if self.is_fixed_point and not tile_fits:
+            return Candidates(np.full((1, 1), ABSENT), np.full(1, -np.inf))
+        table, margins = self._queries(queries)
         error = MARGINS * self.space.error
         limits = (
             np.full(len(queries), np.inf)
@@ -154,7 +141,7 @@ class SparseScreen:
         )
         params = QueryParams(
             limits,
-            error * sizes + 4 * UNDERFLOW,
+            margins,
             1 + error + 2.0**-18,
             request.k,
             keys_of(request.filter, len(queries)),
@@ -190,21 +177,20 @@ class SparseScreen:
             return found
         rows = lists[np.repeat(is_few, np.diff(queries.ends))].compact().columns
         shared = to_rectangle(HOST, counts[is_few], rows, rows).indices
-        firsts = np.sort(self.ids)[: shared.shape[1] + request.k]
+        firsts = self.ids[: shared.shape[1] + request.k]
         ids = np.sort(np.hstack([shared, np.tile(firsts, (len(shared), 1))]), axis=1)
         ids[:, 1:][ids[:, 1:] == ids[:, :-1]] = ABSENT
-        old, new = (Neighbors(np.empty(it.shape), it) for it in (found.ids, ids))
+        width = max(ids.shape[1], found.ids.shape[1])
+        found = found._replace(ids=_widened(found.ids, width))
+        found.ids[is_few] = _widened(ids, width)
         found.horizon[is_few] = np.inf
-        return found._replace(ids=replace_queries(HOST, old, is_few, new).indices)
+        return found
 
     def _in_halves(self, queries: Rows, request: ScreenRequest) -> Candidates:
         halves = split(len(queries), (len(queries) + 1) // 2)
         found = [self.candidates(queries[rows], request.for_queries(rows)) for rows in halves]
         width = max(half.ids.shape[1] for half in found)
-        ids = [
-            np.pad(half.ids, [(0, 0), (0, width - half.ids.shape[1])], constant_values=ABSENT)
-            for half in found
-        ]
+        ids = [_widened(half.ids, width) for half in found]
         return Candidates(np.concatenate(ids), np.concatenate([half.horizon for half in found]))
 
     def _by_kernel(
@@ -212,15 +198,14 @@ class SparseScreen:
     ) -> Array:
         assert self.kernel is not None
         count = len(queries.bases)
-        dtype = self.space.dtype
         capacity = request.capacity + SPARE
         most = np.diff(queries.ends[[*range(0, count, TILE), count]]).max()
-        values = aligned((1 + min(most, self.width), TILE), dtype)
+        values = aligned((1 + min(most, self.width), TILE), queries.data.dtype)
         values[0] = 0
         scratch = SparseScratch(
             np.zeros(self.width, np.int32),
             values,
-            aligned((3, TILE), dtype),
+            aligned((3, TILE), queries.bases.dtype),
             np.empty((2, TILE), np.int64),
             np.empty((min(count, TILE), capacity), np.float32),
             np.empty((min(count, TILE), capacity), np.int32),
@@ -296,12 +281,18 @@ class SparseScreen:
         return sums
 
 
+def _widened(ids: Array, width: int) -> Array:
+    """Return candidates with padding added, up to `width` for each query."""
+    return np.pad(ids, [(0, 0), (0, width - ids.shape[1])], constant_values=ABSENT)
+
+
 def self_test(variant: str) -> bool:
     """Return whether the variant's kernel misses no neighbour."""
     kind, dtype = variant.split()
     rng = np.random.default_rng(0)
     metric = resolve_metric("minkowski", 1 if kind == "gaps" else 2, None, 90)
     values = rng.random((400, 90)) * (rng.random((400, 90)) < 0.2)
+    values /= np.linalg.norm(values, axis=1, keepdims=True)
     rows = SparseRows(HOST, Entries.of(scipy.sparse.csr_array(values)))
     screen = SparseScreen(metric, rows, None, np.dtype(dtype), compiled=True)
     distances = Measure(metric, HOST).dense(Rows(HOST, values[:70]), Rows(HOST, values))

@@ -14,14 +14,12 @@ from ..spaces import BOX, SHORTEST, radius_of
 
 # A sample of this many entries sets the scale.
 SAMPLE = 1024
-
-
-def row_sums(entries: Entries, terms: Array) -> Array:
-    """Add up each row's terms, in any order. The entries must be compact."""
-    sums = np.zeros(len(entries.starts))
-    filled = entries.lengths > 0
-    sums[filled] = np.add.reduceat(terms, entries.starts[filled], dtype=np.float64)
-    return sums
+# A limit allows for this many times the error, so that it covers the k-th row's own distance.
+MARGINS = 8
+# In fixed point, a value from -1 to 1 is a whole multiple of this.
+VALUE_STEP = 2.0**-15
+# A product keeps its upper 16 bits, and adds that many times this to a floor.
+PRODUCT_STEP = 2.0**-13
 
 
 class SparseSpace:
@@ -50,11 +48,12 @@ class SparseSpace:
 
     @staticmethod
     def _lengths(entries: Entries) -> Array:
-        return np.maximum(np.sqrt(row_sums(entries, entries.data**2)), SHORTEST)
+        return np.maximum(np.sqrt(entries.row_sums(entries.data**2)), SHORTEST)
 
     def coordinates(self, entries: Entries, as_queries: bool) -> tuple[Array, Array, Array]:
-        """Return the data that a scan multiplies, and each row's base and size, for compact
-        entries.
+        """Return the data that a scan multiplies, and each row's base and margin.
+
+        The entries must be compact. A query's limit is its k-th floor plus its margin.
         """
         count = len(entries.starts)
         if self.is_inner:
@@ -64,19 +63,23 @@ class SparseSpace:
                 else self.scale
             )
             bases = np.full(count, 0.5 - self.error, self.dtype)
-            return (entries.data * factor).astype(self.dtype), bases, np.ones(count)
+            return (
+                (entries.data * factor).astype(self.dtype),
+                bases,
+                np.full(count, MARGINS * self.error),
+            )
         data = np.empty(len(entries.data), self.dtype)
         with np.errstate(over="ignore"):
             np.multiply(self._weighted(entries), self.scale, out=data, casting="same_kind")
         data.clip(-BOX, BOX, out=data)
-        sizes = row_sums(entries, np.abs(data) if self.kind == "gaps" else data * data)
+        sizes = entries.row_sums(np.abs(data) if self.kind == "gaps" else data * data)
         errors = self.error + entries.lengths * 2.0**-52  # The sizes are float64 sums.
         # A sum of gaps counts a reference's own size as it goes.
         bases = sizes * (int(as_queries or self.kind == "products") - errors) - UNDERFLOW
         return (
             data * -2 if as_queries and self.kind == "products" else data,
             bases.astype(self.dtype),
-            sizes,
+            MARGINS * self.error * sizes + 4 * UNDERFLOW,
         )
 
     def reach(self, distances: Array, queries: Rows) -> Array:
@@ -87,3 +90,20 @@ class SparseSpace:
         with np.errstate(over="ignore"):
             radius = radius_of(np, self.metric, distances, int(terms.max()) + 1) * self.scale
             return radius if self.kind == "gaps" else radius * radius * (1 + 1e-12)
+
+
+class FixedPointSpace(SparseSpace):
+    """Rows of length 1 as int16, which a scan reads twice as fast as float32."""
+
+    def __init__(self, metric: Metric, entries: Entries, dtype: Any) -> None:
+        super().__init__(metric, entries, np.float32)
+        self.scale = 1.0
+
+    def coordinates(self, entries: Entries, as_queries: bool) -> tuple[Array, Array, Array]:
+        data = np.empty(len(entries.data), np.int16)
+        # The cast rounds towards 0, and the factor keeps a value of 1 within range.
+        factor = (-1 if as_queries else 1) * (1 - 2.0**-30) / VALUE_STEP
+        np.multiply(entries.data, factor, out=data, casting="unsafe")
+        shared = np.minimum(entries.lengths, self.longest)
+        losses = 2.01 * VALUE_STEP * np.sqrt(shared) + 2.0**-20
+        return data, (1 - losses).astype(np.float32), 0.6 * PRODUCT_STEP * shared + 3 * losses

@@ -107,8 +107,7 @@ def _option(problem: Problem, visited_rows: float) -> PlanOption:
 
 def _option_by_shape(problem: Problem, leaf: int) -> PlanOption:
     """Price a tree with leaves of so many rows, as if every feature mattered."""
-    visited = min(costs.log_rows_visited(problem, leaf), math.log(problem.references))
-    return _option(problem, math.exp(visited))
+    return _option(problem, costs.rows_visited(problem, leaf))
 
 
 def _large_leaf_option(problem: Problem) -> PlanOption:
@@ -127,7 +126,7 @@ def _counting_option(problem: Problem) -> PlanOption:
     assert problem.norm is not None
     width = problem.width
     leaf = leaf_rows(width)
-    outer = math.exp(min(costs.log_rows_visited(problem, leaf), math.log(problem.references)))
+    outer = costs.rows_visited(problem, leaf)
     inner = max(0.0, problem.k ** (1 / width) - leaf ** (1 / width)) ** width
     option = _option(replace(problem, k=1), COUNTING_DETOURS * max(leaf, outer - inner))
     return option._replace(kernels=(*option.kernels, count_kernel(problem.norm)), counts=True)

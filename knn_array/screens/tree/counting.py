@@ -16,7 +16,7 @@ from .kernels import TREE, rounding_of, score_at
 from .screen import FAN, Tree
 
 # The bits of a mask from here on are for a second test of the same lanes.
-SECOND = 32
+UPPER_HALF = 32
 
 
 @traced(types.int64)
@@ -34,7 +34,7 @@ def _test_boxes(
 
     nearest = vector_norm(v, norm, width, FAN, lambda j: gaps(j)[0])
     farthest = vector_norm(v, norm, width, FAN, lambda j: gaps(j)[1])
-    return (nearest < limits[1]).mask() | (farthest < limits[0]).mask() << SECOND
+    return (nearest < limits[1]).mask() | (farthest < limits[0]).mask() << UPPER_HALF
 
 
 @traced(types.int64)
@@ -49,7 +49,7 @@ def _test_block(
         v, norm, width, BLOCK, lambda j: here.load(j * BLOCK, BLOCK) - point.load(j)
     )
     inside = (score < limits[0]).mask()
-    return (score < limits[1]).mask() ^ inside | v.count_bits(inside) << SECOND
+    return (score < limits[1]).mask() ^ inside | v.count_bits(inside) << UPPER_HALF
 
 
 @kernel(
@@ -104,7 +104,7 @@ def count_kernel(norm: str) -> Any:
                 bits = _test_boxes(
                     norm, tree.boxes, tree.levels[level] + node, points, query, limits
                 )
-                inside = bits >> SECOND
+                inside = bits >> UPPER_HALF
                 bits &= (1 << FAN) - 1
                 while bits:
                     lane = lowest_bit(bits)
@@ -119,7 +119,7 @@ def count_kernel(norm: str) -> Any:
                     else:
                         for block in range(tree.starts[child], tree.starts[child + 1]):
                             rows = _test_block(norm, tree.blocks, block, points, query, limits)
-                            total += rows >> SECOND
+                            total += rows >> UPPER_HALF
                             rows &= (1 << BLOCK) - 1
                             while rows:
                                 if listed < capacity:

@@ -383,8 +383,8 @@ def search_kernel(variant: str) -> Any:
         filled = scratch.refused[0] = 0
         for turn in range(len(order)):
             # The queries so far, with a margin, show whether all of them would refuse too many.
-            if scratch.refused[0] > queries.patience * min(1.0, turn / len(order) + 1 / 16):
-                scratch.refused[0] = queries.patience + 1
+            if scratch.refused[0] > queries.most_refused * min(1.0, turn / len(order) + 1 / 16):
+                scratch.refused[0] = queries.most_refused + 1
                 return
             query = np.int64(order[turn])
             later = u(min(turn + 2, len(order) - 1))

@@ -62,9 +62,9 @@ class TreeQueries(NamedTuple):
     may_tighten: Any  # With 0, a finite horizon is fixed.
     keys: Any
     # These are the least and greatest keys below each box, as `Tree.boxes` has its corners. They
-    # may be left out, and then the search gives up if it would refuse over `patience` rows.
+    # may be left out, and then the search gives up if it would refuse over `most_refused` rows.
     key_ranges: Any
-    patience: Any
+    most_refused: Any
 
 
 class TreeScratch(NamedTuple):
@@ -202,10 +202,10 @@ class TreeScreen:
         results = empty_results(count, capacity)
         search = tree_kernel(self.space.norm, self.space.width)
 
-        def run(ranges: Array, patience: int) -> Array:
+        def run(ranges: Array, most_refused: int) -> Array:
             horizons = request.first_horizons(HOST, count)
             asked = points, order, homes, horizons, k, capacity, int(is_first_attempt)
-            search(self.tree, TreeQueries(*asked, keys, ranges, patience), scratch, results)
+            search(self.tree, TreeQueries(*asked, keys, ranges, most_refused), scratch, results)
             return horizons
 
         if request.filter is None:
@@ -240,16 +240,16 @@ class TreeScreen:
     def _run_filtered(
         self, run: Callable[[Array, int], Array], keys: Array, count: int, scratch: TreeScratch
     ) -> Array:
-        """Return run(key ranges, patience) for `count` queries, with the ranges once they pay."""
+        """Return run(key ranges, most refused) for `count` queries, with ranges once they pay."""
         known = self.key_ranges
         if known is None or known.keys is not keys:
             known = self.key_ranges = KeyRanges(keys)
         if known.ranges is _NO_KEY_RANGES:
-            patience = len(self.tree.rows) - known.refused
-            if count * REFUSED_PER_QUERY < patience:
-                horizons = run(_NO_KEY_RANGES, patience)
+            most_refused = len(self.tree.rows) - known.refused
+            if count * REFUSED_PER_QUERY < most_refused:
+                horizons = run(_NO_KEY_RANGES, most_refused)
                 known.refused += int(scratch.refused[0])
-                if scratch.refused[0] <= patience:
+                if scratch.refused[0] <= most_refused:
                     return horizons
             known.work_out(self.tree)
         return run(known.ranges, 1 << 62)

@@ -58,6 +58,7 @@ class Value:
     __or__ = _binary("", "or_")
     __xor__ = _binary("", "xor")
     __lshift__ = _binary("", "shl")
+    __rshift__ = _binary("", "ashr")
     __floordiv__ = _binary("", "udiv")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__: Any = _comparison("==")

@@ -32,7 +32,7 @@ WIDEST = 16
 LEAF_ROWS = 16
 
 
-class PlainRates(NamedTuple):
+class UncompiledRates(NamedTuple):
     """The rates of the two screens, in nanoseconds."""
 
     scipy_import: float = 300e6
@@ -46,10 +46,10 @@ class PlainRates(NamedTuple):
     sorted_query: float = 100
 
 
-PLAIN_RATES = PlainRates()
+UNCOMPILED_RATES = UncompiledRates()
 
 
-class _PlainScreen:
+class _Float64Screen:
     """What the two screens share. `_nearest` finds rows by their float64 coordinates."""
 
     def __init__(self, source: ScreenInput) -> None:
@@ -85,7 +85,7 @@ class _PlainScreen:
         return Candidates(ids, others * (1 - RELATIVE_ERROR) - slack)
 
 
-class SciPyTreeScreen(_PlainScreen):
+class SciPyTreeScreen(_Float64Screen):
     """SciPy's KDTree, which serves wherever the compiled tree is not at hand."""
 
     def _build(self, points: Array) -> None:
@@ -109,7 +109,7 @@ class SciPyTreeScreen(_PlainScreen):
         return np.where(is_found, ids, ABSENT)[:, :width], others
 
 
-class SortedScreen(_PlainScreen):
+class SortedScreen(_Float64Screen):
     """The rows of one feature in rising order, where a query's neighbours are one run."""
 
     def _build(self, points: Array) -> None:
@@ -148,9 +148,9 @@ def options(problem: Problem) -> Iterator[PlanOption]:
     is_allowed = problem.machine.is_cpu and problem.algorithm not in ("portable", "brute")
     if not is_allowed or problem.norm is None or width > WIDEST:
         return
-    rates = PLAIN_RATES
+    rates = UNCOMPILED_RATES
     rank = (problem.k + SPARE_ROWS) / problem.passing_share
-    build: type[_PlainScreen]
+    build: type[_Float64Screen]
     if width == 1 and not problem.is_filtered:
         name, build = "sorted screen", SortedScreen
         building = problem.references * rates.sorted_row
@@ -159,9 +159,7 @@ def options(problem: Problem) -> Iterator[PlanOption]:
         name, build = "SciPy's k-d tree screen", SciPyTreeScreen
         building = problem.references * rates.tree_row
         building += rates.scipy_import * ("scipy.spatial" not in sys.modules)
-        visited = math.exp(
-            min(costs.log_rows_visited(problem, LEAF_ROWS), math.log(problem.references))
-        )
+        visited = costs.rows_visited(problem, LEAF_ROWS)
         query = rates.tree_query + rank * rates.neighbour
         query += visited * (rates.visited_row + width * rates.visited_value)
     for kernels in dict.fromkeys([(), problem.exact_kernels]):
