@@ -5,7 +5,10 @@ import textwrap
 from collections.abc import Callable, Iterable
 from typing import Any
 
-ROWS = "Rows of numbers: an array of any library, a sparse matrix, a DataFrame or a list."
+ROWS = (
+    "Rows of numbers: an array of any library, a sparse matrix, a DataFrame, a column of vectors "
+    'or a list. With metric="gower", columns may also hold text, categories, times and gaps.'
+)
 TEXTS = {
     "A": ROWS,
     "B": "More rows, with the same features.",
@@ -24,6 +27,8 @@ TEXTS = {
     "where": "Which rows may be found: masks and conditions such as same, combined with &.",
     "max_distance": "The farthest that a neighbour may be, edge included. None is no limit.",
     "mode": 'What a graph holds: "connectivity" for ones, or "distance".',
+    "symmetric": 'A graph keeps the edges that are "mutual", or that "either" end has. None keeps '
+    "each row's own.",
     "include_self": 'Whether a row is its own neighbour. "auto" is true for "connectivity".',
     "options": "The parameters of NearestNeighbors.",
     "weights": '"uniform", "distance" for 1 / d, "softmax", or a function of the distances.',
@@ -31,9 +36,9 @@ TEXTS = {
     "tie_break": 'A tied vote goes to the "smallest" label, or to that of the "nearest" row.',
     "class_weight": '"balanced", a dict from label to weight, or a list with one for each output.',
     "outlier_label": 'For a query with no voter: a label, "most_frequent", or None to raise.',
-    "metric": "A name, such as euclidean, manhattan, cosine or jaccard, or a function of two rows.",
+    "metric": "A name, such as euclidean, cosine, jaccard or gower, or a function of two rows.",
     "p": "The power of the Minkowski metric, above 0.",
-    "metric_params": "The metric's own arguments: w, V, VI or packed.",
+    "metric_params": "The metric's own arguments: w, V, VI, ranges or packed.",
     "algorithm": '"auto", "portable" for the Array API core alone, "tuned" to insist on kernels, '
     'or "brute" for no tree. "kd_tree" and "ball_tree" are hints. It never changes an answer.',
     "leaf_size": "Accepted for scikit-learn's sake. The tree sizes its own leaves.",

@@ -12,7 +12,7 @@ lazy import matplotlib.pyplot
 lazy import matplotlib.ticker
 
 from .core.containers import as_narwhals, column_names, is_frame
-from .core.inputs import as_matrix
+from .core.inputs import as_matrix, is_missing
 from .core.labels import as_labels, encode
 from .core.validation import check_k, check_lengths
 from .devices.device import HOST, Array
@@ -95,8 +95,9 @@ def _typical(X: Any, position: int) -> Any:
     column = _column(X, position)
     if column.dtype.kind in "iuf":
         return np.nanmedian(column)
-    classes, codes = encode(column, HOST)
-    return classes.values[np.bincount(codes).argmax()]
+    present = column[[not is_missing(it) for it in column]]
+    classes, codes = encode(present, HOST)
+    return classes.values[np.bincount(codes).argmax()] if len(present) else None
 
 
 def _edges(values: Array) -> tuple[float, float]:

@@ -23,6 +23,12 @@ def distances(queries, references, metric="euclidean", p=2):
         )
         share_a_feature = (a != 0) @ (b != 0).T
         return np.where(share_a_feature, distances(a, b, "sqeuclidean") / 2, 1.0)
+    if metric == "gower":
+        gaps, spans = np.abs(a[:, None] - b), np.nanmax(b, axis=0) - np.nanmin(b, axis=0)
+        with np.errstate(all="ignore"):
+            terms = np.where(gaps > 0, np.minimum(gaps / spans, 1), 0)
+            shared = (gaps >= 0).sum(axis=2)
+            return np.where(shared > 0, _total(terms) / shared, np.inf)
     total = np.zeros((len(a), len(b)))
     for j in range(a.shape[1]):
         gap = np.abs(a[:, j, None] - b[:, j])

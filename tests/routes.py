@@ -171,6 +171,10 @@ class Case:
             width or int(rng.choice([1, 2, 3, 7, 20, 40, 70, 130])),
         )
         rows = rows_of_kind(self.kind, rng, count + 12, width)
+        if self.metric == "gower":  # Every row keeps its first feature, so that all can vote.
+            is_gap = rng.random(rows.shape) < rng.choice([0, 0.1, 0.6])
+            is_gap[:, 0] = is_gap[:3] = False
+            rows = np.where(is_gap, np.nan, rows)
         if sparse:  # some rows are empty, some columns full, and most of the rest is 0
             rows = np.hstack(
                 [
@@ -309,7 +313,8 @@ def main():
     deadline, seed = time.monotonic() + 60 * options.minutes, options.seed
     while time.monotonic() < deadline:
         try:
-            Case(seed, (300, 2500, 9000)[seed % 3], sparse=seed % 4 == 0).run(
+            metric = "gower" if seed % 8 == 1 else None
+            Case(seed, (300, 2500, 9000)[seed % 3], metric=metric, sparse=seed % 4 == 0).run(
                 options.device, tally, 2
             )
         except Exception as error:

@@ -37,6 +37,9 @@ def test_every_route_on_hard_data(name, metric_count, kind):
         Case(seed, 1500 if name == "numpy" else 400, kind, metric, width).run(device, tally, 1)
         if name == "numpy":
             Case(seed, 600, kind, metric, sparse=True).run(device, tally, 1)
+    if name == "numpy":
+        Case(first, 600, kind, "gower").run(device, tally, 1)
+        assert any(route == "Gower screen" for route, _ in tally)
     assert len(tally) >= len(set(metrics))
     assert name != "numpy" or {"sparse screen", "sparse screen, no kernels"} < {
         route for route, _ in tally

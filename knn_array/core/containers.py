@@ -12,18 +12,14 @@ lazy import scipy.sparse
 from ..devices.device import HOST, Array, device_of, is_from
 from ..devices.origins import Origin, readable_column
 
-
-def is_arrow(value: Any) -> bool:
-    """Return whether the value is an Arrow table or batch."""
-    return is_from(value, "pyarrow", "Table") or is_from(value, "pyarrow", "RecordBatch")
+VECTORS_AMONG_OTHERS = "holds vectors; pass that column alone, or expand it into columns."
 
 
 def is_frame(value: Any) -> bool:
-    """Return whether the value is a pandas or polars DataFrame, or an Arrow table."""
-    return (
-        is_from(value, "pandas", "DataFrame")
-        or is_from(value, "polars", "DataFrame")
-        or is_arrow(value)
+    """Return whether the value is a table of any library that narwhals knows, and is not lazy."""
+    # Most values fail the first test, which spares them the import of narwhals.
+    return hasattr(type(value), "columns") and nw.dependencies.is_into_dataframe(
+        batch_as_table(value)
     )
 
 
@@ -38,20 +34,46 @@ def as_narwhals(frame: Any) -> Any:
 
 
 def column_names(value: Any) -> list[Any] | None:
-    """Return the names of a table's columns, or None for input that has none."""
-    if type(value) is np.ndarray:
+    """Return the names of a table's features, or None for input that has none."""
+    if type(value) is np.ndarray or not is_frame(value):
         return None
-    names = value.column_names if is_arrow(value) else getattr(value, "columns", None)
-    return None if names is None else list(names)
+    # Narwhals would refuse the repeated names that pandas allows.
+    names = list(
+        (getattr(type(value), "column_names", None) and value.column_names) or value.columns
+    )
+    return None if len(names) == 1 and holds_vectors(value) else names
+
+
+def holds_vectors(value: Any) -> bool:
+    """Return whether the value is one column, alone or in a frame, with a vector in each cell."""
+    if is_frame(value):
+        if value.shape[1] != 1:
+            return False
+        column = as_narwhals(value)[:, 0]
+    else:
+        column = nw.from_native(value, series_only=True)
+    if column.dtype in (nw.List, nw.Array):
+        return True
+    return column.dtype == nw.Object and any(map(is_vector, column.drop_nulls().head(1)))
+
+
+def is_vector(cell: Any) -> bool:
+    """Return whether one cell of a table is a list or an array."""
+    return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0
 
 
 def not_numbers(name: str, found: str) -> str:
     """Return the message for an argument, or a column of it, that holds `found`."""
-    return f"{name} holds {found}, but must be numeric; encode or drop those columns."
+    return (
+        f"{name} holds {found}, but must be numeric; "
+        'encode or drop those columns, or for a table of features use metric="gower".'
+    )
 
 
 def frame_values(frame: Any, name: str) -> Array:
     """Return a frame as an array. Times and text are refused, where they would become numbers."""
+    if holds_vectors(frame):
+        return np.asarray(as_narwhals(frame)[:, 0].to_native())
     if is_from(frame, "pandas", "DataFrame"):  # Narwhals would refuse repeated column names.
         for column, dtype in frame.dtypes.items():
             if dtype.kind in "mM":
@@ -59,7 +81,7 @@ def frame_values(frame: Any, name: str) -> Array:
         if frame.dtypes.nunique() > 1 and all(dtype.kind in "biuf" for dtype in frame.dtypes):
             return frame.to_numpy(dtype=np.float64, na_value=np.nan)
         return np.asarray(frame)
-    if is_arrow(frame):
+    if is_from(frame := batch_as_table(frame), "pyarrow", "Table"):
         frame = pyarrow.table(list(map(readable_column, frame.columns)), frame.column_names)
     table = as_narwhals(frame)
     for column, dtype in table.schema.items():
@@ -67,6 +89,8 @@ def frame_values(frame: Any, name: str) -> Array:
             raise ValueError(not_numbers(name, f"times in column {column!r}"))
         if dtype in (nw.String, nw.Categorical, nw.Enum):
             raise ValueError(not_numbers(f"Column {column!r} of {name}", "text"))
+        if dtype in (nw.List, nw.Array):
+            raise ValueError(f"Column {column!r} of {name} {VECTORS_AMONG_OTHERS}")
         if dtype in (nw.Int128, nw.UInt128):
             table = table.with_columns(table[column].cast(nw.Float64))
     return np.asarray(table.to_native())
@@ -75,7 +99,7 @@ def frame_values(frame: Any, name: str) -> Array:
 def check_same_columns(expected: list[Any] | None, queries: Any) -> None:
     """Refuse queries whose named columns differ from the `expected` ones."""
     given = column_names(queries)
-    if given is None and is_from(queries, "pandas", "Series"):
+    if given is None and is_from(queries, "pandas", "Series") and not holds_vectors(queries):
         given = list(queries.index)
     if expected is None or given is None or expected == given:
         return

@@ -34,7 +34,10 @@ def left_to_right(device: Device, terms: Array) -> Array:
 
 
 class PortableArithmetic:
-    """The arithmetic of dense rows, in the Array API."""
+    """The arithmetic of dense rows, in the Array API.
+
+    Any `weights` are the fold's parameters, with shape (parameters, features).
+    """
 
     def __init__(self, device: Device, fold: Fold, weights: Array | None = None) -> None:
         self.device = device
@@ -49,7 +52,8 @@ class PortableArithmetic:
         return self.fold.finish(self.device.xp, float(width), *totals)
 
     def _rowwise(self, a: Array, b: Array) -> Array:
-        terms = self.fold.terms(self.device.xp, a, b, self.weights)
+        weights = () if self.weights is None else self.device.xp.unstack(self.weights)
+        terms = self.fold.terms(self.device.xp, a, b, weights)
         if self.fold.largest:
             return self._finish(a.shape[-1], [self.device.xp.max(terms[0], axis=-1)])
         return self._finish(a.shape[-1], [left_to_right(self.device, term) for term in terms])
@@ -59,7 +63,7 @@ class PortableArithmetic:
         xp = self.device.xp
         totals: list[Array] = []
         for feature in range(a.shape[0]):
-            weight = None if self.weights is None else self.weights[feature]
+            weight = None if self.weights is None else self.weights[:, feature]
             terms = self.fold.terms(xp, a[feature, :, None], b[feature, None, :], weight)
             if not totals:
                 totals = list(terms)

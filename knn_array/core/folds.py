@@ -1,7 +1,7 @@
 """The arithmetic of each distance: terms by feature, combined left to right, then finished.
 
 `xp` is an Array API namespace or the vector namespace of the CPU kernels, so one definition
-serves both. `w` is the feature's weight, and `d` the number of features.
+serves both. `w` has the feature's parameters, with its weight first. `d` is the number of features.
 """
 
 import functools
@@ -34,7 +34,7 @@ class Fold:
     terms: Terms
     finish: Callable[..., Array] = lambda xp, d, total: total
     largest: bool = False  # The terms are combined by their maximum, not by their sum.
-    weighted: bool = False
+    parameters: int = 0  # Each feature has this many numbers of its own.
     compilable: bool = True  # It uses only correctly rounded operations.
 
     def __post_init__(self) -> None:
@@ -42,7 +42,7 @@ class Fold:
         value = _Traced()
         try:
             if self.compilable:
-                self.finish(_TRACED, value, *self.terms(_TRACED, value, value, value))
+                self.finish(_TRACED, value, *self.terms(_TRACED, value, value, [value] * 2))
         except (AttributeError, TypeError) as error:
             raise TypeError(
                 f"The fold {self.name} uses what a kernel lacks ({error}); write it with "
@@ -50,7 +50,12 @@ class Fold:
             ) from error
 
     def terms_at(self, a: float, b: float) -> list[float]:
-        return [float(t[0]) for t in self.terms(np, np.full(1, a), np.full(1, b), np.ones(1))]
+        return [float(t[0]) for t in self.terms(np, np.full(1, a), np.full(1, b), np.ones((2, 1)))]
+
+    @property
+    def suits_sparse(self) -> bool:
+        """Whether the features that are 0 in both rows can be added together, in any order."""
+        return not (self.parameters and any(self.terms_at(0, 0)))
 
     def from_counts(self, xp: Any, d: Any, first: Array, second: Array, both: Array) -> Array:
         """Return the distance between binary rows, from the ones in each and the ones in both."""
@@ -124,6 +129,23 @@ def _present_squares(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array, Arra
     return xp.where(present, square, 0.0), _count(xp, present)
 
 
+def _weighted_present_squares(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array, Array, Array]:
+    square, present = _present_squares(xp, a, b, w)
+    return w[0] * square, w[0] * present, present * 0.0 + w[0]
+
+
+def _gower(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array, Array]:
+    """Weigh a gap's share of the range w[1], at most 1. With a range of 0, any gap counts as 1."""
+    gap = xp.abs(a - b)
+    weight = w[0] * _count(xp, gap == gap)
+    share = _ratio(xp, xp.where(gap <= w[1], gap, 0.0), w[1])
+    return weight * xp.where(gap <= w[1], share, 1.0), weight
+
+
+def _mean(xp: Any, d: Array, total: Array, weight: Array) -> Array:
+    return xp.where(weight == 0.0, math.inf, _ratio(xp, total, weight))
+
+
 def _root(xp: Any, d: Array, total: Array) -> Array:
     return xp.sqrt(total)
 
@@ -160,6 +182,13 @@ _FOLDS = {
         Fold("canberra", lambda xp, a, b, w: (_ratio(xp, xp.abs(a - b), xp.abs(a) + xp.abs(b)),)),
         Fold("braycurtis", lambda xp, a, b, w: (xp.abs(a - b), xp.abs(a) + xp.abs(b)), _quotient),
         Fold("nan_euclidean", _present_squares, _scaled_root),
+        Fold(
+            "weighted_nan_euclidean",
+            _weighted_present_squares,
+            lambda xp, d, total, present, whole: _scaled_root(xp, whole, total, present),
+            parameters=1,
+        ),
+        Fold("gower", _gower, _mean, parameters=2),
     )
 }
 
@@ -177,17 +206,17 @@ def _power(p: float) -> Fold:
 
 def _weighted(plain: Fold) -> Fold:
     def terms(xp: Any, a: Array, b: Array, w: Array) -> tuple[Array]:
-        return (w * plain.terms(xp, a, b, w)[0],)
+        return (w[0] * plain.terms(xp, a, b, w)[0],)
 
     name = f"weighted_{plain.name}"
-    return Fold(name, terms, plain.finish, plain.largest, True, plain.compilable)
+    return Fold(name, terms, plain.finish, plain.largest, 1, plain.compilable)
 
 
 @functools.lru_cache(maxsize=128)
 def fold_named(name: str) -> Fold:
     """Return the fold with this name, which may start with "weighted_" or "power_"."""
     kind, _, rest = name.partition("_")
-    if kind == "weighted":
+    if kind == "weighted" and name not in _FOLDS:
         return _weighted(fold_named(rest))
     return _power(float(rest)) if kind == "power" else _FOLDS[name]
 

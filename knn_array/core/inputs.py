@@ -2,6 +2,8 @@
 
 import math
 import numbers
+import statistics
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -19,18 +21,22 @@ from ..devices.device import (
 )
 from ..devices.origins import FROM_HOST, Origin, computed, unwrap
 from .containers import (
+    VECTORS_AMONG_OTHERS,
     canonical,
     column_names,
     frame_values,
     from_sparse_columns,
     has_sparse_columns,
     is_frame,
+    is_vector,
     not_numbers,
 )
 from .validation import NAN_IN_ROWS, check_values, has_kind
 
 # Above this, float64 does not hold every integer.
 EXACT_INTEGERS = 2**53
+# These metrics skip the features that a row lacks.
+SKIP_NAN = "nan_euclidean", "gower"
 # NumPy arrays with these type codes need no conversion.
 PLAIN_TYPES = "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]
 
@@ -49,6 +55,8 @@ def as_numbers(value: Any, name: str, keep_bfloat16: bool = False) -> tuple[Arra
         return array, origin
     if type(array) is not np.ndarray:
         array = _from_container(array, name)
+    if array.dtype.kind == "O" and array.ndim == 1 and any(map(is_vector, array)):
+        array = _stacked(array, name)
     kind = array.dtype.kind
     if kind == "c":
         raise ValueError(_complex(name))
@@ -77,18 +85,40 @@ def _from_container(value: Any, name: str) -> Array:
     if is_frame(value):
         return frame_values(value, name)
     if isinstance(value, list | tuple) and value and is_array(unwrap(value[0])[0]):
-        value = [HOST.put(as_numbers(row, name)[0]) for row in value]
+        value = [HOST.put(as_numbers(row, name)[0]) if row is not None else row for row in value]
     try:
         return unwrap(np.asarray(value))[0]
+    except ValueError:
+        return _stacked(value, name)
+
+
+def _stacked(rows: Any, name: str) -> Array:
+    """Return a sequence of vectors as a matrix, or name the first whose length differs."""
+    lengths = [
+        len(row) if hasattr(row, "__len__") and not isinstance(row, str) else -1 for row in rows
+    ]
+    usual = statistics.mode(it for it in lengths if it >= 0)
+    if lengths.count(usual) < len(lengths):
+        row = next(i for i, length in enumerate(lengths) if length != usual)
+        found = f"has {lengths[row]} values" if lengths[row] >= 0 else "is missing, or no vector"
+        raise ValueError(
+            f"The rows of {name} differ in length: row {row} {found}, and most have {usual}; make "
+            "them equal, or drop those rows."
+        )
+    if is_array(unwrap(rows[0])[0]) and type(rows[0]) is not np.ndarray:
+        rows = [HOST.put(as_numbers(row, name)[0]) for row in rows]
+    try:
+        return unwrap(np.array(list(rows)))[0]
     except ValueError as error:
-        raise ValueError(f"The rows of {name} differ in length; make them equal.") from error
+        raise ValueError(f"The rows of {name} differ in shape; make them flat.") from error
 
 
 def is_missing(item: object) -> bool:
-    """Return whether a Python object is None, NaN, or a missing value of pandas."""
+    """Return whether a Python object is None, NaN, NaT, or a missing value of pandas."""
     if item is None or type(item).__name__ in ("NAType", "NaTType"):
         return True
-    return isinstance(item, float | np.floating) and math.isnan(item)
+    can_be_nan = isinstance(item, float | np.floating | np.datetime64 | np.timedelta64 | Decimal)
+    return can_be_nan and bool(item != item)
 
 
 def _from_objects(array: Array, name: str) -> Array:
@@ -100,6 +130,8 @@ def _from_objects(array: Array, name: str) -> Array:
         raise ValueError(not_numbers(name, "text"))
     if any(issubclass(kind, complex | np.complexfloating) for kind in kinds):
         raise ValueError(_complex(name))
+    if any(issubclass(kind, list | tuple | np.ndarray) for kind in kinds):
+        raise ValueError(f"{name} {VECTORS_AMONG_OTHERS}")
     if not all(issubclass(kind, numbers.Real) for kind in kinds):
         array = np.where(np.vectorize(is_missing, otypes=[bool])(array), np.nan, array)
     try:
@@ -135,7 +167,7 @@ def as_rows(value: Any, name: str, metric: Any, packed: bool = False) -> tuple[A
     if metric in ("hamming", "matching") and not packed:
         _refuse_rounded_codes(value, array, name)
     if type(value) is not np.ndarray and (columns := column_names(value)) and array.size:
-        allows_nan = metric == "nan_euclidean" or callable(metric)
+        allows_nan = metric in SKIP_NAN or callable(metric)
         with np.errstate(all="ignore"):
             suspects = np.flatnonzero(~np.isfinite(array.sum(axis=0)))
         for j in suspects:

@@ -35,7 +35,7 @@ class Measure:
             self.arithmetic: Arithmetic = (
                 BitArithmetic(device, metric.fold, metric.bits)
                 if metric.layout == "bits"
-                else self.backend(device, metric.fold, metric.weights)
+                else self.backend(device, metric.fold, metric.parameters)
             )
             self.underflow = Underflow(metric, device)
 

@@ -13,7 +13,7 @@ import numpy as np
 from ..devices.context import FlagCheck, all_true
 from ..devices.device import HOST, Array, Device, device_of, is_sparse
 from .folds import Fold, fold_named
-from .inputs import as_numbers, as_weights
+from .inputs import SKIP_NAN, as_numbers, as_weights
 from .validation import NAN_IN_ROWS, check_number, check_option, check_values, has_kind
 
 ALIASES = frozendict(
@@ -48,6 +48,7 @@ class Metric:
     exponent: float = 1.0
     unit: float = 1.0
     weights: Array | None = None
+    ranges: Array | None = None  # A Gower term is a gap over its feature's range, or else 0 or 1.
     lift: Literal["inner_product", "sphere", "binary"] | None = None
     normalise: Literal["length", "mean_and_length"] | None = None
     transform: Array | None = None  # Rows are multiplied by the transpose of this.
@@ -61,7 +62,18 @@ class Metric:
 
     @property
     def allows_nan(self) -> bool:
-        return self.name == "nan_euclidean" or self.function is not None
+        return self.name in SKIP_NAN or self.function is not None
+
+    @property
+    def parameters(self) -> Array | None:
+        """The fold's numbers for each feature, with shape (parameters, features)."""
+        given = [it for it in (self.weights, self.ranges) if it is not None]
+        return np.stack(given) if given else None
+
+    @property
+    def counts_bits(self) -> bool:
+        """Whether rows of zeros and ones can be measured as bits."""
+        return self.name in BIT_METRICS and self.weights is None
 
     @property
     def may_be_infinite(self) -> bool:
@@ -82,7 +94,8 @@ class Metric:
     def needs_dense_rows(self) -> bool:
         """Whether a feature that is 0 in both rows still takes work."""
         rewrites = self.transform is not None or self.lift == "sphere" or self.packed
-        return self.fold is None or rewrites or self.normalise == "mean_and_length"
+        is_centred = self.normalise == "mean_and_length"
+        return self.fold is None or not self.fold.suits_sparse or rewrites or is_centred
 
     def allows_threads(self, device: Device) -> bool:
         """Return whether several threads may measure at once. A user's function gets only one."""
@@ -139,6 +152,8 @@ class Metric:
         return self._limits[width]
 
     def _limit(self, width: int) -> float:
+        if self.ranges is not None:
+            return sys.float_info.max / 2
         if self.name in (*BOOLEAN, "precomputed") or self.function is not None:
             return sys.float_info.max
         power = self.norm or (2 if self.allows_nan else 1)
@@ -246,6 +261,35 @@ def _boolean(name: str, width: int, packed: Any = False) -> Metric:
     return replace(metric, norm=2.0, lift="binary") if name == "hamming" else metric
 
 
+def _feature_weights(w: Any, width: int) -> Array:
+    """Check the weights of a mean over the features. With None, they are equal."""
+    weights = np.ones(width) if w is None else _vector(w, "w", width)
+    if not weights.any():
+        raise ValueError("w is all zero; give some feature a weight above zero.")
+    return weights
+
+
+def _gower(width: int, w: Any = None, ranges: Any = None) -> Metric:
+    weights, ranges = _feature_weights(w, width), _vector(ranges, "ranges", width)
+    return Metric("gower", fold_named("gower"), weights=weights, ranges=ranges)
+
+
+def _hamming(width: int, packed: Any = False, w: Any = None) -> Metric:
+    """With weights, it is the Gower distance of categories that are never missing."""
+    if w is None:
+        return _boolean("hamming", width, packed)
+    if packed:
+        raise ValueError("Packed rows take no weights; unpack them with np.unpackbits.")
+    return replace(_gower(width, w, np.zeros(width)), name="hamming")
+
+
+def _nan_euclidean(width: int, w: Any = None) -> Metric:
+    if w is None:
+        return Metric("nan_euclidean", fold_named("nan_euclidean"))
+    fold = fold_named("weighted_nan_euclidean")
+    return Metric("nan_euclidean", fold, weights=_feature_weights(w, width))
+
+
 def _plain(name: str, fold: str | None = None, **geometry: Any) -> Callable[[int], Metric]:
     metric = Metric(name, fold_named(fold or name), **geometry)
     return lambda width: metric
@@ -269,7 +313,9 @@ _METRICS: frozendict[str, tuple[Callable[..., Metric], tuple[str, ...]]] = froze
         **{name: (functools.partial(_boolean, name), ("packed",)) for name in BIT_METRICS},
         "canberra": (_plain("canberra"), ()),
         "braycurtis": (_plain("braycurtis"), ()),
-        "nan_euclidean": (_plain("nan_euclidean"), ()),
+        "hamming": (_hamming, ("packed", "w")),
+        "nan_euclidean": (_nan_euclidean, ("w",)),
+        "gower": (_gower, ("w", "ranges")),
         "haversine": (_haversine, ()),
         "precomputed": (lambda width: Metric("precomputed"), ()),
     }
@@ -280,6 +326,24 @@ METRIC_NAMES = (*_METRICS, *ALIASES)
 def asks_for_packed(params: Any) -> bool:
     """Return whether unchecked `metric_params` say that the rows are packed bits."""
     return isinstance(params, Mapping) and bool(params.get("packed"))
+
+
+def with_named_features(params: Any, columns: list[Any] | None) -> Any:
+    """Return unchecked `metric_params` with any weights that name their columns as a list.
+
+    A column that is not named has a weight of 1.
+    """
+    given: Any = params.get("w") if isinstance(params, Mapping) else None
+    if not hasattr(given, "items"):
+        return params
+    weights = dict(given.items())
+    if not (isinstance(given, Mapping) or (columns and weights.keys() <= set(columns))):
+        return params  # A pandas Series with an index of its own is read in order.
+    if unknown := [name for name in weights if name not in (columns or ())]:
+        raise ValueError(
+            f"w names {unknown}, which are not columns; use the columns' names, or pass a list."
+        )
+    return {**params, "w": [weights.get(name, 1.0) for name in columns or ()]}
 
 
 def unused_p(metric: Any, p: Any, params: Mapping[str, Any] | None) -> str | None:

@@ -206,7 +206,9 @@ class SparseArithmetic:
         left, right = np.zeros((2, len(owners)))
         left[cells[: len(a.data)]] = a.data
         right[cells[len(a.data) :]] = b.data
-        terms = fold.terms(np, left, right, None if self.weights is None else self.weights[columns])
+        terms = fold.terms(
+            np, left, right, None if self.weights is None else self.weights[:, columns]
+        )
         for total, term in zip(totals, terms, strict=True):
             # The terms are combined in the order given.
             (np.maximum if fold.largest else np.add).at(total, owners, term)

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ..devices.context import FlagCheck, all_true, assume_all_true
 from ..devices.device import Array, Device, size_of
 from ..devices.threads import split
@@ -42,10 +44,9 @@ class Underflow:
         self.applies = 1 < self.power < float("inf") and not (
             metric.normalise or metric.lift == "binary"
         )
-        self.fold = fold_named(metric.fold.name.removeprefix("weighted_"))
         self.has_root = metric.name not in ("sqeuclidean", "inner_product")
         self.least = SMALLEST ** (1 / self.power if self.has_root else 1)
-        weights = metric.weights
+        weights = metric.weights if self.applies else None
         self.factors = None if weights is None else weights ** (1 / self.power)
         lightest = (
             1.0 if self.factors is None else float(self.factors[self.factors > 0].min(initial=1.0))
@@ -116,11 +117,18 @@ class Underflow:
     ) -> Array:
         device = self.device
         xp = self.device.xp
-        gaps = gaps if self.factors is None else gaps * device.put(self.factors[features])
+        fold: Any = self.metric.fold
+        weights = None
+        if self.factors is not None and self.metric.allows_nan:  # Its weights also count the gaps.
+            weights = self.metric.parameters
+            gaps = gaps * device.put(np.sign(self.factors))
+        elif self.factors is not None:
+            fold = fold_named(fold.name.removeprefix("weighted_"))
+            gaps = gaps * device.put(self.factors[features])
         largest = xp.max(xp.where(xp.isnan(gaps), 0.0, xp.abs(gaps)), axis=1)
         ratios = Rows(device, gaps / xp.where(largest > 0.0, largest, 1.0)[:, None])
         origin = Rows(device, device.full((1, ratios.width), 0.0))
-        lengths = PortableArithmetic(device, self.fold).dense(origin, ratios)[0, :]
+        lengths = PortableArithmetic(device, fold, weights).dense(origin, ratios)[0, :]
         return largest * (lengths if self.metric.root is None else outer(lengths))
 
     def _refuse(self, a: Array, b: Array) -> None:

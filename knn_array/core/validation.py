@@ -19,7 +19,8 @@ type Count = int | np.integer[Any]
 # On a CPU, this many values at a time are converted to float64 to be checked.
 CHECKED_ELEMENTS = 1 << 15
 NAN_IN_ROWS = (
-    'fill them with KNNImputer, use metric="nan_euclidean", which skips them, or drop those rows'
+    'fill them with KNNImputer, use metric="nan_euclidean" or "gower", which skip them, or drop '
+    "those rows"
 )
 
 

@@ -21,6 +21,7 @@ from .device import (
     is_dask,
     is_from,
     is_ml_dtype,
+    is_sparse,
     why_no_cupy,
 )
 
@@ -34,10 +35,12 @@ class Origin(NamedTuple):
     wrap: Callable[[Array], Array] | None = None
 
     def give(self, result: Array) -> Array:
-        """Return a result as this kind of array. Labels that are not numbers stay in NumPy."""
+        """Return a result as this kind of array. Text, and sparse matrices, stay on the host."""
         if isinstance(result, np.ndarray) and (
             self == FROM_HOST or result.dtype.kind not in "biuf"
         ):
+            return result
+        if is_sparse(result):
             return result
         with self.device.active():
             result = self.device.put(result)

@@ -169,7 +169,7 @@ def distances_match(
     ids = rng.integers(-2, len(values), (len(points), 17))
     ids[ids < 0] = ABSENT
     scaling = rng.uniform(1, 3, (len(values), 2))
-    weights = rng.random(width) if fold.weighted else None
+    weights = rng.uniform(0, 90, (fold.parameters, width)) if fold.parameters else None
 
     def measured(backend: Backend, device: Device, measurement: str) -> Array:
         arithmetic = backend(device, fold, weights)

@@ -12,9 +12,10 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
 from ..core.containers import batch_as_table, check_same_columns, column_names
-from ..core.inputs import as_matrix, check_shape
+from ..core.inputs import SKIP_NAN, as_matrix, check_shape
 from ..core.keys import Keys
-from ..core.metrics import asks_for_packed, resolve_metric, unused_p
+from ..core.metrics import asks_for_packed, resolve_metric, unused_p, with_named_features
+from ..core.tables import Column, TableCoding, encode_table
 from ..core.validation import check_k, check_option
 from ..devices.choosing import nearest_devices, stored_name, working_devices
 from ..devices.context import Settings, call_context
@@ -24,14 +25,14 @@ from ..devices.threads import Lock
 from ..models import stored_keys
 from ..models.model import AnyIndex, Model, Queries
 from ..models.row_ids import RowIds
+from ..models.scales import with_learnt_scales
 from ..models.targets import Targets
 from ..search.index import Index
 from ..search.params import SearchParams, checked_settings
 from ..search.precomputed import Precomputed
 from ..search.segments import Segments
 from . import storage
-from .bases import RequestsMetadata
-from .scales import with_learnt_scales
+from .bases import LikeScikitLearn, RequestsMetadata
 lazy from ..search.shards import Shards
 
 # Removed rows are only hidden, until they are this share of the stored rows.
@@ -46,7 +47,7 @@ type ParamsFor = Callable[[Model, Queries, bool], SearchParams]
 
 
 @dataclass(repr=False, eq=False)
-class NeighborsBase(RequestsMetadata):
+class NeighborsBase(LikeScikitLearn, RequestsMetadata):
     """The parameters and the fitted Model that all the neighbour estimators have."""
 
     _: KW_ONLY
@@ -126,7 +127,7 @@ class NeighborsBase(RequestsMetadata):
         if X is None:
             raise ValueError("X is None; pass the rows to fit.")
         if isinstance(X, NeighborsBase):  # As in scikit-learn, an estimator stands for its rows.
-            X = X._model.rows()
+            X = X.fitted_rows()[0] if X._model.coding else X._model.rows()
         if reason := unused_p(self.metric, self.p, self.metric_params):
             warnings.warn(reason, stacklevel=3)
         with self._write_lock():
@@ -136,14 +137,21 @@ class NeighborsBase(RequestsMetadata):
             # The first rows to come decide the dtype and the layout, so they are fitted anew.
             if old is not None and not self._read_queries(X)[1].values.shape[0]:
                 return self
+            columns = column_names(X)
+            rows, coding = encode_table(X, "X") if self.metric == "gower" else (X, None)
             values, origin = self._read_matrix(
-                X, self.metric, self.metric_params, may_be_empty=is_partial
+                rows, self.metric, self.metric_params, may_be_empty=is_partial
             )
             named = stored_keys.read_named_keys(keys, values.shape[0])
-            given_params = deepcopy(storage.with_host_arrays(self.metric_params))
+            params = with_named_features(self.metric_params, columns)
+            params = deepcopy(storage.with_host_arrays(params))
             devices = (HOST,) if is_dask(values) else working_devices(self.device, origin.device)
             with call_context(devices[0], origin.device, self._settings()):
-                options = self.metric, self.p, with_learnt_scales(self.metric, given_params, values)
+                options = (
+                    self.metric,
+                    self.p,
+                    with_learnt_scales(self.metric, params, values, coding),
+                )
                 index = self._make_index(values, options, devices, copy=self.copy)
                 targets = self._make_targets(
                     y, sample_weight, index.count, index.device, is_partial
@@ -151,9 +159,8 @@ class NeighborsBase(RequestsMetadata):
                 if old is not None and old.targets is not None and targets is not None:
                     targets = old.targets.extended(targets)
             device_name = stored_name(self.device, devices)
-            columns = column_names(X)
             model = Model(
-                index, RowIds(index.count), targets, origin, options, columns, device_name
+                index, RowIds(index.count), targets, origin, options, columns, coding, device_name
             )
             if old is not None and old.keys:
                 return self._publish(replace(model, keys=stored_keys.extended(old.keys, named)), X)
@@ -174,6 +181,10 @@ class NeighborsBase(RequestsMetadata):
         count = added.values.shape[0]
         if not count:
             return self
+        coding = old.coding
+        if coding is not None:  # New categories need codes of their own.
+            values, coding = encode_table(X, "X", coding)
+            added = added._replace(values=values)
         all_keys = stored_keys.extended(old.keys, stored_keys.read_named_keys(keys, count))
         with old.context(added, self._settings()):
             index = old.index.extended(added.values, copy=self.copy)
@@ -181,7 +192,9 @@ class NeighborsBase(RequestsMetadata):
             if old.targets is not None and targets is not None:
                 targets = old.targets.extended(targets)
         row_ids = old.row_ids.extended(count)
-        model = replace(old, index=index, targets=targets, row_ids=row_ids, keys=all_keys)
+        model = replace(
+            old, index=index, targets=targets, row_ids=row_ids, keys=all_keys, coding=coding
+        )
         return self._publish(model)
 
     def remove(self, row_numbers: Any) -> Self:
@@ -209,9 +222,14 @@ class NeighborsBase(RequestsMetadata):
         return self._model.row_ids.numbers
 
     def fitted_rows(self) -> tuple[Any, Array]:
-        """Return a copy of the model's rows on the host, and their numbers. Dask rows stay lazy."""
+        """Return a copy of the model's rows on the host, and their numbers.
+
+        Dask rows stay lazy. Under the Gower distance, a table comes back as an array of objects.
+        """
         model = self._model
         rows = model.rows()
+        if model.coding is not None:
+            return model.coding.decoded(HOST.put(rows)), model.row_ids.numbers
         return rows if is_dask(rows) else HOST.put(rows).copy(), model.row_ids.numbers
 
     def fitted_keys(self, row_numbers: Any = None) -> dict[str, Array]:
@@ -267,14 +285,19 @@ class NeighborsBase(RequestsMetadata):
         model = self._model
         if X is None:
             return model.without_removed(keep), Queries(None, model.origin)
-        if model.columns is not None or (type(X) is not np.ndarray and hasattr(X, "columns")):
-            table = batch_as_table(X)
+        if isinstance(X, Queries):
+            return model, X
+        names = column_names(X)
+        if model.columns is not None or names is not None:
+            table = np.empty((0, 1)) if names is None else batch_as_table(X)
             validate_data(self, table, reset=False, skip_check_array=True, ensure_2d=False)
             check_same_columns(model.columns, X)
         width = model.index.width
         if isinstance(X, list) and not X:
             X = np.empty((0, width))
         metric, _, metric_params = model.metric_options
+        if metric == "gower":
+            X = encode_table(X, "X", model.coding, learns=False)[0]
         values, origin = self._read_matrix(X, metric, metric_params, may_be_empty=True)
         if values.shape[1] != width:
             raise ValueError(
@@ -331,8 +354,12 @@ class NeighborsBase(RequestsMetadata):
             return state
         model = model.without_removed()
         with call_context(model.index.device):
+            coding, rows = model.coding, HOST.put(computed(model.index.rows()))
+            if coding is not None:  # The categories of removed rows are not stored.
+                coding, rows = coding.compacted(rows)
             return state | {
-                "references": HOST.put(computed(model.index.rows())),
+                "references": rows,
+                "coding": coding and [tuple(column) for column in coding.columns],
                 "targets": None if model.targets is None else model.targets.state(),
                 "metric": model.metric_options,
                 "columns": model.columns,
@@ -356,6 +383,7 @@ class NeighborsBase(RequestsMetadata):
             targets=None if state["targets"] is None else Targets.from_state(state["targets"]),
             metric_options=state["metric"],
             columns=state["columns"],
+            coding=state["coding"] and TableCoding([Column(*it) for it in state["coding"]]),
             device_name=state["device"],
             attributes={name: it for name, it in state["attributes"].items() if name.endswith("_")},
             keys=stored_keys.stored({name: Keys(**it) for name, it in state["keys"].items()}),
@@ -370,5 +398,6 @@ class NeighborsBase(RequestsMetadata):
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = tags.input_tags.positive_only = self.metric == "precomputed"
         tags.input_tags.sparse = True
-        tags.input_tags.allow_nan = self.metric == "nan_euclidean"
+        tags.input_tags.allow_nan = self.metric in SKIP_NAN
+        tags.input_tags.string = tags.input_tags.categorical = self.metric == "gower"
         return tags

@@ -3,6 +3,7 @@
 Without types, those classes would let mypy pass any argument to an estimator.
 """
 
+import sys
 from typing import Any
 
 MYPY = False  # Mypy alone takes this name to be true.
@@ -33,6 +34,7 @@ __all__ = [
     "BaseEstimator",
     "ClassNamePrefixFeaturesOutMixin",
     "ClassifierMixin",
+    "LikeScikitLearn",
     "MultiOutputMixin",
     "OneToOneFeatureMixin",
     "OutlierMixin",
@@ -64,3 +66,30 @@ class RequestsMetadata(BaseEstimator):
             request = getattr(routing, method)
             request.add_auto_request(*METADATA.intersection(request.requests))
         return routing
+
+
+def _register(kind: type) -> None:
+    """Make one of our classes a virtual subclass of its namesake, if scikit-learn's is loaded."""
+    namesake = getattr(sys.modules.get("sklearn.neighbors"), kind.__name__, None)
+    if namesake is not None and kind.__module__.startswith("knn_array."):
+        namesake.register(kind)
+
+
+class LikeScikitLearn:
+    """A base whose subclasses count as instances of their namesakes in `sklearn.neighbors`.
+
+    Importing that module would add half a second to every script. So a class is registered when it
+    is defined, or else when `isinstance` reads an instance's `__class__`, by which time the caller
+    has imported the module.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _register(cls)
+
+    def _registered_class(self) -> type:
+        for kind in type(self).__mro__:
+            _register(kind)
+        return type(self)
+
+    __class__: Any = property(_registered_class)

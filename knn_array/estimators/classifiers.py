@@ -1,5 +1,6 @@
 """Classification by a vote of the neighbours."""
 
+import functools
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -8,14 +9,20 @@ import numpy as np
 from ..core import votes
 from ..core.labels import as_labels, check_comparable
 from ..core.validation import check_lengths, check_option
-from ..devices.device import Array, Device
+from ..devices.device import Array, Device, is_sparse
 from ..docstrings import FITTED, documented
 from ..models.model import Model, Queries
 from ..models.targets import Targets
-from ..models.voting import Prediction, outlier_labels, predicting_labels
+from ..models.voting import Prediction, Voting, outlier_labels, predicting_labels
 from .bases import ClassifierMixin
 from .searches import BoundedKSearch, RadiusSearch, to_host
-from .supervised import Supervised, read_class_weight, read_labels, read_score_weights
+from .supervised import (
+    Supervised,
+    read_class_weight,
+    read_indicators,
+    read_labels,
+    read_score_weights,
+)
 
 
 class LabelsWithClasses(NamedTuple):
@@ -25,11 +32,21 @@ class LabelsWithClasses(NamedTuple):
     classes: Any
 
 
-def are_correct(predicted: Array, y: Any, classes: Array) -> Array:
+def are_correct(predicted: Array, y: Any, classes: Array | None = None) -> Array:
     """Mark the rows whose predicted labels all equal those in a user's y, whose type is checked."""
+    if is_sparse(predicted):
+        truth = read_indicators(
+            y if is_sparse(y) else type(predicted)(as_labels(y, "y")), predicted.shape[0]
+        )
+        if truth.shape != predicted.shape:
+            raise ValueError(
+                f"y has shape {truth.shape}; pass the fitted labels, {predicted.shape}."
+            )
+        return np.diff((truth != predicted).indptr) == 0
     truth = as_labels(to_host(y)[0], "y")
     check_lengths(len(predicted), len(truth), "y")
-    check_comparable(classes, truth, "y")
+    if classes is not None:
+        check_comparable(classes, truth, "y")
     if truth.size != predicted.size:
         raise ValueError(f"y has shape {truth.shape}; pass the fitted outputs, {predicted.shape}.")
     return (truth.reshape(predicted.shape) == predicted).reshape(len(truth), -1).all(axis=1)
@@ -57,6 +74,12 @@ class Classifier(ClassifierMixin, Supervised):
     ) -> Targets:
         y, declared = y if isinstance(y, LabelsWithClasses) else (y, None)
         targets = read_labels(y, sample_weight, count, device)
+        if targets.sparse_labels:
+            if self.class_weight is not None:
+                raise ValueError(
+                    "A sparse y takes no class_weight; pass sample_weight, or y.toarray()."
+                )
+            return targets
         if declared is not None:
             targets = targets.with_classes([declared] if targets.is_flat else declared)
         classes = targets.classes or []
@@ -66,18 +89,25 @@ class Classifier(ClassifierMixin, Supervised):
     def _public_attributes(self, model: Model) -> dict[str, Any]:
         targets = model.targets
         assert targets is not None
-        assert targets.classes is not None
+        classes: Any = targets.classes or np.arange(targets.sparse_labels)
         return super()._public_attributes(model) | {
-            "classes_": targets.classes[0] if targets.is_flat else targets.classes,
+            "classes_": classes[0] if targets.is_flat else classes,
             "outputs_2d_": not targets.is_flat,
             "outlier_label_": outlier_labels(self.outlier_label, targets),
         }
 
+    def _vote_rules(self, model: Model, voting: Voting) -> Voting:
+        assert model.targets is not None
+        labels = outlier_labels(self.outlier_label, model.targets)
+        return voting._replace(tie_break=self.tie_break, outlier_labels=labels)
+
     def _prediction(self, model: Model, queries: Queries, method: str, may_pad: bool) -> Prediction:
         assert model.targets is not None
         params, voting = self._voting(model, queries, may_pad)
-        labels = outlier_labels(self.outlier_label, model.targets)
-        voting = voting._replace(tie_break=self.tie_break, outlier_labels=labels)
+        if model.targets.sparse_labels:
+            reduce = functools.partial(voting.sparse_labels, method == "predict_proba")
+            entries = max(it.indicators.nnz / max(1, it.count) for it in model.targets.chunks)
+            return Prediction(params, reduce, int(32 * (1 + entries) * (params.k or 32)))
         if method == "predict":
             return predicting_labels(model, params, voting)
         result_bytes = 8 * sum(map(len, model.targets.classes or []))
@@ -104,7 +134,10 @@ class Classifier(ClassifierMixin, Supervised):
         return self._predict(X, "predict", where, max_distance)
 
     def predict_proba(self, X: Any, *, where: Any = None, max_distance: Any = None) -> Any:
-        """Return each class's share of the votes, as in `classes_`. Many outputs give a list."""
+        """Return each class's share of the votes, as in `classes_`. Many outputs give a list.
+
+        After a sparse multilabel y, it is a sparse matrix with each label's share.
+        """
         return self._predict(X, "predict_proba", where, max_distance)
 
     def score(
@@ -122,9 +155,8 @@ class Classifier(ClassifierMixin, Supervised):
         return float(np.average(right, weights=read_score_weights(sample_weight, len(right))))
 
     def _known_labels(self) -> Array:
-        attributes = self._model.attributes
-        classes = attributes["classes_"]
-        return classes[0] if attributes["outputs_2d_"] else classes
+        classes = self._model.attributes["classes_"]
+        return classes[0] if isinstance(classes, list) else classes
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -14,20 +14,22 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from ..core import votes
-from ..core.containers import batch_as_table, column_names
+from ..core.containers import batch_as_table, is_frame
 from ..core.inputs import as_numbers
 from ..core.labels import as_labels, encode
-from ..core.validation import check_k, check_lengths, check_option
+from ..core.validation import Count, check_k, check_lengths, check_option
 from ..devices.device import HOST, Array, device_of, is_array, is_dask, is_sparse
 from ..devices.origins import unwrap
 from ..docstrings import FEATURES, documented
+from ..models.scales import learns_scales
+from ..models.voting import Voters
 from . import storage
 from .bases import ClassifierMixin, MultiOutputMixin, RegressorMixin, RequestsMetadata
 from .classifiers import KNeighborsClassifier, LabelsWithClasses
 from .regressors import KNeighborsRegressor
 from .scoring import Candidate, fold_scores, left_out_scores, rows_of, scorer_for, takes_weights
 from .searches import to_host
-from .supervised import read_sample_weight
+from .supervised import read_indicators, read_sample_weight
 
 # By default, every k up to this is a candidate.
 DEFAULT_LARGEST_K = 30
@@ -163,7 +165,7 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
             X = X.tocsr() if device_of(X).is_host else X.get().tocsr()
         elif isinstance(X, list) and "precomputed" in _listed(self.metric):
             X = as_numbers(X, "X")[0]  # Each fold takes some of its columns.
-        elif not (is_array(unwrap(X)[0]) or column_names(X) or isinstance(X, list)):
+        elif not (is_array(unwrap(X)[0]) or is_frame(X) or isinstance(X, list)):
             X = np.asarray(X)
         preprocessor, rows = self._preprocessed(X, y)
         model = self._estimator().fit(rows, y, sample_weight, keys=keys)
@@ -171,7 +173,10 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         given = (y, sample_weight)
         y = to_host(y)[0]
         weights = read_sample_weight(to_host(sample_weight)[0], count, HOST)
-        y = as_labels(y, "y") if is_classifier(self) else as_numbers(y, "y")[0]
+        if is_sparse(y):
+            y = read_indicators(y, count)
+        else:
+            y = as_labels(y, "y") if is_classifier(self) else as_numbers(y, "y")[0]
         y = y.reshape(count) if is_classifier(self) and not model.outputs_2d_ else y
         strata = encode(y, HOST)[1] if y.dtype.kind == "O" and y.ndim == 1 else y
         if isinstance(self.cv, type):
@@ -228,9 +233,9 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
 
     def _takes_one_search(self, splitter: Any, data: _Data) -> bool:
         """Return whether each fold leaves out one group, and nothing is learnt for each."""
-        learnt = any(metric in ("seuclidean", "mahalanobis") for metric in _listed(self.metric))
+        learnt = any(learns_scales(metric, self.metric_params) for metric in _listed(self.metric))
         balances = getattr(self, "class_weight", None) == "balanced"
-        if self.preprocessor is not None or balances or (learnt and not self.metric_params):
+        if self.preprocessor is not None or balances or learnt:
             return False
         return isinstance(splitter, LeaveOneOut) or (
             type(splitter) is LeaveOneGroupOut and data.groups is not None
@@ -243,11 +248,11 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         started = time.perf_counter()
         codes = None if single else encode(as_labels(groups, "groups").reshape(-1), HOST)[1]
         if codes is not None:
-            check_lengths(len(y), len(codes), "groups")
+            check_lengths(y.shape[0], len(codes), "groups")
             if not codes.any():
                 raise ValueError("groups has one value; LeaveOneGroupOut needs two or more.")
         candidates = self._candidates(
-            len(y) - (1 if codes is None else int(np.bincount(codes).max()))
+            y.shape[0] - (1 if codes is None else int(np.bincount(codes).max()))
         )
         others = (self._estimator(**metric).fit(X, y, weights) for metric in self._metrics()[1:])
         models = itertools.chain([first], others)
@@ -264,8 +269,8 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         self, splitter: Any, data: _Data, strata: Array
     ) -> tuple[list[Candidate], Array, Array]:
         X = data.X
-        positions = np.arange(len(data.y))
-        rows = X if isinstance(X, np.ndarray) or column_names(X) else np.empty((len(positions), 0))
+        positions = np.arange(data.y.shape[0])
+        rows = X if isinstance(X, np.ndarray) or is_frame(X) else np.empty((len(positions), 0))
         folds = [(positions[a], positions[b]) for a, b in splitter.split(rows, strata, data.groups)]
         if not folds:
             raise ValueError("cv gave no folds; a generator of splits can be used only once.")
@@ -332,6 +337,26 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         """Return the predictions of the best estimator."""
         winner, queries = self._winner_and_queries(X)
         return winner.predict(queries, where=where, max_distance=max_distance)
+
+    def kneighbors(
+        self,
+        X: Any = None,
+        n_neighbors: Count | None = None,
+        return_distance: bool = True,
+        *,
+        where: Any = None,
+        max_distance: Any = None,
+    ) -> Any:
+        """Return the neighbours that the best estimator finds, after any preprocessor."""
+        winner, queries = self._winner_and_queries(X)
+        return winner.kneighbors(
+            queries, n_neighbors, return_distance, where=where, max_distance=max_distance
+        )
+
+    def voters(self, X: Any = None, *, where: Any = None, max_distance: Any = None) -> Voters:
+        """Return the rows that decide the best estimator's predictions."""
+        winner, queries = self._winner_and_queries(X)
+        return Voters(*winner.voters(queries, where=where, max_distance=max_distance))
 
     def fitted_keys(self, row_numbers: Any = None) -> dict[str, Array]:
         """Return the keys that the best estimator stores for these rows, or for all."""

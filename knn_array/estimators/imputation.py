@@ -6,30 +6,40 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from sklearn import impute
 from sklearn.utils.validation import check_is_fitted, validate_data
-lazy from sklearn.impute import MissingIndicator
 
 from ..core.containers import batch_as_table, column_names
-from ..core.inputs import as_matrix, is_missing
+from ..core.inputs import SKIP_NAN, as_matrix, is_missing
+from ..core.tables import TableCoding, as_objects, encode_table
 from ..core.validation import Count, check_k, check_option, check_values
 from ..devices.context import call_context
 from ..devices.device import HOST, Array, is_sparse
 from ..devices.origins import Origin, on_host
 from ..docstrings import FEATURES, documented
 from ..models.donors import DonorSearch
-from .bases import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from .bases import OneToOneFeatureMixin
 from .unsupervised import NearestNeighbors
+
+MYPY = False  # Mypy alone takes this name to be true.
+if MYPY:
+    from knn_array.estimators.typed_bases import KNNImputer as ScikitLearnImputer
+else:
+    ScikitLearnImputer = impute.KNNImputer
 
 
 @documented(
     *FEATURES,
     weights='"uniform", "distance", or a function of the distances.',
-    metric='"nan_euclidean", or a function of two rows and `missing_values`.',
+    metric='"nan_euclidean", "gower" for a table of mixed columns, or a '
+    "function of two rows and `missing_values`.",
     copy="False fills X in place, where it can.",
 )
 @dataclass(repr=False, eq=False, kw_only=True)
-class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+class KNNImputer(OneToOneFeatureMixin, ScikitLearnImputer):
     """Fills each missing value with the mean of the nearest rows that have that feature.
+
+    With metric="gower", a category is filled by their vote.
 
     >>> ka.KNNImputer(n_neighbors=1).fit([[0, 3], [5, 9]]).transform([[4, float("nan")]])
     array([[4., 9.]])
@@ -47,12 +57,22 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     device: Any = None
     working_memory: float | None = None
 
-    def _read(self, X: Any, reset: bool) -> tuple[Array, Origin]:
-        """Return X as floats on the host with NaN for each missing value, and its origin."""
+    def _read(self, X: Any, reset: bool) -> tuple[Array, Origin, TableCoding | None]:
+        """Return X as host floats with NaN for each missing value, its origin, and any coding."""
         if is_sparse(X):
             raise TypeError("KNNImputer takes no sparse input; call .toarray().")
         marks_nan = is_missing(self.missing_values)
-        given, origin = as_matrix(X, "X")
+        rows, coding = X, None
+        if self.metric == "gower":
+            if not marks_nan:
+                raise ValueError(
+                    'metric="gower" takes no missing_values; write them as None or NaN.'
+                )
+            if column_names(X) and not reset:
+                validate_data(self, batch_as_table(X), reset=False, skip_check_array=True)
+            known = None if reset else self.neighbors_._model.coding
+            rows, coding = encode_table(X, "X", known, learns=reset or known is not None)
+        given, origin = as_matrix(rows, "X")
         given = given.toarray() if is_sparse(given) else on_host(given)
         remedy = (
             f"write them as missing_values={self.missing_values!r}, or pass missing_values=np.nan"
@@ -65,19 +85,19 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         values = given if in_place else given.astype(given.dtype if keeps else np.float64)
         if not marks_nan:
             values[values == self.missing_values] = np.nan
-        return values, origin
+        return values, origin, coding
 
     def _check_parameters(self) -> None:
         check_k(self.n_neighbors, name="n_neighbors")
         if not callable(self.weights):
             check_option(self.weights, "weights", ("uniform", "distance", None))
         if not callable(self.metric):
-            check_option(self.metric, "metric", ("nan_euclidean",))
+            check_option(self.metric, "metric", SKIP_NAN)
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Keep the rows. y is ignored."""
         self._check_parameters()
-        values, origin = self._read(X, reset=True)
+        values, origin, coding = self._read(X, reset=True)
         device = origin.device.name if self.device is None else self.device
         metric = (
             functools.partial(_called, self.metric, self.missing_values)
@@ -87,9 +107,12 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         settings = {name: getattr(self, name) for name in ("algorithm", "n_jobs", "working_memory")}
         self.neighbors_ = NearestNeighbors(
             metric=metric, device=device, copy=False, progress=False, **settings
-        ).fit(values)
+        ).fit(values if coding is None else X)
         self.n_present_ = len(values) - np.count_nonzero(np.isnan(values), axis=0)
         self.means_ = np.nansum(values, axis=0, dtype=np.float64) / np.maximum(self.n_present_, 1)
+        for column in np.flatnonzero(coding.is_categorical) if coding else ():
+            codes = values[:, column]
+            self.means_[column] = np.bincount(codes[~np.isnan(codes)].astype(np.int64)).argmax()
         return self
 
     def _kept(self) -> Array:
@@ -106,13 +129,13 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             return None
         marker = np.nan if is_missing(self.missing_values) else self.missing_values
         row = np.where(flagged, marker, float(marker == 0))
-        return MissingIndicator(missing_values=marker, error_on_new=False).fit(row[None])
+        return impute.MissingIndicator(missing_values=marker, error_on_new=False).fit(row[None])
 
     def transform(self, X: Any) -> Any:
         """Return X with its missing values filled in."""
         check_is_fitted(self, "neighbors_")
         self._check_parameters()
-        values, origin = self._read(X, reset=False)
+        values, origin, coding = self._read(X, reset=False)
         missing = np.isnan(values)
         model = self.neighbors_._model
         settings = self.neighbors_._settings()
@@ -120,6 +143,9 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             k = int(self.n_neighbors)
             donors = DonorSearch(model, settings, k, self.weights, self.means_, self.n_present_)
             donors.fill(values, missing & (self.n_present_ > 0))
+        if coding is not None and any(it.kind not in ("numbers", None) for it in coding.columns):
+            filled = coding.decoded(np.where(missing, values, np.nan))
+            values = np.where(missing, filled, as_objects(X))
         values[:, self.n_present_ == 0] = 0
         if not self._kept().all() or self.add_indicator:
             values = np.hstack([values[:, self._kept()], missing[:, self._indicated()]])
@@ -135,6 +161,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = is_missing(self.missing_values)
+        tags.input_tags.string = tags.input_tags.categorical = self.metric == "gower"
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 

@@ -203,7 +203,7 @@ class _Groups:
         return predicted.astype(np.float64) - self.y
 
     def accuracy(self, predicted: Array) -> Array:
-        return self.means(are_correct(predicted, self.y, self.y[:0].astype(object)))[0]
+        return self.means(are_correct(predicted, self.y))[0]
 
     def neg_mean_squared_error(self, predicted: Array) -> Array:
         return -self.means(self._errors(predicted) ** 2).mean(axis=0)
@@ -234,7 +234,7 @@ def left_out_scores(
     is a group.
     """
     where = None if groups is None else different(groups)
-    codes = np.arange(len(y)) if groups is None else groups
+    codes = np.arange(y.shape[0]) if groups is None else groups
     X = to_host(X)[0]
     predictions = Predictions(model, candidates, None, where)
     grouped = _Groups(codes, y, None if groups is None else weights)

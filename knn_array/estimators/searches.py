@@ -4,20 +4,17 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, overload
 
 import numpy as np
-import scipy.sparse
-import sklearn
 lazy import dask
 
 from ..core.selection import NO_ROW, Neighbors
-from ..core.validation import Count, check_k, check_option
+from ..core.validation import Count, check_k
 from ..devices.device import Array, is_dask
 from ..devices.origins import FROM_HOST, on_host
 from ..models.model import Model, Queries
 from ..search.params import SearchParams, check_radius
 from ..search.results import Ragged, concatenate_ragged, split_by_query
 from .base import NeighborsBase, ParamsFor
-
-MODES = ("connectivity", "distance")
+from .graphs import check_graph, to_graph
 
 
 def to_host(*arrays: Any) -> list[Any]:
@@ -25,15 +22,6 @@ def to_host(*arrays: Any) -> list[Any]:
     if is_dask(arrays[0]):
         arrays = dask.compute(*arrays)
     return [on_host(array) for array in arrays]
-
-
-def _to_graph(found: Ragged, mode: str, columns: int) -> Any:
-    """Return NumPy neighbours as a CSR graph. A neighbour at distance 0 is an explicit zero."""
-    data = found.distances if mode == "distance" else np.ones(len(found.indices))
-    wants_arrays = sklearn.get_config().get("sparse_interface") == "sparray"
-    kind = scipy.sparse.csr_array if wants_arrays else scipy.sparse.csr_matrix
-    pointers = np.cumulative_sum(found.counts, include_initial=True)
-    return kind((data, found.indices, pointers), shape=(len(found.counts), columns))
 
 
 @dataclass(repr=False, eq=False)
@@ -118,13 +106,15 @@ class KSearch(NeighborsBase):
         *,
         where: Any = None,
         max_distance: Any = None,
+        symmetric: str | None = None,
     ) -> Any:
         """Return the neighbours as a CSR matrix of ones or distances, with a row for each query.
 
-        It has a column for every row number ever given out, even if that row was removed.
+        It has a column for every row number ever given out, even if that row was removed. Among the
+        fitted rows, `symmetric` keeps the edges that are "mutual", or that "either" end has.
         """
-        check_option(mode, "mode", MODES)
         model, queries = self._read_queries(X)
+        check_graph(mode, symmetric, model, queries)
         params = self._nearest_params(model, queries, n_neighbors, where is not None, max_distance)
         distances, indices = to_host(*model.nearest(queries, params, where))
         if where is None and not params.has_radius and indices.shape[1] < model.row_ids.count:
@@ -133,7 +123,7 @@ class KSearch(NeighborsBase):
         else:
             present = indices != NO_ROW
             found = Ragged(present.sum(axis=1), distances[present], indices[present])
-        return _to_graph(found, mode, model.row_ids.end)
+        return to_graph(found, mode, symmetric, model)
 
 
 @dataclass(repr=False, eq=False)
@@ -202,10 +192,11 @@ class RadiusSearch(NeighborsBase):
         sort_results: bool = False,
         *,
         where: Any = None,
+        symmetric: str | None = None,
     ) -> Any:
         """Return the rows within the radius as a CSR matrix, with each row ordered by distance."""
-        check_option(mode, "mode", MODES)
         model, queries = self._read_queries(X)
+        check_graph(mode, symmetric, model, queries)
         params = self._radius_params(model, queries, radius)
         pieces = model.within(queries._replace(origin=FROM_HOST), params, where)
-        return _to_graph(concatenate_ragged(pieces), mode, model.row_ids.end)
+        return to_graph(concatenate_ragged(pieces), mode, symmetric, model)

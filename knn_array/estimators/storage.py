@@ -8,7 +8,7 @@ from ..devices.device import is_from
 from ..devices.origins import on_host
 
 # Models are stored in this format.
-FORMAT = 3
+FORMAT = 4
 
 
 def with_host_arrays(value: Any) -> Any:
@@ -34,6 +34,8 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
         state = {**state, "format": 2, "numbers": np.empty(0, np.int64), "gone": 0}
     if state.get("format") == 2:  # No keys could be stored in format 2.
         state = {**state, "format": 3, "keys": {}}
+    if state.get("format") == 3:  # No table of mixed columns could be fitted in format 3.
+        state = {**state, "format": 4, "coding": None}
     if state.get("format") != FORMAT:
         raise ValueError(
             f"This model is stored in format {state.get('format')!r}, and this knn_array reads "

@@ -1,5 +1,6 @@
 """What classifiers and regressors share: reading y and the weights, and predicting."""
 
+import functools
 import operator
 import warnings
 from collections.abc import Mapping
@@ -7,18 +8,20 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse
 from sklearn.exceptions import DataConversionWarning
 
 from ..core import votes
+from ..core.containers import canonical
 from ..core.inputs import as_numbers, as_weights
 from ..core.labels import as_labels, device_for_labels, encode
 from ..core.validation import check_lengths, check_values
 from ..devices.context import call_context
-from ..devices.device import HOST, Array, Device, device_of, is_dask
+from ..devices.device import HOST, Array, Device, device_of, is_dask, is_sparse
 from ..devices.origins import unwrap
 from ..models.model import Model, Queries
 from ..models.targets import TargetChunk, Targets
-from ..models.voting import Prediction, Voting, voting_for
+from ..models.voting import Prediction, Voters, Voting, voting_for
 from ..search.params import SearchParams
 from .base import NeighborsBase, ParamsFor
 from .bases import MultiOutputMixin
@@ -77,10 +80,39 @@ class Supervised(MultiOutputMixin, NeighborsBase):
         if not (model.row_ids.count or may_pad or getattr(self, "max_distance", None) is not None):
             raise ValueError("The model has no rows left, or none yet; add some with partial_fit.")
         params = self._search_params(model, queries, may_pad)
-        return voting_for(model, params, self.weights, self.temperature, may_pad)
+        params, voting = voting_for(model, params, self.weights, self.temperature, may_pad)
+        return params, self._vote_rules(model, voting)
 
     def _searches(self) -> dict[str, ParamsFor]:
         return super()._searches() | {"predict": lambda *arguments: self._voting(*arguments)[0]}
+
+    def _vote_rules(self, model: Model, voting: Voting) -> Voting:
+        """Return the rules of the vote, with any that only this kind of estimator has."""
+        return voting
+
+    def voters(self, X: Any = None, *, where: Any = None, max_distance: Any = None) -> Voters:
+        """Return the rows that decide each prediction: their numbers, distances, labels and shares.
+
+        A class's shares add up to its probability, and a regressor's estimate is the sum of the
+        labels times their shares. Without X, each fitted row is a query, and is left out. A query
+        with fewer voters than others is padded as in `kneighbors`, with shares of 0.
+        """
+        model, queries = self._read_queries(X)
+        assert model.targets is not None
+        may_pad = where is not None or max_distance is not None
+        params, voting = self._voting(model, queries, may_pad)
+        if max_distance is not None:
+            params = model.within_distance(params, queries, max_distance)
+        if params.k is None:
+            counts = to_host(model.count_within(queries, params, where))[0]
+            params = params._replace(k=int(counts.max(initial=1)))
+        reduce = functools.partial(voting.voters, model.row_ids)
+        query_bytes = (params.k or 0) * (128 + 64 * model.targets.outputs)
+        found = Voters(*model.answer(queries, params, reduce, where, query_bytes))
+        if width := model.targets.sparse_labels:
+            labels = scipy.sparse.coo_array(found.labels).reshape(*found.shares.shape, width)
+            return found._replace(labels=labels)
+        return found
 
     def _predict(self, X: Any, method: str, where: Any, max_distance: Any) -> Any:
         """Answer `method`. Its Prediction is cached while the parameters stay the same objects."""
@@ -146,6 +178,10 @@ def _by_output(y: Array, count: int) -> Array:
 
 def read_labels(y: Any, sample_weight: Any, count: int, device: Device) -> Targets:
     """Check a classifier's y for `count` rows, and encode each output's labels on `device`."""
+    if is_sparse(y):
+        no_columns = device.empty((0, count), device.xp.int64)
+        weights = read_sample_weight(sample_weight, count, device)
+        return Targets([TargetChunk(no_columns, None, weights, read_indicators(y, count))], False)
     labels = as_labels(y, "y", device_for_labels(count, device))
     outputs = _by_output(labels, count)
     codes = []
@@ -167,6 +203,23 @@ def read_labels(y: Any, sample_weight: Any, count: int, device: Device) -> Targe
     columns = codes[0][None, :] if is_flat else device.xp.stack(codes)
     weights = read_sample_weight(sample_weight, count, device)
     return Targets([TargetChunk(columns, classes, weights)], is_flat)
+
+
+def read_indicators(y: Any, count: int) -> Any:
+    """Check a sparse multilabel y for `count` rows, and return a CSR copy with only its ones."""
+    if y.ndim != 2 or not y.shape[1]:
+        raise ValueError(f"y is sparse, with shape {y.shape}; pass a column for each label.")
+    check_lengths(count, y.shape[0], "y")
+    kind = (
+        scipy.sparse.csr_array if isinstance(y, scipy.sparse.sparray) else scipy.sparse.csr_matrix
+    )
+    indicators = kind(canonical(y)[0], copy=True)
+    indicators.eliminate_zeros()
+    if np.any(indicators.data != 1):
+        raise ValueError(
+            "A sparse y must hold only 0 and 1, as multilabel targets do; or call .toarray()."
+        )
+    return indicators
 
 
 def read_numbers(y: Any, sample_weight: Any, count: int, device: Device) -> Targets:

@@ -5,12 +5,14 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 from ..core.validation import Count, check_k, check_option
+from ..devices.origins import FROM_HOST
 from ..docstrings import FITTED, documented
 from ..models.model import Model, Queries
 from ..search.params import SearchParams, check_radius
 from .base import NeighborsBase
 from .bases import ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from .searches import MODES, BoundedKSearch, RadiusSearch
+from .graphs import MODES, SYMMETRIES
+from .searches import BoundedKSearch, RadiusSearch
 
 
 @dataclass(repr=False, eq=False)
@@ -54,14 +56,16 @@ class NearestNeighbors(BoundedKSearch, RadiusSearch, Unsupervised):
 
 @dataclass(repr=False, eq=False)
 class GraphTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Unsupervised):
-    """The parameter and the tags that the two graph transformers share."""
+    """The parameters and the tags that the two graph transformers share."""
 
     _: KW_ONLY
     mode: str = "distance"
+    symmetric: str | None = None
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
         check_option(self.mode, "mode", MODES)
+        check_option(self.symmetric, "symmetric", SYMMETRIES)
 
     @property
     def _n_features_out(self) -> int:
@@ -91,7 +95,11 @@ class KNeighborsTransformer(GraphTransformer, BoundedKSearch):
     def transform(self, X: Any, *, where: Any = None) -> Any:
         """Return the sparse graph of each query's neighbours."""
         return self.kneighbors_graph(
-            X, self.n_neighbors + (self.mode == "distance"), self.mode, where=where
+            X,
+            self.n_neighbors + (self.mode == "distance"),
+            self.mode,
+            where=where,
+            symmetric=self.symmetric,
         )
 
 
@@ -106,7 +114,7 @@ class RadiusNeighborsTransformer(GraphTransformer, RadiusSearch):
 
     def transform(self, X: Any, *, where: Any = None) -> Any:
         """Return the sparse graph of each query's neighbours."""
-        return self.radius_neighbors_graph(X, mode=self.mode, where=where)
+        return self.radius_neighbors_graph(X, mode=self.mode, where=where, symmetric=self.symmetric)
 
 
 def _fitted_with_queries(
@@ -135,7 +143,7 @@ def _fitted_with_queries(
                 f"{fitted[name]!r}; leave {name} out, or pass the rows."
             )
     model.set_params(**{name: value for name, value in options.items() if name not in fitted})
-    return model, model._model.rows() if included else None
+    return model, Queries(model._model.rows(), FROM_HOST) if included else None
 
 
 @documented()
@@ -147,6 +155,7 @@ def kneighbors_graph(
     include_self: Any = False,
     where: Any = None,
     max_distance: Any = None,
+    symmetric: str | None = None,
     **options: Any,
 ) -> Any:
     """Return the graph of each row's nearest rows, as a SciPy CSR matrix.
@@ -156,7 +165,7 @@ def kneighbors_graph(
     """
     model, queries = _fitted_with_queries("kneighbors_graph", X, mode, include_self, options)
     return model.kneighbors_graph(
-        queries, n_neighbors, mode, where=where, max_distance=max_distance
+        queries, n_neighbors, mode, where=where, max_distance=max_distance, symmetric=symmetric
     )
 
 
@@ -168,6 +177,7 @@ def radius_neighbors_graph(
     mode: str = "connectivity",
     include_self: Any = False,
     where: Any = None,
+    symmetric: str | None = None,
     **options: Any,
 ) -> Any:
     """Return the graph of the rows within a radius of each row, as a SciPy CSR matrix.
@@ -176,4 +186,4 @@ def radius_neighbors_graph(
     [1, 0]
     """
     model, queries = _fitted_with_queries("radius_neighbors_graph", X, mode, include_self, options)
-    return model.radius_neighbors_graph(queries, radius, mode, where=where)
+    return model.radius_neighbors_graph(queries, radius, mode, where=where, symmetric=symmetric)

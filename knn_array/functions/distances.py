@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 lazy from array_api_compat import array_namespace
 
-from ..core.inputs import as_matrix, as_numbers
-from ..core.metrics import asks_for_packed
+from ..core.inputs import as_numbers
 from ..core.selection import smallest
 from ..core.validation import Count, check_k, check_option
 from ..devices.choosing import working_devices
@@ -20,7 +19,7 @@ from ..engines import engine_of
 from ..models.model import Queries
 from ..search.ingest import ingest
 from ..search.pairwise import all_distances
-from .searches import read_metric, read_queries
+from .searches import read_queries, read_references
 
 
 class TopK(NamedTuple):
@@ -49,12 +48,10 @@ def pairwise_distances(
     """
     if isinstance(B, str):
         raise TypeError(f"B={B!r} is not rows; pass metric={B!r}.")
-    packed = asks_for_packed(metric_params)
-    b, home = as_matrix(
-        A if B is None else B, "A" if B is None else "B", metric, packed=packed, may_be_empty=True
-    )
-    a = Queries(b, home) if B is None else read_queries(A, "A", B, b.shape[1], metric, packed)
-    bound = read_metric(metric, p, metric_params, b)
+    given, name = (A, "A") if B is None else (B, "B")
+    known = read_references(given, name, metric, p, metric_params, may_be_empty=True)
+    b, home, bound = known.values, known.origin, known.metric
+    a = Queries(b, home) if B is None else read_queries(A, "A", known)
     # Making the engine registers the overrides that check the rows.
     working = engine_of(working_devices(device, home.device)[0]).device
 

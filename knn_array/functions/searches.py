@@ -2,21 +2,24 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core import votes
 from ..core.containers import check_same_columns, column_names
 from ..core.inputs import as_matrix, as_rows, check_shape
 from ..core.labels import as_labels, device_for_labels, encode
-from ..core.metrics import Metric, asks_for_packed, resolve_metric, unused_p
+from ..core.metrics import Metric, asks_for_packed, resolve_metric, unused_p, with_named_features
 from ..core.selection import Neighbors
+from ..core.tables import TableCoding, encode_table
 from ..core.validation import Count, check_lengths, check_option
 from ..devices.choosing import working_devices
 from ..devices.context import Settings, call_context
 from ..devices.device import Array, is_sparse
+from ..devices.origins import Origin
 from ..docstrings import documented
 from ..models.model import Model, Queries
 from ..models.row_ids import RowIds
+from ..models.scales import with_learnt_scales
 from ..models.targets import TargetChunk, Targets
 from ..models.voting import outlier_labels, predicting_labels, voting_for
 from ..search.index import Index
@@ -25,12 +28,44 @@ from ..search.results import split_by_query
 from ..search.segments import Segments
 
 
-def read_queries(
-    given: Any, name: str, references: Any, width: int, metric: Any, packed: bool
-) -> Queries:
-    """Check the argument `name` against the user's `references`, which have `width` columns."""
-    check_same_columns(column_names(references), given)
-    values, origin = as_rows(given, name, metric, packed)
+class References(NamedTuple):
+    """A function's references and its metric, checked."""
+
+    values: Any
+    origin: Origin
+    metric: Metric
+    columns: list[Any] | None
+    coding: TableCoding | None
+
+
+def read_references(
+    given: Any, name: str, metric: Any, p: float, params: Any, may_be_empty: bool = False
+) -> References:
+    """Check the argument `name` and the metric's arguments. Gower takes these rows' ranges."""
+    if isinstance(metric, str) and metric == "precomputed":
+        raise ValueError('metric="precomputed" is for estimators; use top_k on your distances.')
+    if reason := unused_p(metric, p, params):
+        raise ValueError(reason)
+    columns = column_names(given)
+    params = with_named_features(params, columns)
+    rows, coding = encode_table(given, name) if metric == "gower" else (given, None)
+    packed = asks_for_packed(params)
+    values, origin = as_matrix(rows, name, metric, packed=packed, may_be_empty=may_be_empty)
+    if metric == "gower":
+        with call_context(origin.device):
+            params = with_learnt_scales(metric, params, values, coding)
+    resolved = resolve_metric(metric, p, params, values.shape[1]).for_references(values)
+    return References(values, origin, resolved, columns, coding)
+
+
+def read_queries(given: Any, name: str, references: References) -> Queries:
+    """Check the argument `name` against the references."""
+    metric = references.metric
+    width = references.values.shape[1]
+    check_same_columns(references.columns, given)
+    if metric.name == "gower":
+        given = encode_table(given, name, references.coding, learns=False)[0]
+    values, origin = as_rows(given, name, metric.function or metric.name, metric.packed)
     is_single = (values.ndim == 1 and values.shape[0] > 0) or (is_sparse(given) and given.ndim == 1)
     if values.ndim == 1:
         values = origin.device.xp.reshape(values, (1, -1) if is_single else (0, width))
@@ -41,17 +76,6 @@ def read_queries(
             "pass the same columns, with one row for each query."
         )
     return Queries(values, origin, is_single)
-
-
-def read_metric(
-    metric: Any, p: float, params: Mapping[str, Any] | None, references: Array
-) -> Metric:
-    """Check a function's metric arguments, and return the Metric for these references."""
-    if isinstance(metric, str) and metric == "precomputed":
-        raise ValueError('metric="precomputed" is for estimators; use top_k on your distances.')
-    if reason := unused_p(metric, p, params):
-        raise ValueError(reason)
-    return resolve_metric(metric, p, params, references.shape[1]).for_references(references)
 
 
 def _fit(
@@ -65,15 +89,12 @@ def _fit(
     read_targets: Callable[[Index], Targets] | None = None,
 ) -> tuple[Model, Queries]:
     """Check the arguments that the three functions share, and fit a model with any targets."""
-    packed = asks_for_packed(metric_params)
-    values, origin = as_matrix(references, "references", metric, packed=packed)
-    asked = Queries(None, origin)
-    if queries is not None:
-        asked = read_queries(queries, "queries", references, values.shape[1], metric, packed)
-    resolved = read_metric(metric, p, metric_params, values)
+    known = read_references(references, "references", metric, p, metric_params)
+    origin = known.origin
+    asked = Queries(None, origin) if queries is None else read_queries(queries, "queries", known)
     working = working_devices(device, origin.device)
     with call_context(working[0], origin.device, settings):
-        index = Segments.fit(values, resolved, working, "references", copy=False)
+        index = Segments.fit(known.values, known.metric, working, "references", copy=False)
         targets = None if read_targets is None else read_targets(index)
     return Model(index, RowIds(index.count), targets), asked
 

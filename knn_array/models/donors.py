@@ -126,7 +126,7 @@ class DonorSearch:
                 fill_part(part)
 
     def _mean_of(self, donors: Neighbors, column: int) -> Array:
-        """Return each query's value in a column, from its donors."""
+        """Return each query's value in a column: its donors' mean, or their vote."""
         counted = np.isfinite(donors.distances)
         means = np.full(len(counted), self.means[column])
         heard = counted.any(axis=1)  # A row with no feature in common has no vote.
@@ -135,5 +135,11 @@ class DonorSearch:
                 HOST, donors.distances[heard], self.weights, 1.0, counted[heard] * 1.0
             )
             known = self.fitted[donors.indices[heard], column].astype(np.float64)
-            means[heard] = votes.average(HOST, known, weights)
+            coding = self.model.coding
+            if coding is not None and coding.columns[column].kind == "categories":
+                codes = known.astype(np.int64)
+                count = len(coding.columns[column].categories)
+                means[heard] = votes.winners(HOST, codes, weights, count, "smallest")
+            else:
+                means[heard] = votes.average(HOST, known, weights)
         return means

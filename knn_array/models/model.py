@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from ..core.conditions import Exclusion, parts_of
 from ..core.selection import Neighbors, count_neighbors
+from ..core.tables import TableCoding
 from ..core.validation import check_k, require_memory
 from ..devices.context import Settings, call_context
 from ..devices.device import HOST, Array, is_dask
@@ -58,6 +59,7 @@ class Model:
     # Only an estimator's model has the fields below.
     metric_options: tuple[Any, Any, Any] = (None, None, None)  # These are metric, p, metric_params.
     columns: list[Any] | None = None  # These are the names of the fitted columns.
+    coding: TableCoding | None = None  # This encodes a table for the Gower distance.
     device_name: str = "cpu"  # A stored model is loaded onto these devices, if they are there.
     attributes: dict[str, Any] = field(default_factory=dict)  # These are the public attributes.
     keys: StoredKeys = field(default_factory=dict)
@@ -162,7 +164,7 @@ class Model:
         )
         with call_context(index.device, source, params.settings):
             search_in_batches(index, queries.values, params, results, query_bytes)
-            return list(map(queries.give, results.arrays))
+            return list(map(queries.give, results.finished()))
 
     def nearest(
         self, queries: Queries, params: SearchParams, where: Any, with_distances: bool = True

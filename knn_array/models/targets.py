@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+lazy import scipy.sparse
 
 from ..core.labels import Classes, as_labels, concatenated, encode
 from ..devices.context import call_context
@@ -20,6 +21,8 @@ class TargetChunk:
     columns: Array  # The shape is (outputs, rows).
     classes: list[Array] | None
     weights: Array | None
+    # A sparse multilabel y is this CSR matrix on the host, and then `columns` has no outputs.
+    indicators: Any = None
     on_devices: dict[Device, TargetChunk] = field(default_factory=dict, compare=False)
 
     @property
@@ -29,7 +32,7 @@ class TargetChunk:
     def on(self, device: Device) -> TargetChunk:
         if device not in self.on_devices:
             weights = None if self.weights is None else device.put(self.weights)
-            moved = TargetChunk(device.put(self.columns), self.classes, weights)
+            moved = TargetChunk(device.put(self.columns), self.classes, weights, self.indicators)
             device.wait()  # Another thread may use it at once, on another stream.
             self.on_devices.setdefault(device, moved)
         return self.on_devices[device]
@@ -61,7 +64,10 @@ def _joined(first: TargetChunk, second: TargetChunk) -> TargetChunk:
             ]
         )
     if first.classes is None or second.classes is None:
-        return TargetChunk(xp.concat(both, axis=1), None, weights)
+        indicators = first.indicators
+        if indicators is not None:
+            indicators = type(indicators)(scipy.sparse.vstack([indicators, second.indicators]))
+        return TargetChunk(xp.concat(both, axis=1), None, weights, indicators)
     classes, rows = [], []
     for output, (old, new) in enumerate(zip(first.classes, second.classes, strict=True)):
         values, positions = _union(old, new)
@@ -86,13 +92,16 @@ class Targets:
         self.class_weight = class_weight
         self.classes = classes or chunks[0].classes
         self.outputs = chunks[0].columns.shape[0]
+        indicators = chunks[0].indicators
+        # A sparse multilabel y has this many labels, and any other has 0.
+        self.sparse_labels = 0 if indicators is None else int(indicators.shape[1])
         self._on_devices: dict[Device, DeviceTargets] = {}
         self._tallies: dict[bool, list[Array]] = {}
         self.removed = np.empty(0, np.int64)  # The rows at these positions count in no tally.
 
     def extended(self, more: Targets) -> Targets:
         """Return these targets and then those of more rows, with the classes of both."""
-        if (more.outputs, more.is_flat) != (self.outputs, self.is_flat):
+        if len({(it.outputs, it.is_flat, it.sparse_labels) for it in (self, more)}) > 1:
             raise ValueError(
                 "y has another shape than before; pass the same outputs in every call."
             )
@@ -167,8 +176,9 @@ class Targets:
         """Return the targets of the marked rows, on the host, with the same classes."""
         whole = self.whole().on(HOST)
         weights = None if whole.weights is None else whole.weights[mask]
+        indicators = None if whole.indicators is None else whole.indicators[mask]
         return Targets(
-            [TargetChunk(whole.columns[:, mask], whole.classes, weights)],
+            [TargetChunk(whole.columns[:, mask], whole.classes, weights, indicators)],
             self.is_flat,
             self.class_weight,
         )
@@ -228,6 +238,19 @@ class Targets:
         with call_context(device_of(self.chunks[-1].columns)):
             return functools.reduce(lambda later, first: _joined(first, later), self.chunks[::-1])
 
+    def indicators_at(self, positions: Array) -> Any:
+        """Return the sparse labels of the rows at flat NumPy positions. Padding has none."""
+        total = None
+        first = 0
+        for chunk in self.chunks:
+            is_inside = (positions >= first) & (positions < first + chunk.count)
+            rows = chunk.indicators[positions[is_inside] - first]
+            ends = rows.indptr[np.cumulative_sum(is_inside, include_initial=True)]
+            rows = type(rows)((rows.data, rows.indices, ends), (len(positions), rows.shape[1]))
+            total = rows if total is None else total + rows
+            first += chunk.count
+        return total
+
     def on(self, device: Device) -> DeviceTargets:
         """Return the targets ready for voting on `device`."""
         if device not in self._on_devices:
@@ -246,6 +269,7 @@ class Targets:
             "columns": columns,
             "classes": chunk.classes,
             "weights": None if chunk.weights is None else HOST.put(chunk.weights),
+            "indicators": chunk.indicators,
             "flat": self.is_flat,
             "class_weight": self.class_weight,
         }
@@ -256,7 +280,7 @@ class Targets:
         columns = (
             state["columns"] if state["classes"] is None else state["columns"].astype(np.int64)
         )
-        chunk = TargetChunk(columns, state["classes"], state["weights"])
+        chunk = TargetChunk(columns, state["classes"], state["weights"], state.get("indicators"))
         targets = cls([chunk], state["flat"], state["class_weight"])
         return targets.without(state["removed"]) if "removed" in state else targets
 

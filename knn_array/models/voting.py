@@ -8,9 +8,11 @@ import numpy as np
 from ..core import votes
 from ..core.labels import Classes
 from ..core.selection import ABSENT, Neighbors
-from ..devices.device import Array, Device, device_of
+from ..devices.device import HOST, Array, Device, device_of
+from ..devices.threads import split
 from ..search.params import SearchParams
 from .model import Model
+from .row_ids import RowIds
 from .targets import DeviceTargets, Targets
 
 NONE_ALLOWED = (
@@ -21,6 +23,18 @@ NONE_WITHIN = (
     "No neighbors found within the radius of {query}; raise radius, or set outlier_label to a "
     'class or "most_frequent".'
 )
+
+
+class Voters(NamedTuple):
+    """Each query's voters, nearest first. Each array has shape (queries, k).
+
+    With several outputs, `labels` has one more axis, and so has `shares` under a `class_weight`.
+    """
+
+    indices: Array  # These are the rows' numbers.
+    distances: Array
+    labels: Array  # A regressor has the rows' targets here.
+    shares: Array  # A query's shares add up to 1, or are all 0 if it has no voter.
 
 
 class _Ballot(NamedTuple):
@@ -48,16 +62,9 @@ class Voting(NamedTuple):
         on_device = targets.on(device)
         outputs = []
         for output, (codes, weights, has_no_voter) in enumerate(self._ballots(on_device, found)):
-            classes = on_device.classes[output]
-            count = len(classes.values)
-            winners = votes.winners(device, codes, weights, max(1, count), self.tie_break)
-            if self.outlier_labels is not None:
-                classes = Classes.of(
-                    _with_label(classes.values, self.outlier_labels[output]), device
-                )
-                if has_no_voter is not None:
-                    winners = device.xp.where(has_no_voter, count, winners)
-            outputs.append(classes.decode(winners))
+            count = max(1, len(on_device.classes[output]))
+            winners = votes.winners(device, codes, weights, count, self.tie_break)
+            outputs.append(self._decoded(on_device, output, winners, has_no_voter))
         return (outputs[0] if targets.is_flat else device_of(outputs[0]).xp.stack(outputs, axis=1),)
 
     def probabilities(self, targets: Targets, found: Neighbors) -> tuple[Array, ...]:
@@ -102,7 +109,96 @@ class Voting(NamedTuple):
             means = device.xp.where(has_no_voter[:, None], device.xp.nan, means)
         return (means[:, 0] if targets.is_flat else means,)
 
-    def _ballots(self, targets: DeviceTargets, found: Neighbors) -> Iterator[_Ballot]:
+    def voters(self, row_ids: RowIds, targets: Targets, found: Neighbors) -> tuple[Array, ...]:
+        """Return the fields of Voters. Sparse labels have a row for each query, side by side."""
+        device = device_of(found.indices)
+        xp = device.xp
+        on_device = targets.on(device)
+        ids, row_weights = self._rows_and_weights(on_device, found.indices)
+        is_padding = found.indices == ABSENT
+
+        def shares_of(weights: Array | None, has_no_voter: Array | None) -> Array:
+            weights = device.full(ids.shape, 1.0) if weights is None else weights
+            shares = weights / votes.total_weight(device, weights)
+            return shares if has_no_voter is None else xp.where(has_no_voter[:, None], 0.0, shares)
+
+        def by_output(arrays: list[Array]) -> Array:
+            return arrays[0] if targets.is_flat else device_of(arrays[0]).xp.stack(arrays, axis=2)
+
+        if targets.sparse_labels:
+            labels = targets.indicators_at(HOST.put(found.indices).ravel())
+            labels = labels.reshape(ids.shape[0], ids.shape[1] * targets.sparse_labels).tocsr()
+        elif targets.classes is None:
+            labels = xp.where(is_padding[:, :, None], xp.nan, on_device.all_outputs(ids))
+            labels = labels[:, :, 0] if targets.is_flat else labels
+        else:
+            outputs = [on_device.one_output(it, ids) for it in range(targets.outputs)]
+            labels = by_output(
+                [self._decoded(on_device, *it, is_padding) for it in enumerate(outputs)]
+            )
+        if on_device.class_weights:
+            ballots = self._ballots(on_device, found, may_abstain=True)
+            shares = by_output([shares_of(it.weights, it.has_no_voter) for it in ballots])
+        else:
+            shares = shares_of(*self._weigh(device, found, row_weights))
+        return row_ids.numbers_at(found.indices), found.distances, labels, shares
+
+    def sparse_labels(self, as_shares: bool, targets: Targets, found: Neighbors) -> tuple[Any]:
+        """Return the winning labels of a sparse multilabel y, or their shares, as a CSR matrix.
+
+        Only a label that some neighbour has is put to the vote, which is that of a dense y.
+        """
+        device = device_of(found.indices)
+        row_weights = self._rows_and_weights(targets.on(device), found.indices)[1]
+        weights, has_no_voter = self._weigh(device, found, row_weights)
+        weights = None if weights is None else HOST.put(weights)
+        ids = HOST.put(found.indices)
+        if has_no_voter is not None:
+            if self.outlier_labels is None:
+                votes.require_all(device, ~has_no_voter, self.no_voter_message)
+            ids = np.where(HOST.put(has_no_voter)[:, None], ABSENT, ids)
+        count, k = ids.shape
+        width = targets.sparse_labels
+        indicators = targets.indicators_at(ids.ravel())
+        asking, places = np.divmod(np.repeat(np.arange(ids.size), np.diff(indicators.indptr)), k)
+        # Each pair of a query and a label has one election, in which `places` vote for the label.
+        pairs = asking * width + indicators.indices
+        order = np.argsort(pairs)
+        pairs, places = pairs[order], places[order]
+        is_new = np.diff(pairs, prepend=-1) > 0
+        elections = np.cumsum(is_new) - 1
+        queries, labels = np.divmod(pairs[is_new], width)
+        results = np.empty(len(queries), np.float64 if as_shares else indicators.dtype)
+        for part in split(len(queries), HOST.block_elements() // k):
+            own = slice(*elections.searchsorted([part.start, part.stop]))
+            codes = np.zeros((part.stop - part.start, k), np.int64)
+            codes[elections[own] - part.start, places[own]] = 1
+            weighed = None if weights is None else weights[queries[part]]
+            if as_shares:
+                results[part] = votes.shares(HOST, codes, weighed, 2)[:, 1]
+            else:
+                results[part] = votes.winners(HOST, codes, weighed, 2, self.tie_break)
+        matrix = type(indicators)(
+            (results, labels, queries.searchsorted(np.arange(count + 1))), (count, width)
+        )
+        matrix.eliminate_zeros()
+        return (matrix.copy(),)
+
+    def _decoded(
+        self, targets: DeviceTargets, output: int, codes: Array, is_unheard: Array | None
+    ) -> Array:
+        """Return one output's labels. The marked codes get any `outlier_label`."""
+        classes = targets.classes[output]
+        if self.outlier_labels is not None:
+            if is_unheard is not None:
+                codes = targets.device.xp.where(is_unheard, len(classes), codes)
+            values = _with_label(classes.values, self.outlier_labels[output])
+            classes = Classes.of(values, targets.device)
+        return (classes if len(classes) else Classes.of(np.zeros(1), targets.device)).decode(codes)
+
+    def _ballots(
+        self, targets: DeviceTargets, found: Neighbors, may_abstain: bool = False
+    ) -> Iterator[_Ballot]:
         """Yield one output's votes at a time, so that memory does not grow with their number."""
         device = targets.device
         ids, row_weights = self._rows_and_weights(targets, found.indices)
@@ -114,7 +210,7 @@ class Voting(NamedTuple):
                 factors = device.gather(targets.class_weights[output], codes)
                 factors = factors if row_weights is None else factors * row_weights
                 weights, has_no_voter = self._weigh(device, found, factors)
-            if has_no_voter is not None and self.outlier_labels is None:
+            if has_no_voter is not None and self.outlier_labels is None and not may_abstain:
                 votes.require_all(device, ~has_no_voter, self.no_voter_message)
             yield _Ballot(codes, weights, has_no_voter)
 
@@ -198,6 +294,10 @@ def outlier_labels(given: Any, targets: Targets) -> list[Any] | None:
     classes = targets.classes or []
     if given is None:
         return None
+    if targets.sparse_labels:
+        if np.ndim(given) or given != 0:
+            raise ValueError("With a sparse y, outlier_label can only be 0, which gives no labels.")
+        return []
     if isinstance(given, str) and given == "most_frequent":
         if not all(map(len, classes)):  # A model with no rows has no classes.
             return None

@@ -327,7 +327,7 @@ def every_kernel() -> Kernels:
     engine = engine_of(HOST)
     kernels = [
         *engine.exact_kernels(common_folds(), "dense"),
-        *engine.exact_kernels(common_folds(), "sparse"),
+        *engine.exact_kernels([it for it in common_folds() if it.suits_sparse], "sparse"),
         PRODUCTS,
         *(kernel for screen in (integer, tree, sparse, bits) for kernel in screen.all_kernels()),
     ]

@@ -65,6 +65,14 @@ def join_candidates(parts: Sequence[Candidates]) -> Candidates:
     )
 
 
+class OwnDistances:
+    """The space of a screen whose horizons are the metric's own distances."""
+
+    @staticmethod
+    def reach(distances: Array, queries: Rows) -> Array:
+        return distances
+
+
 class Screen(Protocol):
     """A cheap pass that proposes candidates, and proves how far it has missed no row."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 lazy import scipy.sparse
 
-from ..core.metrics import BIT_METRICS, Metric
+from ..core.metrics import Metric
 from ..core.rows import scattered
 from ..devices.device import HOST, Array, Device, device_of, is_dask, is_sparse
 from ..devices.threads import CALL
@@ -39,7 +39,7 @@ def choose_layout(
     count, width = values.shape
     if metric.packed:
         return metric, device
-    if may_pack and device.is_host and metric.name in BIT_METRICS and not is_read_only_map(values):
+    if may_pack and device.is_host and metric.counts_bits and not is_read_only_map(values):
         most_bits = math.inf
         if is_sparse(values):
             most_bits = BITS_PER_ENTRY * values.nnz + BITS_PER_ROW * count
@@ -144,7 +144,8 @@ def concatenate_rows(arrays: Sequence[Any]) -> Any:
     if len(arrays) == 1:
         return arrays[0]
     if any(map(is_sparse, arrays)):
-        return scipy.sparse.vstack([scipy.sparse.csr_array(HOST.put(it)) for it in arrays], "csr")
+        kind = type(arrays[0]) if is_sparse(arrays[0]) else scipy.sparse.csr_array
+        return scipy.sparse.vstack([kind(HOST.put(it)) for it in arrays], "csr")
     devices = {device_of(array) for array in arrays}
     device = HOST if HOST in devices else devices.pop()
     arrays = [device.put(array) for array in arrays]

@@ -10,10 +10,10 @@ import numpy as np
 from ..core.rows import scattered
 from ..core.selection import ABSENT, Neighbors, count_neighbors, stack_queries
 from ..core.validation import require_memory
-from ..devices.device import HOST, Array, Device, device_of, size_of
+from ..devices.device import HOST, Array, Device, device_of, is_sparse, size_of
 from ..devices.threads import HOST_MEMORY
 from .index import Index, search_in_batches
-from .layouts import gather_rows
+from .layouts import concatenate_rows, gather_rows
 from .params import SearchParams
 
 # A neighbour within a radius takes this many bytes: a distance and an index, in its batch and
@@ -27,7 +27,7 @@ class ResultArrays:
     """A consumer of batches that fills arrays with a row for each of `count` queries.
 
     `reduce` turns a batch's neighbours into its rows of each array. The arrays are on `device`,
-    except for labels that are not numbers, which stay in NumPy.
+    except for labels that are not numbers, which stay in NumPy, and sparse matrices.
     """
 
     def __init__(
@@ -37,11 +37,17 @@ class ResultArrays:
         self.count = count
         self.device = device
         self.arrays: list[Array] = []
+        self.sparse_pieces: dict[int, list[Any]] = {}  # These are by each batch's first query.
         self.lock = threading.Lock()
 
     def __call__(self, rows: slice, found: Neighbors) -> None:
         """Reduce the neighbours of the queries `rows`, and store the results."""
         results = self.reduce(found)
+        if any(map(is_sparse, results)):
+            self.sparse_pieces[rows.start] = [
+                it if is_sparse(it) else self._home(it).put(it) for it in results
+            ]
+            return
         if rows.stop - rows.start == self.count:
             homes = map(self._home, results)
             self.arrays = [
@@ -56,6 +62,11 @@ class ResultArrays:
                 device_of(result).download_into(result, array[rows])
             else:
                 array[rows, ...] = self.device.put(result)
+
+    def finished(self) -> list[Array]:
+        """Return the arrays, once every batch has been stored."""
+        pieces = [self.sparse_pieces[start] for start in sorted(self.sparse_pieces)]
+        return self.arrays or [concatenate_rows(parts) for parts in zip(*pieces, strict=True)]
 
     def _home(self, result: Array) -> Device:
         """Return the device of the array that is to hold this result."""

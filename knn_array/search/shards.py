@@ -26,6 +26,7 @@ from ..devices.device import HOST, Array, device_of, is_sparse
 from ..devices.origins import Origin
 from ..devices.threads import split
 from .index import Index, search_in_batches
+from .layouts import concatenate_rows
 from .params import SearchParams
 from .results import (
     NEIGHBOUR_BYTES,
@@ -133,6 +134,10 @@ def reduce_lazily(
 
     with call_context(device := device_of(meta)):
         empties = reduce(targets, all_padding(device, 0, params.k or 1))
+    if any(map(is_sparse, empties)):  # Their size is unknown, so they are computed now.
+        by_result = zip(*dask.compute(*answers), strict=True)
+        with call_context(origin.device):
+            return [origin.give(concatenate_rows(parts)) for parts in by_result]
     results = []
     for i, empty in enumerate(empties):
         chunks = [
@@ -287,7 +292,7 @@ def _search_and_reduce(
         device = HOST if origin.device.is_host else index.device
         results = ResultArrays(functools.partial(reduce, targets), queries.shape[0], device)
         search_in_batches(index, queries, params, results)
-        return list(map(origin.give, results.arrays))
+        return list(map(origin.give, results.finished()))
 
 
 def _with_query_numbers_from(first: int, task: Callable[..., Any], *arguments: Any) -> Any:

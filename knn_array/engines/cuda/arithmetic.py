@@ -26,9 +26,9 @@ SELF_TEST_VECTORS = 7
 
 @functools.cache
 def _traced(fold: Fold) -> dict[str, Any]:
-    def add(xp: Any, a: Any, b: Any, w: Any, *totals: Any) -> list[Any]:
+    def add(xp: Any, a: Any, b: Any, w: Any, extent: Any, *totals: Any) -> list[Any]:
         combine = xp.maximum if fold.largest else operator.add
-        terms = fold.terms(xp, a, b, w)
+        terms = fold.terms(xp, a, b, (w, extent))
         return [*map(combine, totals, terms), *totals[len(terms) :]]
 
     def finish(xp: Any, d: Any, *totals: Any) -> list[Any]:
@@ -36,7 +36,7 @@ def _traced(fold: Fold) -> dict[str, Any]:
 
     totals = "first", "second", "third"
     return {
-        "ADD": function_of(add, "a", "b", "w", *totals),
+        "ADD": function_of(add, "a", "b", "w", "extent", *totals),
         "FINISH": function_of(finish, "d", *totals),
     }
 
@@ -90,7 +90,7 @@ class DeviceArithmetic:
         )
         constants = {
             "SCALED": scaled,
-            "WEIGHTED": self.fold.weighted,
+            "PARAMETERS": self.fold.parameters,
             "CHOSEN": ids is not None,
             "HIGH": high,
             "WIDE": wide,

@@ -103,7 +103,7 @@ def exact(
     ADD: tl.constexpr,
     FINISH: tl.constexpr,
     SCALED: tl.constexpr,
-    WEIGHTED: tl.constexpr,
+    PARAMETERS: tl.constexpr,
     CHOSEN: tl.constexpr,
     HIGH: tl.constexpr,
     WIDE: tl.constexpr,
@@ -145,8 +145,9 @@ def exact(
             b = loaded[offset].to(tl.float64)
             if SCALED:
                 b = (b - shift) / divisor
-            weight = tl.load(weights + feature) if WEIGHTED else a
-            first, second, third = ADD(a, b, weight, first, second, third)
+            weight = tl.load(weights + feature) if PARAMETERS else a
+            extent = tl.load(weights + width + feature) if PARAMETERS == 2 else a
+            first, second, third = ADD(a, b, weight, extent, first, second, third)
     distances = tl.where(wanted, FINISH(width.to(tl.float64), first, second, third), float("inf"))
     tl.store(out + query * columns + column, distances, inside)
 

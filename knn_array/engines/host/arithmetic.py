@@ -21,7 +21,7 @@ PANEL_ELEMENTS = 1 << 14
 # This many values of the queries are converted to float64 at once, for the same reason.
 WIDENED_ELEMENTS = 1 << 16
 CALL_ELEMENTS = 1 << 29  # A kernel does this much work between two chances to be interrupted.
-_NO_WEIGHTS = np.empty(0)
+_NO_WEIGHTS = np.empty((0, 0))
 _NO_IDS = np.empty((0, 0), np.int64)
 _NO_PANELS = np.empty(0)
 
@@ -103,7 +103,7 @@ def merge_self_test(name: str) -> bool:
     rng = np.random.default_rng(0)
     fold = fold_named(name)
     values = rng.uniform(0, 9, (33, 19)) * (rng.random((33, 19)) < rng.random((33, 1)))
-    weights = rng.random(19)
+    weights = rng.random((1, 19))
     ends = np.cumsum([0, *np.count_nonzero(values, axis=1)])
     columns = np.nonzero(values)[1].copy()
     sparse = SparseRows(HOST, Entries(ends[:-1], ends[1:], columns, values[values != 0], 19))

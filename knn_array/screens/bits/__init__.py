@@ -16,7 +16,7 @@ from ...engines.host.arguments import aligned, keys_of
 from ...engines.host.kernel import Kernel, kernel_at
 from .. import costs
 from ..options import Cost, PlanOption, Problem
-from ..screen import Candidates, ScreenRequest
+from ..screen import Candidates, OwnDistances, ScreenRequest
 
 GROUP = 64  # This many rows are stored, and counted, side by side.
 
@@ -62,19 +62,11 @@ def _words(packed: Array, count: int) -> Array:
     return padded.view(np.int32)
 
 
-class Distances:
-    """The bit screen's space, in which a horizon is the metric's own distance."""
-
-    @staticmethod
-    def reach(distances: Array, queries: Rows) -> Array:
-        return distances
-
-
 class BitScreen:
     """Counts the bits that each query shares with each row."""
 
     def __init__(self, metric: Metric, references: Rows, members: Array | None) -> None:
-        self.space = Distances
+        self.space = OwnDistances
         self.members = members
         self.kernel = bit_kernel(metric.name)
         packed = references.among(members, slice(None)).values

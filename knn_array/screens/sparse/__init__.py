@@ -16,7 +16,9 @@ from ...engines.host.arguments import RECTANGLE
 from .. import costs
 from ..options import Cost, Fallback, PlanOption, Problem, ScreenInput
 from ..screen import Screen
-from .screen import TILE, SparseScreen, sparse_kernel
+from . import gower
+from .scanning import TILE
+from .screen import SparseScreen, sparse_kernel
 
 
 class SparseRates(NamedTuple):
@@ -90,8 +92,9 @@ def _option(problem: Problem, dtype: Any, with_kernel: bool) -> PlanOption:
 
 
 def options(problem: Problem) -> Iterator[PlanOption]:
-    """Yield the sparse screen without a kernel, and with each kernel that suits the metric."""
+    """Yield the Gower screen, or the sparse screen with each kernel that suits, and with none."""
     metric = problem.metric
+    yield from gower.options(problem)
     has_bound = metric.norm in (1, 2) and metric.lift != "binary"
     if not (metric.layout == "sparse" and has_bound and problem.is_screenable):
         return
@@ -105,4 +108,4 @@ def all_kernels() -> Kernels:
     """List the kernels that the sparse screen may need."""
     variants = itertools.product(("products", "gaps"), (np.float32, np.float64))
     fixed_point = sparse_kernel("products", np.int16)
-    return RECTANGLE, *itertools.starmap(sparse_kernel, variants), fixed_point
+    return RECTANGLE, *itertools.starmap(sparse_kernel, variants), fixed_point, gower.KERNEL

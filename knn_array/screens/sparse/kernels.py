@@ -21,12 +21,26 @@ from ...engines.host.kernels.vectors import (
     lowest_bit,
     traced,
 )
-from .screen import SPARE, TILE, QueryParams, SparseScratch, SparseTable
+from .scanning import SPARE, TILE, QueryParams, SparseScratch, SparseTable
 from .space import PRODUCT_STEP
+
+
+def _gower_floors(v: Vectors, table: SparseTable, scratch: SparseScratch, row: Value) -> Value:
+    """Like `_floors`, for the tables of a GowerScreen."""
+    total, weight = (Variable(v.constant(0, F32, TILE)) for _ in range(2))
+    with v.loop(table.ends.load(row), table.ends.load(row + 1)) as entry:
+        slots = scratch.slots.at(table.columns.load(entry).to(I64))
+        a, w = (scratch.values.load(slots.load(i).to(I64) * TILE, TILE) for i in (0, 1))
+        total.set(total.get() + v.minimum(v.abs(a - table.data.load(entry)), w))
+        weight.set(weight.get() + w)
+    # With no feature in common, the mean is NaN. Any floor above 1 then suits infinity.
+    return v.minimum(total.get() / weight.get(), 2.0) + scratch.lanes.load(0, TILE)
 
 
 def _floors(v: Vectors, kind: str, table: SparseTable, scratch: SparseScratch, row: Value) -> Value:
     """Return the floors of one row, with a lane for each query of the tile."""
+    if kind == "gower":
+        return _gower_floors(v, table, scratch, row)
     is_fixed_point = table.data.dtype == I16
     bases = scratch.lanes.load(0, TILE) + table.bases.load(row)
     total = Variable(v.constant(0, I16, TILE) if is_fixed_point else bases)
@@ -103,7 +117,7 @@ def _tighten(params: QueryParams, query: int, lane: int, scratch: SparseScratch)
 
 
 def scan_kernel(variant: str) -> Any:
-    """Make the scan for a variant, which is "products" or "gaps" and the dtype of the data."""
+    """Make the scan for a variant: "products", "gaps" or "gower", and then the data's dtype."""
     kind, dtype = variant.split()
     stored = getattr(types, dtype)
     real = types.float64 if dtype == "float64" else types.float32

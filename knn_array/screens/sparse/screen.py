@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 lazy import scipy.sparse
@@ -21,46 +21,11 @@ from ...core.selection import (
 from ...core.sparse import Entries, SparseRows
 from ...devices.device import HOST, Array
 from ...devices.threads import split, stop_if_cancelled
-from ...engines.host.arguments import aligned, as_rectangles, empty_results, keys_of
+from ...engines.host.arguments import keys_of
 from ...engines.host.kernel import Kernel, kernel_at
 from ..screen import Candidates, ScreenRequest, finds_the_nearest, reaches_of
+from .scanning import TILE, QueryParams, SparseTable, horizons_of, scan_by_kernel
 from .space import MARGINS, FixedPointSpace, SparseSpace
-
-# This many queries share one pass over the entries. It is also the number of bits in a word.
-TILE = 64
-SPARE = 40  # A buffer has this many entries past its capacity, which ranking may read.
-
-
-class SparseTable(NamedTuple):
-    """Rows end to end. A floor is a row's base, the query's, and a term for each entry."""
-
-    ends: Any
-    columns: Any  # These are positions among the columns that any reference uses.
-    data: Any
-    bases: Any
-
-
-class QueryParams(NamedTuple):
-    """What a scan is to find for each query."""
-
-    limits: Any  # This is the highest floor wanted, or infinity where the scan is to find one.
-    margins: Any  # A limit is `growth` times the k-th floor, plus this margin.
-    growth: Any
-    k: Any
-    keys: Any
-
-
-class SparseScratch(NamedTuple):
-    """The scan's working memory."""
-
-    # Each column has a row of `values`. Row 0 holds zeros, for those that the tile lacks.
-    slots: Any
-    values: Any
-    lanes: Any  # These are the tile's bases and limits, and one row's floors.
-    counts: Any  # These are the candidates held, and the counts at which limits are next tightened.
-    floors: Any
-    found: Any
-
 
 # A table of up to this many columns is cheaper than looking up those that are used.
 NARROW_TABLE = 1 << 17
@@ -146,9 +111,12 @@ class SparseScreen:
             request.k,
             keys_of(request.filter, len(queries)),
         )
-        scan = self._by_kernel if self.kernel is not None and tile_fits else self._by_arrays
-        ids = scan(table, params, request)
-        found = Candidates(ids, np.where(limits > 0, limits * (1 - 2.0**-21), -np.inf))
+        if self.kernel is not None and tile_fits:
+            references = self.table, self.ids, self.width
+            ids = scan_by_kernel(self.kernel, *references, table, params, request.capacity)
+        else:
+            ids = self._by_arrays(table, params, request)
+        found = Candidates(ids, horizons_of(limits))
         # Under these metrics, all the rows that share no column with a query are equally far.
         has_ties = self.space.metric.normalise is not None or self.space.is_inner
         if has_ties and request.k and request.reach is not None and request.filter is None:
@@ -192,27 +160,6 @@ class SparseScreen:
         width = max(half.ids.shape[1] for half in found)
         ids = [_widened(half.ids, width) for half in found]
         return Candidates(np.concatenate(ids), np.concatenate([half.horizon for half in found]))
-
-    def _by_kernel(
-        self, queries: SparseTable, params: QueryParams, request: ScreenRequest
-    ) -> Array:
-        assert self.kernel is not None
-        count = len(queries.bases)
-        capacity = request.capacity + SPARE
-        most = np.diff(queries.ends[[*range(0, count, TILE), count]]).max()
-        values = aligned((1 + min(most, self.width), TILE), queries.data.dtype)
-        values[0] = 0
-        scratch = SparseScratch(
-            np.zeros(self.width, np.int32),
-            values,
-            aligned((3, TILE), queries.bases.dtype),
-            np.empty((2, TILE), np.int64),
-            np.empty((min(count, TILE), capacity), np.float32),
-            np.empty((min(count, TILE), capacity), np.int32),
-        )
-        results = empty_results(count, capacity)
-        self.kernel(self.table, self.ids, queries, params, scratch, results)
-        return as_rectangles(results)[0]
 
     def _by_arrays(
         self, queries: SparseTable, params: QueryParams, request: ScreenRequest

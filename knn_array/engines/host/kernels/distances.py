@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ....core.folds import fold_named
+from ....core.folds import Fold, fold_named
 from ....core.selection import ABSENT
 from ....devices.device import Array
 from ..arguments import LANES, Source, Sparse
@@ -28,6 +28,10 @@ from .vectors import F64, I8, I64, Memory, Value, Variable, Vectors, traced
 TILE_ROWS = 4  # This many queries share one read of dense references.
 
 
+def _parameters(fold: Fold, weights: Memory, feature: Value) -> list[Value]:
+    return [weights.load(weights.shape[1] * i + feature) for i in range(fold.parameters)]
+
+
 class _Totals:
     """The running totals of a fold, for one query against LANES references."""
 
@@ -37,12 +41,12 @@ class _Totals:
         self.query = query
         self.weights = weights
         zero = v.constant(0.0, F64, LANES)
-        self.totals = [Variable(zero) for _ in self.fold.terms(v, zero, zero, zero)]
+        self.totals = [Variable(zero) for _ in self.fold.terms_at(0, 0)]
 
     def add(self, feature: Value, references: Value) -> None:
         v = self.v
         fold = self.fold
-        weight = self.weights.load(feature) if fold.weighted else None
+        weight = [it.spread(LANES) for it in _parameters(fold, self.weights, feature)]
         terms = fold.terms(v, self.query.load(feature).spread(LANES), references, weight)
         for total, term in zip(self.totals, terms, strict=True):
             total.set(v.maximum(total.get(), term) if fold.largest else total.get() + term)
@@ -135,7 +139,7 @@ def _measure_tiles(
 
 @kernel(
     SOURCE,
-    reads(types.float64, 1),
+    reads(types.float64, 2),
     reads(types.float64, 2),
     reads(types.int64, 2),
     writes(types.float64, 1),
@@ -195,7 +199,7 @@ def _merge(
     left_stop, right_stop = queries.stops.load(query), references.stops.load(row)
 
     def add(column: Value, a: Value, b: Value) -> None:
-        weight = weights.load(column) if fold.weighted else None
+        weight = _parameters(fold, weights, column)
         for total, term in zip(totals, fold.terms(v, a, b, weight), strict=True):
             total.set(v.maximum(total.get(), term) if fold.largest else total.get() + term)
         unstored.set(unstored.get() - 1)
@@ -225,7 +229,7 @@ def _merge(
 @kernel(
     SPARSE,
     SPARSE,
-    reads(types.float64, 1),
+    reads(types.float64, 2),
     types.int64,
     reads(types.int64, 2),
     writes(types.float64, 2),

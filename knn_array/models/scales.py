@@ -1,4 +1,4 @@
-"""The variances or the covariance of the references, with the same bits on every machine."""
+"""What a metric learns from the references: their ranges, variances or covariance."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from ..core.distances import left_to_right
 from ..core.metrics import resolve_metric, whitening
+from ..core.tables import TableCoding
 from ..core.validation import NAN_IN_ROWS, check_values, require_memory
 from ..devices.device import HOST, Array, is_sparse
 from ..devices.origins import computed
@@ -17,13 +18,27 @@ from ..search.pairwise import all_distances
 ROWS = 2048
 
 
-def with_learnt_scales(metric: Any, given: Mapping[str, Any] | None, rows: Any) -> Any:
-    """Return the metric_params `given`, or learn from the rows what seuclidean or mahalanobis
-    needs.
+def learns_scales(metric: Any, given: Any) -> bool:
+    """Return whether a metric with these unchecked metric_params learns from the rows."""
+    if metric == "gower":
+        return given is None or (isinstance(given, Mapping) and given.get("ranges") is None)
+    return metric in ("seuclidean", "mahalanobis") and not given
 
-    The result has the same bits on every machine. A constant column gets no weight.
+
+def with_learnt_scales(
+    metric: Any, given: Mapping[str, Any] | None, rows: Any, coding: TableCoding | None = None
+) -> Any:
+    """Return the metric_params `given`, with whatever the metric learns from the rows.
+
+    The result has the same bits on every machine. Under seuclidean and mahalanobis, a constant
+    column gets no weight.
     """
-    if metric not in ("seuclidean", "mahalanobis") or given:
+    if metric == "gower" and isinstance(given or {}, Mapping):
+        ranges = _ranges(rows) if learns_scales(metric, given) else (given or {})["ranges"]
+        if coding is not None and np.shape(ranges) == coding.is_categorical.shape:
+            ranges = np.where(coding.is_categorical, 0.0, ranges)
+        return {**(given or {}), "ranges": ranges}
+    if not learns_scales(metric, given):
         return given
     if not rows.shape[0]:
         raise ValueError(
@@ -51,7 +66,16 @@ def with_learnt_scales(metric: Any, given: Mapping[str, Any] | None, rows: Any) 
     return learnt
 
 
-def _blocks(rows: Any, origin: Array | float) -> Iterator[Array]:
+def _ranges(rows: Any) -> Array:
+    """Return each column's largest value less its smallest. A column of gaps has a range of 0."""
+    lowest = highest = np.full(rows.shape[1], np.nan)
+    for block in _blocks(rows, 0.0, allow_nan=True):
+        lowest = np.fmin(lowest, np.fmin.reduce(block, axis=1))
+        highest = np.fmax(highest, np.fmax.reduce(block, axis=1))
+    return np.nan_to_num(highest - lowest)
+
+
+def _blocks(rows: Any, origin: Array | float, allow_nan: bool = False) -> Iterator[Array]:
     """Yield blocks of the rows less `origin`, as host float64 with shape (features, rows)."""
     for part in split(rows.shape[0], 32 * ROWS):
         loaded = rows[part, :]
@@ -64,7 +88,9 @@ def _blocks(rows: Any, origin: Array | float) -> Iterator[Array]:
                 "pass V, or fewer columns",
             )
             dense = loaded[block].toarray() if is_sparse(loaded) else loaded[block]
-            check_values(dense, "X", 1e70, nan_remedy=NAN_IN_ROWS)
+            check_values(
+                dense, "X", 1e280 if allow_nan else 1e70, allow_nan, nan_remedy=NAN_IN_ROWS
+            )
             yield np.array(dense.T, np.float64, order="C") - origin
 
 
