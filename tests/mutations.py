@@ -58,7 +58,7 @@ MUTATIONS = {
     ],
     "screens/tree/counting.py": [("/ relative**2 - 2 * absolute", "* 1.01", "hard_data")],
     "screens/sparse/space.py": [("(1 - losses)", "(1 + 4 * losses)", "int16")],
-    "screens/sparse/gower.py": [("-COORDINATE_ERROR - self.error", "0.01", "gower")],
+    "screens/sparse/gower.py": [("-1.001 * self.error", "3 * self.error", "gower")],
     "screens/gpu/encoding.py": [
         ("-_cell_maxima(-base, cell)", "_cell_maxima(base, cell)", "gpu_screens"),
     ],

@@ -111,9 +111,28 @@ def test_the_fashion_mnist_figures(warm, capsys):
     assert manhattan >= 0.854
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/recipes.md"])
+def code_in(page, library=None):
+    """Return a page's code. A block that imports an optional library is there only if named."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    left_out = {"import cupy", "import umap"} - {f"import {library}"}
+    code = "\n".join(it for it in blocks if not any(line in it for line in left_out))
+    assert f"import {library or 'knn_array'}" in code
+    return code
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/recipes.md", "docs/migrating.md"]
+)
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+    exec(code_in(page), {})
+
+
+@pytest.mark.thorough
+def test_the_recipe_for_umap_runs():
+    pytest.importorskip("umap")
+    exec(code_in("docs/recipes.md", "umap"), {})
+
+
+def test_the_readmes_call_on_a_gpu_runs(cuda):
+    exec(code_in("README.md", "cupy"), {})

@@ -130,19 +130,31 @@ def test_the_same_bits_on_every_device(way):
     oracle.assert_same(found, oracle.ranked(matrix, 9))
 
 
-@given(st.integers(0, 2**32))
-def test_the_screen_on_ties_gaps_and_extreme_weights(seed):
+@pytest.mark.parametrize("most_unresolved", [0, np.inf], ids=["float32", "int16"])
+@given(seed=st.integers(0, 2**32))
+def test_the_screen_on_ties_gaps_and_extreme_weights(monkeypatch, most_unresolved, seed):
+    monkeypatch.setattr("knn_array.screens.sparse.gower.MOST_UNRESOLVED", most_unresolved)
     rng = np.random.default_rng(seed)
     gaps = rng.choice([0, 0.2, 0.8])
     references, queries = (
         [*records(seed, 300, gaps), *records(seed, 1, 0)],
         records(seed + 1, 70, gaps),
     )
-    weights = rng.choice([0, 1, 1e-9, 3.3], 7) + np.eye(7)[rng.integers(7)]
+    weights = (
+        rng.choice([0, 1, 0.7 if most_unresolved else 1e-9, 3.3], 7) + np.eye(7)[rng.integers(7)]
+    )
     k = int(rng.choice([1, 5, 250]))
     with forced(named("Gower screen")):
         found = ka.kneighbors(references, queries, k, metric_params={"w": weights}, **GOWER)
     oracle.assert_same(found, oracle.ranked(by_hand(queries, references, weights), k))
+
+
+def test_the_screen_on_more_categories_than_int16_has_steps(rng):
+    rows = np.c_[rng.integers(0, 200_000, (900, 2)) // [1, 3000], rng.random(900)]
+    matrix = (rows[:70, None, :2] != rows[:, :2]).sum(axis=2) + abs(rows[:70, 2:] - rows[:, 2])
+    with forced(named("Gower screen")):
+        found = ka.kneighbors(rows, rows[:70], 9, metric_params={"ranges": [0, 0, 1]}, **GOWER)
+    oracle.assert_same(found, oracle.ranked(matrix / 3, 9))
 
 
 def test_weights_by_name():

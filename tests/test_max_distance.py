@@ -139,3 +139,11 @@ def test_a_bad_distance_is_refused(distance):
         ka.kneighbors(X, Q, 5, max_distance=distance)
     with pytest.raises(ValueError, match="max_distance"):
         ka.KNeighborsClassifier(max_distance=distance).fit(X, Y)
+
+
+@pytest.mark.parametrize("scoring", [None, "f1_micro"])
+def test_a_cv_estimator_scores_within_a_distance(scoring):
+    model = ka.KNeighborsClassifierCV([1], cv=2, scoring=scoring, outlier_label=9)
+    model.fit([[0], [1], [5], [6]], [7, 7, 8, 8])
+    assert model.score([[0], [20]], [7, 8]) == 1
+    assert model.score([[0], [20]], [7, 8], max_distance=2) == 0.5

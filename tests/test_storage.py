@@ -79,10 +79,18 @@ def test_format_3_opens():
     assert model.predict(Q[:1] + 999).tolist() == ["none"]
 
 
+def test_format_4_opens():
+    """A classifier of a number, a text and a date under Gower, with sparse labels."""
+    model = pickle.loads((Path(__file__).parent / "format_4.pickle").read_bytes())
+    found = model.voters([[3, "b", np.datetime64("2024-01-03")]])
+    oracle.assert_same(found[:2], ([[1, 0]], [[(0.25 + 0.5) / 3, (0.75 + 1 + 0.5) / 3]]))
+    assert found.labels.toarray().tolist() == [[[0, 1, 1], [1, 0, 0]]]
+
+
 @pytest.mark.parametrize("kind", [ka.KNeighborsClassifier, ka.KNeighborsClassifierCV])
 def test_a_newer_format_is_refused(kind):
-    state = kind().fit(X, Y).__getstate__() | {"format": 4}
-    with pytest.raises(ValueError, match=r"format 4.*upgrade"):
+    state = kind().fit(X, Y).__getstate__() | {"format": 5}
+    with pytest.raises(ValueError, match=r"format 5.*upgrade"):
         kind().__setstate__(state)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..devices.context import FlagCheck, all_true
-from ..devices.device import HOST, Array, Device, device_of, is_sparse
+from ..devices.device import HOST, Array, device_of, is_sparse
 from .folds import Fold, fold_named
 from .inputs import SKIP_NAN, as_numbers, as_weights
 from .validation import NAN_IN_ROWS, check_number, check_option, check_values, has_kind
@@ -96,10 +96,6 @@ class Metric:
         rewrites = self.transform is not None or self.lift == "sphere" or self.packed
         is_centred = self.normalise == "mean_and_length"
         return self.fold is None or not self.fold.suits_sparse or rewrites or is_centred
-
-    def allows_threads(self, device: Device) -> bool:
-        """Return whether several threads may measure at once. A user's function gets only one."""
-        return device.is_host and self.function is None
 
     def on_bits(self, bits: int) -> Metric:
         return replace(self, layout="bits", bits=bits, norm=None, lift=None)

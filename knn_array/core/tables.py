@@ -25,7 +25,7 @@ type Kind = Literal["numbers", "categories", "times", "times with a zone", "span
 # This is the code of a category that the references do not have.
 UNSEEN = -1.0
 # From this many rows on, a frame's own library finds the categories sooner than Python does.
-MANY_ROWS = 4096
+MANY_ROWS = 256
 
 
 class Cells(NamedTuple):
@@ -203,14 +203,22 @@ def _read_cells(column: Any, name: str) -> Cells:
 
 def _from_categories(column: Any, name: str) -> Cells:
     """Read a narwhals series as categories, without making an object for each row."""
-    distinct = column.unique().drop_nulls().to_list()
+    native = column.to_native()
+    if hasattr(native, "factorize"):  # Narwhals would take five times as long over pandas' text.
+        positions, distinct = native.factorize()
+        distinct = list(distinct)
+    else:
+        distinct = column.unique().drop_nulls().to_list()
+        places = range(len(distinct))
+        positions = (
+            column.replace_strict(distinct, places, default=-1, return_dtype=nw.Int64)
+            if distinct
+            else -1
+        )
     if not distinct:
         return Cells(None, np.full(len(column), np.nan))
     classes, codes = encode(np.fromiter(distinct, object), HOST)
-    positions = column.replace_strict(
-        distinct, (codes * 1.0).tolist(), default=np.nan, return_dtype=nw.Float64
-    )
-    return Cells("categories", np.asarray(positions.to_numpy(), np.float64), classes.values)
+    return Cells("categories", _looked_up(codes, np.asarray(positions)), classes.values)
 
 
 def _from_objects(objects: Array, name: str, booleans: Kind = "categories") -> Cells:
@@ -277,5 +285,5 @@ def _as_categories(cells: Cells) -> tuple[Array, Array]:
 
 
 def _looked_up(table: Sequence[float] | Array, positions: Array) -> Array:
-    """Return the table's entries at float64 positions, with NaN for NaN."""
-    return np.append(table, np.nan).take(np.fmax(positions, -1).astype(np.int64))
+    """Return the table's entries at these positions, with NaN for a position of NaN or -1."""
+    return np.append(table, np.nan).take(np.fmax(positions, -1).astype(np.int64, copy=False))

@@ -162,13 +162,16 @@ def parallel_map[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R
     todo = threading.serialize_iterator(range(len(items)))
     stop = threading.Event()
     errors: list[BaseException] = []
-    shared = CALL.memory // workers, CALL.blas, CALL.algorithm
+    shared = vars(CALL) | {
+        "n_jobs": 1,
+        "stop": stop,
+        "memory": CALL.memory // workers,
+        "deferred_flags": None,
+    }
 
     def work() -> None:
-        before = CALL.n_jobs, CALL.stop, CALL.memory, CALL.blas, CALL.algorithm
-        CALL.n_jobs = 1
-        CALL.stop = stop
-        CALL.memory, CALL.blas, CALL.algorithm = shared
+        before = dict(vars(CALL))
+        vars(CALL).update(shared)
         try:
             for position in todo:
                 stop_if_cancelled()
@@ -177,7 +180,7 @@ def parallel_map[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R
             errors.append(error)
             stop.set()
         finally:
-            CALL.n_jobs, CALL.stop, CALL.memory, CALL.blas, CALL.algorithm = before
+            vars(CALL).update(before)
 
     helpers: list[Future[None]] = []
     with contextlib.suppress(RuntimeError):  # The pool is closed once the main thread has ended.

@@ -362,19 +362,28 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         """Return the keys that the best estimator stores for these rows, or for all."""
         return dict(self._winner_and_queries(None)[0].fitted_keys(row_numbers))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, where: Any = None) -> float:
+    def score(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        where: Any = None,
+        max_distance: Any = None,
+    ) -> float:
         """Return the best estimator's score, by `scoring` where that is given."""
-        best = self._best
         weights = to_host(sample_weight)[0]
-        if self.scoring is None or where is not None:
-            winner, queries = self._winner_and_queries(X)
-            if self.scoring is None:
-                return float(winner.score(queries, y, weights, where=where))
-            scores = fold_scores(
-                winner, [{}], [self.scoring_], queries, to_host(y)[0], weights, where
-            )
-            return float(scores[0, 0])
-        return scorer_for(best, self.scoring_)(best, to_host(X)[0], to_host(y)[0], weights)
+        if self.scoring is not None and where is None and max_distance is None:
+            best = self._best
+            return scorer_for(best, self.scoring_)(best, to_host(X)[0], to_host(y)[0], weights)
+        winner, queries = self._winner_and_queries(X)
+        if self.scoring is None:
+            return float(winner.score(queries, y, weights, where=where, max_distance=max_distance))
+        bounded = {} if max_distance is None else {"max_distance": max_distance}
+        scores = fold_scores(
+            winner, [bounded], [self.scoring_], queries, to_host(y)[0], weights, where
+        )
+        return float(scores[0, 0])
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters. Those that never change an answer also apply to the best estimator."""

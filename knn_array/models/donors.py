@@ -10,6 +10,7 @@ from ..devices.context import Settings
 from ..devices.device import HOST, Array
 from ..devices.origins import FROM_HOST
 from ..devices.threads import CALL, parallel_map, split, split_evenly, thread_count
+from ..search.batching import allows_threads
 from ..search.pairwise import all_distances
 from ..search.params import SearchParams
 from .model import Model, Queries
@@ -116,7 +117,7 @@ class DonorSearch:
                     values[rows[part][own], column] = self._mean_of(found, column)
 
         is_long = len(rows) * len(self.fitted) >= WORTH_THREADS
-        threads = thread_count() if is_long and index.metric.allows_threads(index.device) else 1
+        threads = thread_count() if is_long and allows_threads(index.metric, index.device) else 1
         size = CALL.memory // 2 // threads // (DISTANCE_BYTES * len(self.fitted))
         parts = split_evenly(len(rows), max(1, min(size, -(-len(rows) // threads))))
         if threads > 1:

@@ -69,13 +69,16 @@ def with_learnt_scales(
 def _ranges(rows: Any) -> Array:
     """Return each column's largest value less its smallest. A column of gaps has a range of 0."""
     lowest = highest = np.full(rows.shape[1], np.nan)
-    for block in _blocks(rows, 0.0, allow_nan=True):
-        lowest = np.fmin(lowest, np.fmin.reduce(block, axis=1))
-        highest = np.fmax(highest, np.fmax.reduce(block, axis=1))
+    for part in split(rows.shape[0], HOST.block_elements() // rows.shape[1]):
+        block = HOST.put(computed(rows[part, :]))
+        block = HOST.widen(block.toarray() if is_sparse(block) else block)
+        lowest = np.fmin(lowest, np.fmin.reduce(block))
+        highest = np.fmax(highest, np.fmax.reduce(block))
+    check_values(np.r_[lowest, highest], "X", 1e280, allow_nan=True)
     return np.nan_to_num(highest - lowest)
 
 
-def _blocks(rows: Any, origin: Array | float, allow_nan: bool = False) -> Iterator[Array]:
+def _blocks(rows: Any, origin: Array | float) -> Iterator[Array]:
     """Yield blocks of the rows less `origin`, as host float64 with shape (features, rows)."""
     for part in split(rows.shape[0], 32 * ROWS):
         loaded = rows[part, :]
@@ -88,9 +91,7 @@ def _blocks(rows: Any, origin: Array | float, allow_nan: bool = False) -> Iterat
                 "pass V, or fewer columns",
             )
             dense = loaded[block].toarray() if is_sparse(loaded) else loaded[block]
-            check_values(
-                dense, "X", 1e280 if allow_nan else 1e70, allow_nan, nan_remedy=NAN_IN_ROWS
-            )
+            check_values(dense, "X", 1e70, nan_remedy=NAN_IN_ROWS)
             yield np.array(dense.T, np.float64, order="C") - origin
 
 

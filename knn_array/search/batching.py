@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from ..core.metrics import Metric
+from ..devices.device import Device
 from ..devices.threads import CALL, thread_count
 from ..planning.planner import WORTH_THREADS, Plan
 from .cache import SegmentCache
@@ -27,6 +29,11 @@ DEVICE_BATCH = 1 << 14
 QUERY_VALUE_BYTES = 32
 
 
+def allows_threads(metric: Metric, device: Device) -> bool:
+    """Return whether several threads may measure at once. A user's function gets only one."""
+    return device.is_host and metric.function is None
+
+
 def choose_batching(
     caches: Sequence[SegmentCache], plans: Sequence[Plan], params: SearchParams, query_bytes: int
 ) -> Batching:
@@ -47,7 +54,7 @@ def choose_batching(
         has_slices |= plan.slices > 1
 
     batch_seconds = max(BATCH_SECONDS, OVERHEADS_PER_BATCH * plans[0].option.cost.call)
-    may_use_threads = first.metric.allows_threads(first.device) and not has_slices
+    may_use_threads = allows_threads(first.metric, first.device) and not has_slices
     threads = thread_count() if may_use_threads and query_seconds * count > 2 * WORTH_THREADS else 1
     entries = max(1, most_entries + (params.k or 0) * len(plans))
     query_bytes += QUERY_VALUE_BYTES * first.width

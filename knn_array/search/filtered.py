@@ -28,6 +28,7 @@ from ..devices.threads import (
 from ..planning import planner
 from ..planning.filters import MOST_VISITS, FilterPlan, bucket_spans, plan_filter
 from ..planning.planner import Plan
+from .batching import allows_threads
 from .buckets import Buckets
 from .direct import search_among
 from .index import DrawQueries
@@ -240,7 +241,7 @@ class FilteredSegment(BaseSegment):
 
         # A part with much of the work has all the threads, and the others have one each.
         work = {it: int((lengths[cells[it] // width] + 1).sum()) for it in numbers}
-        is_threaded = self.metric.allows_threads(device)
+        is_threaded = allows_threads(self.metric, device)
         most = sum(work.values()) / (2 * thread_count()) if is_threaded else 0
         numbers.sort(key=work.__getitem__, reverse=True)
         with memory_limit(memory // 2):

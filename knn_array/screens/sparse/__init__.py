@@ -108,4 +108,9 @@ def all_kernels() -> Kernels:
     """List the kernels that the sparse screen may need."""
     variants = itertools.product(("products", "gaps"), (np.float32, np.float64))
     fixed_point = sparse_kernel("products", np.int16)
-    return RECTANGLE, *itertools.starmap(sparse_kernel, variants), fixed_point, gower.KERNEL
+    return (
+        RECTANGLE,
+        *itertools.starmap(sparse_kernel, variants),
+        fixed_point,
+        *gower.KERNELS.values(),
+    )

@@ -27,14 +27,19 @@ from .space import PRODUCT_STEP
 
 def _gower_floors(v: Vectors, table: SparseTable, scratch: SparseScratch, row: Value) -> Value:
     """Like `_floors`, for the tables of a GowerScreen."""
-    total, weight = (Variable(v.constant(0, F32, TILE)) for _ in range(2))
+    total, weight = (Variable(v.constant(0, table.data.dtype, TILE)) for _ in range(2))
     with v.loop(table.ends.load(row), table.ends.load(row + 1)) as entry:
         slots = scratch.slots.at(table.columns.load(entry).to(I64))
         a, w = (scratch.values.load(slots.load(i).to(I64) * TILE, TILE) for i in (0, 1))
-        total.set(total.get() + v.minimum(v.abs(a - table.data.load(entry)), w))
+        gap = a - table.data.load(entry)
+        # In int16, a difference of two categories' coordinates may wrap, and is then shorter.
+        term = (
+            v.minimum(v.abs(gap), w) if gap.is_float else v.math("umin", v.maximum(gap, 0 - gap), w)
+        )
+        total.set(total.get() + term)
         weight.set(weight.get() + w)
     # With no feature in common, the mean is NaN. Any floor above 1 then suits infinity.
-    return v.minimum(total.get() / weight.get(), 2.0) + scratch.lanes.load(0, TILE)
+    return v.minimum(total.get().to(F32) / weight.get().to(F32), 2.0) + scratch.lanes.load(0, TILE)
 
 
 def _floors(v: Vectors, kind: str, table: SparseTable, scratch: SparseScratch, row: Value) -> Value:
