@@ -42,6 +42,7 @@ def test_every_form(name):
         oracle.assert_same(model.kneighbors(Q), expected)
     model = ka.NearestNeighbors().fit(X[:40]).partial_fit(form(X[40:]))
     oracle.assert_same(model.kneighbors(form(Q)), expected)
+    assert model.kneighbors(form(Q)[:0]).indices.shape == (0, 5)
     assert ka.NearestNeighbors().fit(form(X)).fitted_rows()[0].dtype == np.float32
     np.testing.assert_array_equal(ka.KNNImputer().fit_transform(form(X)), X)
 

@@ -2,9 +2,11 @@
 
 import datetime
 import pickle
+import zoneinfo
 from decimal import Decimal
 
 import dask.array as da
+import narwhals as nw
 import numpy as np
 import oracle
 import pandas as pd
@@ -16,6 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from routes import forced, named
 from scipy.spatial.distance import cdist
+from sklearn.base import clone
 from sklearn.model_selection import KFold, LeaveOneOut, cross_val_score
 
 import knn_array as ka
@@ -109,7 +112,7 @@ MATRIX = by_hand(Q, X)
 @pytest.mark.parametrize("many_rows", [0, 10**9])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_a_table(monkeypatch, form, many_rows):
-    monkeypatch.setattr("knn_array.core.tables.MANY_ROWS", many_rows)
+    monkeypatch.setattr("knn_array.core.cells.MANY_ROWS", many_rows)
     model = ka.NearestNeighbors(**GOWER).fit(FORMS[form](X))
     for other in FORMS.values():
         found = ka.pairwise_distances(other(Q), FORMS[form](X), **GOWER)
@@ -217,7 +220,7 @@ def test_arrays_of_numbers(on, rng):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"age": "old"}, "Column 'age' of X holds categories, but the references have numbers"),
+        ({"age": "old"}, "Column 'age' of X holds text, but the references have numbers"),
         ({"town": 3}, "Column 'town' of X holds numbers, but the references' values are text"),
         ({"seen": pd.Timestamp(DAY, tz="UTC")}, "holds times with a zone, but"),
         ({"pay": np.inf}, "Column 'pay' of X contains infinity"),
@@ -325,3 +328,91 @@ def test_weighted_hamming_and_nan_euclidean(way, rng, form):
     expected = np.sqrt(np.nansum(w * squares, 2) / (w * (squares >= 0)).sum(2) * w.sum())
     for scale in (1, 1e-200):
         check("nan_euclidean", rows * scale, expected * scale)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_dates_and_numbers_that_a_csv_reader_left_as_text_are_refused(tmp_path, library):
+    days = [str(DAY.date() + datetime.timedelta(it)) for it in range(40)]
+    columns = {"day": days, "pay": ["?", *range(39)], "rate": ["n/a?", *np.arange(39) / 4]}
+    pd.DataFrame(columns).to_csv(tmp_path / "table.csv", index=False)
+    table = library.read_csv(tmp_path / "table.csv")
+    for name, found in ("day", "dates"), ("pay", "numbers.* beside '[?]'"), ("rate", "numbers"):
+        with pytest.raises(ValueError, match=f"'{name}' of X is text that holds {found}.*Parse"):
+            ka.NearestNeighbors(**GOWER).fit(table[[name]])
+    # Codes, and columns that are declared as categories, only match or differ.
+    codes = pd.DataFrame({"zip": [f"{it:05}" for it in range(40)], "day": pd.Categorical(days)})
+    np.testing.assert_array_equal(ka.pairwise_distances(codes, **GOWER), 1 - np.eye(40))
+
+
+def zoned(hour, offset):
+    return datetime.time(hour, tzinfo=datetime.timezone(datetime.timedelta(hours=offset)))
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        (pa.table({"a": pa.array([*"aab" * 99], pa.string_view())}), [0, 0, 1]),
+        (pa.table({"a": [0, 2**59 + 1, 2**60 + 1, None]}), [0, 0.5, 1]),
+        (pl.DataFrame({"a": [0, 2**99, 2**100]}, {"a": pl.Int128}), [0, 0.5, 1]),
+        (pa.table({"a": pa.array(["a", "b", None]).dictionary_encode("encode")}), [0, 1, np.inf]),
+        (pd.DataFrame({"a": pd.period_range("2020-01-01", periods=3, freq="W")}), [0, 0.5, 1]),
+        (pd.DataFrame({"a": pd.arrays.SparseArray([0, 1, 2]), "b": list("xxy")}), [0, 0.25, 1]),
+        (pl.DataFrame({"a": [[0, 1], [1, 1], [2, 3]]}), [0, 0.25, 1]),
+        ([[zoned(12, 0)], [zoned(13, 1)], [zoned(13, 0)]], [0, 0, 1]),
+        ([[np.datetime64(DAY)], [datetime.date(2024, 1, 2)], [DAY.replace(day=3)]], [0, 0.5, 1]),
+        (np.ma.masked_equal([[0], [2], [9]], 9), [0, 1, np.inf]),
+    ],
+)
+def test_less_usual_columns(table, expected):
+    np.testing.assert_array_equal(ka.pairwise_distances(table, **GOWER)[0, :3], expected)
+
+
+def test_declared_categories_survive_every_step():
+    table = pd.DataFrame({"zip": pd.Categorical([2**60, 2**60 + 1, 7, None]), "x": [0, 0, 0, 0]})
+    found = ka.pairwise_distances(pd.DataFrame({"zip": [2**60 + 1], "x": 0}), table, **GOWER)
+    assert found.tolist() == [[0.5, 0, 0.5, 0]]
+    model = ka.NearestNeighbors(1, **GOWER)
+    for source in (ka.KNNImputer(**GOWER).fit_transform(table), clone(model).fit(table)):
+        assert model.fit(source).effective_metric_params_["ranges"].tolist() == [0, 0]
+    rows = ((1, "a"), (2, "b"), (100, "a"), (3, "a")) * 5
+    model = ka.KNeighborsClassifierCV(**GOWER).fit(rows, [0, 1] * 10).best_estimator_
+    assert model.effective_metric_params_["ranges"].tolist() == [99, 0]
+
+
+def test_ranges_by_name_or_for_some_columns():
+    table = pd.DataFrame({"a": [0, 1], "b": [0, 10]})
+    for ranges in ({"b": 100}, pd.Series({"b": 100, "a": 1}), [None, 100]):
+        assert ka.pairwise_distances(table, metric_params={"ranges": ranges}, **GOWER)[0, 1] == 0.55
+    with pytest.raises(ValueError, match=r"w names \['aa'\]"):
+        ka.pairwise_distances(table, metric_params={"w": pd.Series({"b": 0, "aa": 1})}, **GOWER)
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_an_imputed_frame_keeps_its_library_and_its_kinds(form):
+    oslo = zoneinfo.ZoneInfo("Europe/Oslo")
+    columns = {
+        "id": ["p", "q", "r"],
+        "count": [1.0, 2.0, 3.0],
+        "town": ["a", "a", "a"],
+        "flag": [True, True, True],
+        "day": [datetime.date(2024, 1, it) for it in (1, 2, 3)],
+        "hour": [datetime.time(it) for it in (1, 2, 3)],
+        "seen": [datetime.datetime(2024, 1, it, tzinfo=oslo) for it in (1, 2, 3)],
+        "wait": [datetime.timedelta(it) for it in (1, 2, 3)],
+    }
+    gaps = {name: [it[0], it[1] if name == "id" else None, it[2]] for name, it in columns.items()}
+    imputer = ka.KNNImputer(metric_params={"w": {"id": 0.5}}, **GOWER)
+    filled = imputer.fit_transform(form(gaps | {"empty": [None] * 3}))
+    assert type(filled) is type(form(columns))
+    assert nw.from_native(filled).to_dict(as_series=False) == columns
+    assert nw.from_native(filled).schema == nw.from_native(form(columns)).schema
+    flagged = imputer.set_params(add_indicator=True).fit_transform(form(gaps))
+    assert nw.from_native(flagged).columns == list(imputer.get_feature_names_out())
+    rows = ka.KNNImputer(**GOWER).fit_transform(list(zip(*gaps.values(), strict=True)))
+    assert rows[1].tolist() == [it[1] for it in columns.values()]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_row_of_gaps_is_an_outlier():
+    rows = [[0, "a"], [1, "a"], [3, "b"], [7, "b"], [None, None]]
+    assert ka.LocalOutlierFactor(2, **GOWER).fit_predict(rows).tolist() == [1, 1, 1, 1, -1]

@@ -159,6 +159,12 @@ def test_100_000_labels_stay_sparse(rng):
     assert results[2].shape == (2000, 3, 100_000)
 
 
+def test_one_row_with_every_label_keeps_to_the_working_memory():
+    tags = scipy.sparse.csr_array((np.ones(50_000), np.arange(50_000), [0] + [50_000] * 200))
+    model = ka.KNeighborsClassifier(working_memory=16).fit(X, tags)
+    assert peak_bytes(lambda: model.predict(np.tile(X[0], (100, 1)))) < 20e6
+
+
 @pytest.mark.parametrize(
     ("options", "y", "message"),
     [

@@ -50,11 +50,15 @@ def holds_vectors(value: Any) -> bool:
         if value.shape[1] != 1:
             return False
         column = as_narwhals(value)[:, 0]
+    elif hasattr(value, "to_numpy"):
+        column = nw.from_native(value, series_only=True, pass_through=True)
     else:
-        column = nw.from_native(value, series_only=True)
-    if column.dtype in (nw.List, nw.Array):
-        return True
-    return column.dtype == nw.Object and any(map(is_vector, column.drop_nulls().head(1)))
+        return False
+    if not isinstance(column, nw.Series):
+        return False
+    if column.dtype in (nw.Object, nw.Unknown):
+        return any(map(is_vector, column.filter(~column.is_null()).head(1).to_list()))
+    return column.dtype in (nw.List, nw.Array)
 
 
 def is_vector(cell: Any) -> bool:
@@ -66,7 +70,7 @@ def not_numbers(name: str, found: str) -> str:
     """Return the message for an argument, or a column of it, that holds `found`."""
     return (
         f"{name} holds {found}, but must be numeric; "
-        'encode or drop those columns, or for a table of features use metric="gower".'
+        'parse, encode or drop it. A table of mixed features can use metric="gower".'
     )
 
 

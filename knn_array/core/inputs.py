@@ -75,7 +75,7 @@ def _complex(name: str) -> str:
 
 def _from_container(value: Any, name: str) -> Array:
     if is_sparse(value):
-        raise TypeError(f"{name} is sparse, which only rows of features may be; call .toarray().")
+        raise TypeError(f"{name} is sparse, which it may not be here; call .toarray().")
     if hasattr(value, "kneighbors") or hasattr(value, "query_radius"):
         raise TypeError(f"{name} is a {type(value).__name__}; pass the rows that it was built on.")
     if is_from(value, "polars", "LazyFrame"):
@@ -223,7 +223,7 @@ def check_shape(shape: tuple[int, ...], name: str, *, may_be_empty: bool = False
         raise ValueError(
             f"{name} must be 2-D, rows by features, but has shape {shape}. Reshape your data: "
             "reshape(-1, 1) for one feature, reshape(1, -1) for one row, "
-            "reshape(len(data), -1) for images."
+            "reshape(len(data), -1) for images, or iloc[[i]] for one row of a DataFrame."
         )
     if shape[1] == 0 or (shape[0] == 0 and not may_be_empty):
         what = "feature(s)" if shape[1] == 0 else "sample(s)"

@@ -13,6 +13,7 @@ from .inputs import EXACT_INTEGERS, is_missing
 
 # The host encodes up to this many labels in a few milliseconds, with no kernel to compile.
 FEW_LABELS = 1 << 20
+_MANY_LABELS = "For a set of labels in each row, use MultiLabelBinarizer(sparse_output=True)."
 _MISSING = "contains NaN or missing labels; drop those rows or give them a label."
 
 
@@ -34,7 +35,7 @@ def as_labels(value: Any, name: str, device: Device = HOST) -> Array:
     Labels that are on any device go to `device`, and others stay in NumPy.
     """
     if is_sparse(value):
-        raise TypeError(f"{name} is sparse, which only rows of features may be; call .toarray().")
+        raise TypeError(f"{name} is sparse, which only a classifier's y may be; call .toarray().")
     given = unwrap(computed(value))[0]
     xp = device.xp
     if is_from(given, "polars", "DataFrame") and any("128" in str(it) for it in given.dtypes):
@@ -68,6 +69,8 @@ def _as_array(given: Any, name: str) -> Array:
             raise OverflowError
     except OverflowError as error:
         raise TimeOverflowError(f"The times of {name}") from error
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} differ in length. {_MANY_LABELS}") from error
     return _unmerged(given, labels)
 
 
@@ -139,7 +142,9 @@ def _distinct(labels: Array, name: str = "labels") -> set[Any]:
     try:
         return set(labels.ravel().tolist())
     except TypeError as error:
-        raise TypeError(f"{name} must be hashable, such as numbers or text ({error}).") from error
+        raise TypeError(
+            f"{name} must be hashable, such as numbers or text ({error}). {_MANY_LABELS}"
+        ) from error
 
 
 @dataclass(frozen=True)

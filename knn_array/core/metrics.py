@@ -325,21 +325,26 @@ def asks_for_packed(params: Any) -> bool:
 
 
 def with_named_features(params: Any, columns: list[Any] | None) -> Any:
-    """Return unchecked `metric_params` with any weights that name their columns as a list.
+    """Return unchecked `metric_params`, with lists in place of any values by column name.
 
-    A column that is not named has a weight of 1.
+    A column that is not named has a weight of 1, and a range of None, which is to be learnt.
     """
-    given: Any = params.get("w") if isinstance(params, Mapping) else None
-    if not hasattr(given, "items"):
-        return params
-    weights = dict(given.items())
-    if not (isinstance(given, Mapping) or (columns and weights.keys() <= set(columns))):
-        return params  # A pandas Series with an index of its own is read in order.
-    if unknown := [name for name in weights if name not in (columns or ())]:
-        raise ValueError(
-            f"w names {unknown}, which are not columns; use the columns' names, or pass a list."
-        )
-    return {**params, "w": [weights.get(name, 1.0) for name in columns or ()]}
+    for name, default in ("w", 1.0), ("ranges", None):
+        given: Any = params.get(name) if isinstance(params, Mapping) else None
+        named = dict(given.items()) if hasattr(given, "items") else {}
+        # A pandas Series is read in order, unless both it and the columns have names.
+        has_names = columns and any(isinstance(it, str) for it in named)
+        if not (has_names or isinstance(given, Mapping)):
+            continue
+        if columns is None:
+            raise ValueError(
+                f"{name} names columns, but the rows have no names; pass a list, or keep the "
+                'names, as with set_output(transform="pandas").'
+            )
+        if unknown := [it for it in named if it not in columns]:
+            raise ValueError(f"{name} names {unknown}; choose from the columns, {columns}.")
+        params = {**params, name: [named.get(it, default) for it in columns]}
+    return params
 
 
 def unused_p(metric: Any, p: Any, params: Mapping[str, Any] | None) -> str | None:

@@ -11,10 +11,16 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import validate_data
 
-from ..core.containers import batch_as_table, check_same_columns, column_names
+from ..core.containers import batch_as_table, check_same_columns, column_names, is_frame
 from ..core.inputs import SKIP_NAN, as_matrix, check_shape
 from ..core.keys import Keys
-from ..core.metrics import asks_for_packed, resolve_metric, unused_p, with_named_features
+from ..core.metrics import (
+    METRIC_NAMES,
+    asks_for_packed,
+    resolve_metric,
+    unused_p,
+    with_named_features,
+)
 from ..core.tables import Column, TableCoding, encode_table
 from ..core.validation import check_k, check_option
 from ..devices.choosing import nearest_devices, stored_name, working_devices
@@ -73,7 +79,9 @@ class NeighborsBase(LikeScikitLearn, RequestsMetadata):
         return checked_settings(self.algorithm, self.n_jobs, self.working_memory, self.progress)
 
     def _check_parameters(self) -> None:
-        """Refuse invalid parameters. The metric is checked later, once the width is known."""
+        """Refuse invalid parameters, except the metric's arguments, which need the rows' width."""
+        if isinstance(self.metric, str):
+            check_option(self.metric, "metric", METRIC_NAMES)
         check_k(self.leaf_size, name="leaf_size")
 
     def _search_params(self, model: Model, queries: Queries, may_pad: bool) -> SearchParams:
@@ -126,8 +134,10 @@ class NeighborsBase(LikeScikitLearn, RequestsMetadata):
         self._check_parameters()
         if X is None:
             raise ValueError("X is None; pass the rows to fit.")
+        coding = None
         if isinstance(X, NeighborsBase):  # As in scikit-learn, an estimator stands for its rows.
-            X = X.fitted_rows()[0] if X._model.coding else X._model.rows()
+            coding = X._model.coding
+            X = X.fitted_rows()[0] if coding else X._model.rows()
         if reason := unused_p(self.metric, self.p, self.metric_params):
             warnings.warn(reason, stacklevel=3)
         with self._write_lock():
@@ -138,7 +148,7 @@ class NeighborsBase(LikeScikitLearn, RequestsMetadata):
             if old is not None and not self._read_queries(X)[1].values.shape[0]:
                 return self
             columns = column_names(X)
-            rows, coding = encode_table(X, "X") if self.metric == "gower" else (X, None)
+            rows, coding = encode_table(X, "X", coding) if self.metric == "gower" else (X, None)
             values, origin = self._read_matrix(
                 rows, self.metric, self.metric_params, may_be_empty=is_partial
             )
@@ -287,12 +297,14 @@ class NeighborsBase(LikeScikitLearn, RequestsMetadata):
             return model.without_removed(keep), Queries(None, model.origin)
         if isinstance(X, Queries):
             return model, X
+        width = model.index.width
         names = column_names(X)
+        if type(X) is not np.ndarray and model.columns is None and _is_empty_column(X, names):
+            X, names = np.empty((0, width)), None
         if model.columns is not None or names is not None:
             table = np.empty((0, 1)) if names is None else batch_as_table(X)
             validate_data(self, table, reset=False, skip_check_array=True, ensure_2d=False)
             check_same_columns(model.columns, X)
-        width = model.index.width
         if isinstance(X, list) and not X:
             X = np.empty((0, width))
         metric, _, metric_params = model.metric_options
@@ -354,12 +366,12 @@ class NeighborsBase(LikeScikitLearn, RequestsMetadata):
             return state
         model = model.without_removed()
         with call_context(model.index.device):
-            coding, rows = model.coding, HOST.put(computed(model.index.rows()))
-            if coding is not None:  # The categories of removed rows are not stored.
-                coding, rows = coding.compacted(rows)
+            coding, rows = None, HOST.put(computed(model.index.rows()))
+            if model.coding is not None:  # The categories of removed rows are not stored.
+                coding, rows = model.coding.stored(rows)
             return state | {
                 "references": rows,
-                "coding": coding and [tuple(column) for column in coding.columns],
+                "coding": coding,
                 "targets": None if model.targets is None else model.targets.state(),
                 "metric": model.metric_options,
                 "columns": model.columns,
@@ -383,7 +395,7 @@ class NeighborsBase(LikeScikitLearn, RequestsMetadata):
             targets=None if state["targets"] is None else Targets.from_state(state["targets"]),
             metric_options=state["metric"],
             columns=state["columns"],
-            coding=state["coding"] and TableCoding([Column(*it) for it in state["coding"]]),
+            coding=state["coding"] and TableCoding([Column.of(*it) for it in state["coding"]]),
             device_name=state["device"],
             attributes={name: it for name, it in state["attributes"].items() if name.endswith("_")},
             keys=stored_keys.stored({name: Keys(**it) for name, it in state["keys"].items()}),
@@ -401,3 +413,9 @@ class NeighborsBase(LikeScikitLearn, RequestsMetadata):
         tags.input_tags.allow_nan = self.metric in SKIP_NAN
         tags.input_tags.string = tags.input_tags.categorical = self.metric == "gower"
         return tags
+
+
+def _is_empty_column(X: Any, names: list[Any] | None) -> bool:
+    """Return whether X is one column with no rows, which may be a column of vectors."""
+    is_column = hasattr(X, "to_numpy") or is_frame(X)
+    return is_column and len(names or ()) < 2 and not len(X)

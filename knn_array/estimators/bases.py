@@ -92,4 +92,4 @@ class LikeScikitLearn:
             _register(kind)
         return type(self)
 
-    __class__: Any = property(_registered_class)
+    __class__: Any = property(_registered_class, vars(object)["__class__"].__set__)

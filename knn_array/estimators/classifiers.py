@@ -43,7 +43,7 @@ def are_correct(predicted: Array, y: Any, classes: Array | None = None) -> Array
                 f"y has shape {truth.shape}; pass the fitted labels, {predicted.shape}."
             )
         return np.diff((truth != predicted).indptr) == 0
-    truth = as_labels(to_host(y)[0], "y")
+    truth = as_labels(y.toarray() if is_sparse(y) else to_host(y)[0], "y")
     check_lengths(len(predicted), len(truth), "y")
     if classes is not None:
         check_comparable(classes, truth, "y")
@@ -106,8 +106,7 @@ class Classifier(ClassifierMixin, Supervised):
         params, voting = self._voting(model, queries, may_pad)
         if model.targets.sparse_labels:
             reduce = functools.partial(voting.sparse_labels, method == "predict_proba")
-            entries = max(it.indicators.nnz / max(1, it.count) for it in model.targets.chunks)
-            return Prediction(params, reduce, int(32 * (1 + entries) * (params.k or 32)))
+            return Prediction(params, reduce, result_bytes=64)
         if method == "predict":
             return predicting_labels(model, params, voting)
         result_bytes = 8 * sum(map(len, model.targets.classes or []))
@@ -118,7 +117,8 @@ class Classifier(ClassifierMixin, Supervised):
     ) -> Self:
         """Add rows, which may have new labels. The answers equal those of one fit on all the rows.
 
-        Scales that were learnt for seuclidean or mahalanobis stay those of the first call.
+        The exception is gower, seuclidean and mahalanobis, whose scales stay those of the first
+        call.
         `classes` is optional: it puts labels in `classes_` before any row has them.
         """
         return self._fit(

@@ -160,7 +160,7 @@ class _NeighborsCV(MultiOutputMixin, RequestsMetadata):
         check_option(self.one_standard_error, "one_standard_error", (True, False))
         if is_dask(X):
             raise TypeError("Cross-validation takes no Dask arrays; pass X.compute(), or a sample.")
-        X = batch_as_table(X)
+        X = list(X) if isinstance(X, tuple) else batch_as_table(X)
         if is_sparse(X):
             X = X.tocsr() if device_of(X).is_host else X.get().tocsr()
         elif isinstance(X, list) and "precomputed" in _listed(self.metric):

@@ -8,10 +8,12 @@ from typing import Any, Self
 import numpy as np
 from sklearn import impute
 from sklearn.utils.validation import check_is_fitted, validate_data
+lazy import narwhals as nw
 
-from ..core.containers import batch_as_table, column_names
+from ..core.containers import as_narwhals, batch_as_table, column_names, is_frame
 from ..core.inputs import SKIP_NAN, as_matrix, is_missing
-from ..core.tables import TableCoding, as_objects, encode_table
+from ..core.metrics import with_named_features
+from ..core.tables import TableCoding, encode_table, with_gaps_filled
 from ..core.validation import Count, check_k, check_option, check_values
 from ..devices.context import call_context
 from ..devices.device import HOST, Array, is_sparse
@@ -33,6 +35,7 @@ else:
     weights='"uniform", "distance", or a function of the distances.',
     metric='"nan_euclidean", "gower" for a table of mixed columns, or a '
     "function of two rows and `missing_values`.",
+    metric_params="Weights in w, and for gower any ranges.",
     copy="False fills X in place, where it can.",
 )
 @dataclass(repr=False, eq=False, kw_only=True)
@@ -49,6 +52,7 @@ class KNNImputer(OneToOneFeatureMixin, ScikitLearnImputer):
     n_neighbors: Count = 5
     weights: Any = "uniform"
     metric: Any = "nan_euclidean"
+    metric_params: dict[str, Any] | None = None
     copy: bool = True
     add_indicator: bool = False
     keep_empty_features: bool = False
@@ -105,8 +109,14 @@ class KNNImputer(OneToOneFeatureMixin, ScikitLearnImputer):
             else self.metric
         )
         settings = {name: getattr(self, name) for name in ("algorithm", "n_jobs", "working_memory")}
+        params = with_named_features(self.metric_params, column_names(X))
         self.neighbors_ = NearestNeighbors(
-            metric=metric, device=device, copy=False, progress=False, **settings
+            metric=metric,
+            metric_params=params,
+            device=device,
+            copy=False,
+            progress=False,
+            **settings,
         ).fit(values if coding is None else X)
         self.n_present_ = len(values) - np.count_nonzero(np.isnan(values), axis=0)
         self.means_ = np.nansum(values, axis=0, dtype=np.float64) / np.maximum(self.n_present_, 1)
@@ -143,14 +153,25 @@ class KNNImputer(OneToOneFeatureMixin, ScikitLearnImputer):
             k = int(self.n_neighbors)
             donors = DonorSearch(model, settings, k, self.weights, self.means_, self.n_present_)
             donors.fill(values, missing & (self.n_present_ > 0))
+        is_empty = self.n_present_ == 0
         if coding is not None and any(it.kind not in ("numbers", None) for it in coding.columns):
-            filled = coding.decoded(np.where(missing, values, np.nan))
-            values = np.where(missing, filled, as_objects(X))
-        values[:, self.n_present_ == 0] = 0
+            values = with_gaps_filled(X, coding, values, missing & ~is_empty)
+            if is_frame(values):
+                return self._finished_frame(as_narwhals(values), missing)
+        values[:, is_empty] = 0
         if not self._kept().all() or self.add_indicator:
             values = np.hstack([values[:, self._kept()], missing[:, self._indicated()]])
         with call_context(origin.device):
             return origin.give(values)
+
+    def _finished_frame(self, frame: Any, missing: Array) -> Any:
+        """Drop or zero a narwhals frame's columns that had no value at fit, and add any flags."""
+        names = np.array(frame.columns, object)
+        zeros = {name: np.zeros(len(frame)) for name in names[self.n_present_ == 0]}
+        flagged = np.flatnonzero(self._indicated())
+        flags = {f"missingindicator_{names[j]}": missing[:, j] for j in flagged}
+        added = (nw.new_series(*it, backend=frame.implementation) for it in (zeros | flags).items())
+        return frame.with_columns(*added).drop(list(names[~self._kept()])).to_native()
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Return the names of the columns that are kept, and then those of any indicators."""
@@ -166,8 +187,8 @@ class KNNImputer(OneToOneFeatureMixin, ScikitLearnImputer):
         return tags
 
 
-def _called(metric: Any, marker: Any, a: Array, b: Array) -> float:
+def _called(metric: Any, marker: Any, a: Array, b: Array, **params: Any) -> float:
     """Call a user's metric with missing values as `marker`. A NaN distance becomes infinite."""
     a, b = (row if is_missing(marker) else np.where(np.isnan(row), marker, row) for row in (a, b))
-    distance = float(metric(a, b, missing_values=marker))
+    distance = float(metric(a, b, missing_values=marker, **params))
     return math.inf if math.isnan(distance) else distance

@@ -69,7 +69,10 @@ def _densities(kth: Array, found: Neighbors) -> Array:
 def _scores(kth: Array, densities: Array, found: Neighbors) -> Array:
     """Return each query's negated outlier factor, from the fitted k-th distances and densities."""
     found = Neighbors(*map(HOST.put, found))
-    return -(densities[found.indices] / _densities(kth, found)[:, None]).mean(axis=1)
+    own = _densities(kth, found)
+    # A row that is infinitely far from its neighbours has a density of 0, and the lowest score.
+    ratios = densities[found.indices] / np.where(own > 0, own, 1.0)[:, None]
+    return np.where(own > 0, -ratios.mean(axis=1), -np.inf)
 
 
 def _with_novelty(wanted: bool) -> Any:
@@ -139,7 +142,7 @@ class LocalOutlierFactor(OutlierMixin, KSearch):
         kth = _kth_distances(fitted, params.settings, found)
         densities = _densities(kth, found)
         scores = _scores(kth, densities, found)
-        if scores.min() < -1e7 and not self.novelty:
+        if scores[np.isfinite(scores)].min(initial=0) < -1e7 and not self.novelty:
             warnings.warn(
                 "Some rows are almost equal, which makes the scores near them huge; round the "
                 "values so that they are equal, or raise n_neighbors.",

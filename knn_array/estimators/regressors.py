@@ -27,7 +27,8 @@ class Regressor(RegressorMixin, Supervised):
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, *, keys: Any = None) -> Self:
         """Add rows. The answers equal those of one fit on all the rows.
 
-        Scales that were learnt for seuclidean or mahalanobis stay those of the first call.
+        The exception is gower, seuclidean and mahalanobis, whose scales stay those of the first
+        call.
         """
         return self._fit(X, y, sample_weight, keys, is_partial=True)
 

@@ -111,6 +111,10 @@ def top_accuracy(
 ) -> float:
     """Return the share of rows whose label has a vote and is among the `count` with the most."""
     shares = to_host(model.predict_proba(X))[0]
+    if not isinstance(shares, np.ndarray):
+        raise ValueError(
+            f"top_{count}_accuracy needs one label for each row; use f1_micro or its like."
+        )
     own = np.asarray(y)[:, None] == model.classes_
     ranks = np.argsort(np.argsort(-shares, axis=1, stable=True), axis=1)
     return float(

@@ -8,7 +8,14 @@ from ..core import votes
 from ..core.containers import check_same_columns, column_names
 from ..core.inputs import as_matrix, as_rows, check_shape
 from ..core.labels import as_labels, device_for_labels, encode
-from ..core.metrics import Metric, asks_for_packed, resolve_metric, unused_p, with_named_features
+from ..core.metrics import (
+    METRIC_NAMES,
+    Metric,
+    asks_for_packed,
+    resolve_metric,
+    unused_p,
+    with_named_features,
+)
 from ..core.selection import Neighbors
 from ..core.tables import TableCoding, encode_table
 from ..core.validation import Count, check_lengths, check_option
@@ -46,6 +53,8 @@ def read_references(
         raise ValueError('metric="precomputed" is for estimators; use top_k on your distances.')
     if reason := unused_p(metric, p, params):
         raise ValueError(reason)
+    if isinstance(metric, str):
+        check_option(metric, "metric", METRIC_NAMES)
     columns = column_names(given)
     params = with_named_features(params, columns)
     rows, coding = encode_table(given, name) if metric == "gower" else (given, None)
@@ -63,7 +72,7 @@ def read_queries(given: Any, name: str, references: References) -> Queries:
     metric = references.metric
     width = references.values.shape[1]
     check_same_columns(references.columns, given)
-    if metric.name == "gower":
+    if metric.name == "gower" and not (isinstance(given, list) and not given):
         given = encode_table(given, name, references.coding, learns=False)[0]
     values, origin = as_rows(given, name, metric.function or metric.name, metric.packed)
     is_single = (values.ndim == 1 and values.shape[0] > 0) or (is_sparse(given) and given.ndim == 1)

@@ -139,7 +139,7 @@ class DonorSearch:
             coding = self.model.coding
             if coding is not None and coding.columns[column].kind == "categories":
                 codes = known.astype(np.int64)
-                count = len(coding.columns[column].categories)
+                count = len(coding.columns[column].codes)
                 means[heard] = votes.winners(HOST, codes, weights, count, "smallest")
             else:
                 means[heard] = votes.average(HOST, known, weights)

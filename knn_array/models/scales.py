@@ -21,7 +21,8 @@ ROWS = 2048
 def learns_scales(metric: Any, given: Any) -> bool:
     """Return whether a metric with these unchecked metric_params learns from the rows."""
     if metric == "gower":
-        return given is None or (isinstance(given, Mapping) and given.get("ranges") is None)
+        ranges: Any = given.get("ranges") if isinstance(given, Mapping) else None
+        return hasattr(ranges, "items") or any(it is None for it in np.ravel(ranges))
     return metric in ("seuclidean", "mahalanobis") and not given
 
 
@@ -34,10 +35,12 @@ def with_learnt_scales(
     column gets no weight.
     """
     if metric == "gower" and isinstance(given or {}, Mapping):
-        ranges = _ranges(rows) if learns_scales(metric, given) else (given or {})["ranges"]
+        ranges: Any = (given or {}).get("ranges")
+        if learns_scales(metric, given) and np.shape(ranges) in ((), rows.shape[1:]):
+            ranges = np.where(np.equal(ranges, np.array(None)), _ranges(rows), ranges).tolist()
         if coding is not None and np.shape(ranges) == coding.is_categorical.shape:
             ranges = np.where(coding.is_categorical, 0.0, ranges)
-        return {**(given or {}), "ranges": ranges}
+        return {**(given or {}), "ranges": np.asarray(ranges)}
     if not learns_scales(metric, given):
         return given
     if not rows.shape[0]:

@@ -103,7 +103,8 @@ class Targets:
         """Return these targets and then those of more rows, with the classes of both."""
         if len({(it.outputs, it.is_flat, it.sparse_labels) for it in (self, more)}) > 1:
             raise ValueError(
-                "y has another shape than before; pass the same outputs in every call."
+                "y has another shape than before, or only one is sparse; pass the same outputs, "
+                "in the same form, in every call."
             )
         if not any(chunk.count for chunk in self.chunks) and not any(map(len, self.classes or [])):
             return more  # An empty y says nothing of the labels' type.
@@ -237,19 +238,6 @@ class Targets:
         """Return all the chunks joined into one."""
         with call_context(device_of(self.chunks[-1].columns)):
             return functools.reduce(lambda later, first: _joined(first, later), self.chunks[::-1])
-
-    def indicators_at(self, positions: Array) -> Any:
-        """Return the sparse labels of the rows at flat NumPy positions. Padding has none."""
-        total = None
-        first = 0
-        for chunk in self.chunks:
-            is_inside = (positions >= first) & (positions < first + chunk.count)
-            rows = chunk.indicators[positions[is_inside] - first]
-            ends = rows.indptr[np.cumulative_sum(is_inside, include_initial=True)]
-            rows = type(rows)((rows.data, rows.indices, ends), (len(positions), rows.shape[1]))
-            total = rows if total is None else total + rows
-            first += chunk.count
-        return total
 
     def on(self, device: Device) -> DeviceTargets:
         """Return the targets ready for voting on `device`."""

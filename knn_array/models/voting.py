@@ -9,9 +9,9 @@ from ..core import votes
 from ..core.labels import Classes
 from ..core.selection import ABSENT, Neighbors
 from ..devices.device import HOST, Array, Device, device_of
-from ..devices.threads import split
 from ..search.params import SearchParams
 from .model import Model
+from .multilabel import indicators_at, sparse_vote
 from .row_ids import RowIds
 from .targets import DeviceTargets, Targets
 
@@ -126,7 +126,7 @@ class Voting(NamedTuple):
             return arrays[0] if targets.is_flat else device_of(arrays[0]).xp.stack(arrays, axis=2)
 
         if targets.sparse_labels:
-            labels = targets.indicators_at(HOST.put(found.indices).ravel())
+            labels = indicators_at(targets, HOST.put(found.indices).ravel())
             labels = labels.reshape(ids.shape[0], ids.shape[1] * targets.sparse_labels).tocsr()
         elif targets.classes is None:
             labels = xp.where(is_padding[:, :, None], xp.nan, on_device.all_outputs(ids))
@@ -144,10 +144,7 @@ class Voting(NamedTuple):
         return row_ids.numbers_at(found.indices), found.distances, labels, shares
 
     def sparse_labels(self, as_shares: bool, targets: Targets, found: Neighbors) -> tuple[Any]:
-        """Return the winning labels of a sparse multilabel y, or their shares, as a CSR matrix.
-
-        Only a label that some neighbour has is put to the vote, which is that of a dense y.
-        """
+        """Return the winning labels of a sparse multilabel y, or their shares, as a CSR matrix."""
         device = device_of(found.indices)
         row_weights = self._rows_and_weights(targets.on(device), found.indices)[1]
         weights, has_no_voter = self._weigh(device, found, row_weights)
@@ -157,32 +154,7 @@ class Voting(NamedTuple):
             if self.outlier_labels is None:
                 votes.require_all(device, ~has_no_voter, self.no_voter_message)
             ids = np.where(HOST.put(has_no_voter)[:, None], ABSENT, ids)
-        count, k = ids.shape
-        width = targets.sparse_labels
-        indicators = targets.indicators_at(ids.ravel())
-        asking, places = np.divmod(np.repeat(np.arange(ids.size), np.diff(indicators.indptr)), k)
-        # Each pair of a query and a label has one election, in which `places` vote for the label.
-        pairs = asking * width + indicators.indices
-        order = np.argsort(pairs)
-        pairs, places = pairs[order], places[order]
-        is_new = np.diff(pairs, prepend=-1) > 0
-        elections = np.cumsum(is_new) - 1
-        queries, labels = np.divmod(pairs[is_new], width)
-        results = np.empty(len(queries), np.float64 if as_shares else indicators.dtype)
-        for part in split(len(queries), HOST.block_elements() // k):
-            own = slice(*elections.searchsorted([part.start, part.stop]))
-            codes = np.zeros((part.stop - part.start, k), np.int64)
-            codes[elections[own] - part.start, places[own]] = 1
-            weighed = None if weights is None else weights[queries[part]]
-            if as_shares:
-                results[part] = votes.shares(HOST, codes, weighed, 2)[:, 1]
-            else:
-                results[part] = votes.winners(HOST, codes, weighed, 2, self.tie_break)
-        matrix = type(indicators)(
-            (results, labels, queries.searchsorted(np.arange(count + 1))), (count, width)
-        )
-        matrix.eliminate_zeros()
-        return (matrix.copy(),)
+        return (sparse_vote(targets, ids, weights, None if as_shares else self.tie_break),)
 
     def _decoded(
         self, targets: DeviceTargets, output: int, codes: Array, is_unheard: Array | None

@@ -299,7 +299,7 @@ def describe(plan: Plan, is_cpu: bool) -> str:
         sentences.append("Equal queries are searched once.")
     if plan.missing is not None:
         sentences.append(
-            f"It would take the {others[0][0]} with kernels that this process loads, or compiles, "
+            f"With kernels it would take the {others[0][0]}. This process loads or compiles them "
             "only once they would repay the wait."
         )
     totals: dict[str, float] = {}
