@@ -34,10 +34,12 @@ def mixed_table(count):
 def as_numbers(X, Q):
     """Return both tables with the text as codes, and each column's range. That of text is 1."""
     both = pd.concat([X, Q])
-    codes = [pd.factorize(both[name])[0] for name in both.columns[10:]]
-    rows = np.column_stack([both.iloc[:, :10], np.where(np.array(codes) < 0, np.nan, codes).T])
+    numbers, texts = both.select_dtypes("number"), both.select_dtypes(exclude="number")
+    codes = np.array([pd.factorize(texts[name])[0] for name in texts])
+    rows = np.column_stack([numbers, np.where(codes < 0, np.nan, codes).T])
     X, Q = np.split(rows, [len(X)])
-    return X, Q, np.r_[np.nanmax(X[:, :10], axis=0) - np.nanmin(X[:, :10], axis=0), np.ones(10)]
+    fitted = X[:, : numbers.shape[1]]
+    return X, Q, np.r_[np.nanmax(fitted, axis=0) - np.nanmin(fitted, axis=0), np.ones(len(codes))]
 
 
 @numba.njit(parallel=True, error_model="numpy")
@@ -68,9 +70,9 @@ def gower_by_numba(columns, Q, ranges):
     return indices
 
 
-def gower(queries):
-    table = mixed_table(100_000 + queries)
-    X, Q = table[:100_000], table[100_000:]
+def gower(queries, columns=slice(None)):
+    table = mixed_table(100_000 + queries).iloc[:, columns].dropna(how="all")
+    X, Q = table[:-queries], table[-queries:]
 
     def ours():
         return ka().NearestNeighbors(K, metric="gower").fit(X).kneighbors(Q).indices
@@ -131,6 +133,12 @@ JOBS = {
         )
         for count in (100, 1000, 10_000)
     },
+    "The same with 3 text columns alone, where most rows tie, 1,000 queries": functools.partial(
+        gower, 1000, slice(10, 13)
+    ),
+    "The same with 1 numeric and 2 text columns, 1,000 queries": functools.partial(
+        gower, 1000, slice(9, 12)
+    ),
     "A pandas column of 50,000 embeddings of 384 values, 2,000 queries": embedding_column,
     "`predict_proba` with 100,000 sparse labels, 50,000 x 64, 5,000 queries": many_labels,
     'The graph of 200,000 3-D points, `symmetric="either"`': symmetric_graph,

@@ -10,7 +10,7 @@ from strategies import problems
 import knn_array as ka
 from knn_array.core.distances import PortableArithmetic
 from knn_array.core.duplicates import copy_numbers
-from knn_array.core.rows import Rows
+from knn_array.core.rows import HASHED_GAP, Rows
 from knn_array.planning import planner
 from knn_array.search import cascade, segment
 
@@ -49,6 +49,31 @@ def test_copy_numbers(on, problem, kinds):
     assert np.all(numbers <= np.tril(equal, -1).sum(axis=1))
     if np.ptp(np.abs(rows.astype(float))) < 100:  # otherwise hashes can collide
         np.testing.assert_array_equal(numbers, np.tril(equal, -1).sum(axis=1))
+
+
+def test_rows_with_the_same_gaps_are_copies(on, rng):
+    rows = rng.choice([0, 1, np.nan], (200, 3))
+    equal = np.isclose(rows[:, None], rows, equal_nan=True).all(axis=2)
+    numbers = on.host(copy_numbers(Rows(on.place, on(rows)), PortableArithmetic))
+    np.testing.assert_array_equal(numbers, np.tril(equal, -1).sum(axis=1))
+
+
+def test_a_gap_is_no_copy_of_the_number_that_it_is_hashed_as(on):
+    rows = Rows(on.place, on(np.array([[np.nan], [HASHED_GAP], [np.nan]])))
+    assert on.host(copy_numbers(rows, PortableArithmetic))[1] == 0
+
+
+def test_a_table_of_few_categories_with_gaps_has_its_copies_set_aside(monkeypatch, rng):
+    X, Q = np.split(rng.choice([0, 1, 2, 3, np.nan], (62_000, 3)), [60_000])
+    monkeypatch.setattr(planner, "WORTH_PROBING", 0)
+    params = {"ranges": [0, 0, 3]}
+    model = ka.NearestNeighbors(7, metric="gower", metric_params=params, algorithm="tuned").fit(X)
+    assert "sets their extra copies aside" in model.explain(Q)
+    terms = np.minimum(np.abs(Q[:40, None] - X) / [1, 1, 3], 1)
+    shared = np.count_nonzero(~np.isnan(terms), axis=2)
+    distances = np.where(shared, np.nansum(terms, axis=2) / np.maximum(shared, 1), np.inf)
+    expected = np.argsort(distances, axis=1, stable=True)[:, :7]
+    np.testing.assert_array_equal(model.kneighbors(Q).indices[:40], expected)
 
 
 @pytest.mark.parametrize("value", [0.0, 1e-320, 7.0])

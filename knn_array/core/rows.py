@@ -8,6 +8,9 @@ import numpy as np
 
 from ..devices.device import Array, Device
 
+# A missing value is hashed as this number, which data seldom holds.
+HASHED_GAP = -0.7315
+
 
 @dataclass(slots=True)
 class Rows:
@@ -79,13 +82,28 @@ class Rows:
 
     def hashes(self, products: Any) -> Array:
         """Return a hash of each row. `products` is the arithmetic of the inner product."""
-        probe = np.random.default_rng(0).uniform(0.5, 1, (1, self.width)) / self.width
-        return products.dense(Rows(self.device, self.device.put(probe)), self)[0, :]
+        device = self.device
+        xp = device.xp
+        factors = np.random.default_rng(0).uniform(0.5, 1, (1, self.width)) / self.width
+        probe = Rows(device, device.put(factors))
+        hashes = products.dense(probe, self)[0, :]
+        if not xp.any(xp.isnan(hashes)):
+            return hashes
+
+        def with_gaps_filled(block: slice) -> Array:
+            values = self[block].read()
+            filled = Rows(device, xp.where(xp.isnan(values), HASHED_GAP, values))
+            return products.dense(probe, filled)[0, :]
+
+        return xp.concat(device.map_blocks(with_gaps_filled, len(self), self.width))
 
     def equals_the_last(self) -> Array:
-        """Mark each row after the first that equals the row before it."""
+        """Mark each row after the first that equals the row before it. NaN equals NaN."""
+        xp = self.device.xp
         values = self.read()
-        return self.device.xp.all(self.device.compact((values[1:, :] == values[:-1, :]).T), axis=0)
+        is_gap = xp.isnan(values)
+        are_equal = (values[1:, :] == values[:-1, :]) | (is_gap[1:, :] & is_gap[:-1, :])
+        return xp.all(self.device.compact(are_equal.T), axis=0)
 
     def among(self, members: Array | None, which: slice | Array) -> Rows:
         """Return the rows at those positions of `members`, where None stands for every row."""

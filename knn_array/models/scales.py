@@ -75,8 +75,9 @@ def _ranges(rows: Any) -> Array:
     for part in split(rows.shape[0], HOST.block_elements() // rows.shape[1]):
         block = HOST.put(computed(rows[part, :]))
         block = HOST.widen(block.toarray() if is_sparse(block) else block)
-        lowest = np.fmin(lowest, np.fmin.reduce(block))
-        highest = np.fmax(highest, np.fmax.reduce(block))
+        columns = np.ascontiguousarray(block.T)  # NumPy is slow to reduce across short rows.
+        lowest = np.fmin(lowest, np.fmin.reduce(columns, axis=1))
+        highest = np.fmax(highest, np.fmax.reduce(columns, axis=1))
     check_values(np.r_[lowest, highest], "X", 1e280, allow_nan=True)
     return np.nan_to_num(highest - lowest)
 

@@ -213,7 +213,7 @@ def _probed_options(problem: Problem, profile: Profile) -> list[PlanOption]:
 
 def _is_swamped_by_duplicates(problem: Problem, profile: Profile) -> bool:
     """Return whether a typical row has more copies than a first attempt could hold."""
-    is_plain = problem.radius is None and problem.norm is not None
+    is_plain = problem.radius is None and problem.metric.layout == "dense"
     if not is_plain or not problem.machine.is_cpu or problem.distinct_references is not None:
         return False
     share = profile.equal_references

@@ -112,7 +112,8 @@ def _tighten(params: QueryParams, query: int, lane: int, scratch: SparseScratch)
         limit = min(limit, np.float32(kth * params.growth + params.margins[query]))
         held = keep_up_to((floors, found), held, np.float32(limit), held)
         if 4 * held > 3 * capacity:
-            limit = kth * (1 - 2.0**-20) - 1e-30
+            # Floors below 0 are held as 0, so at 0 they all tie.
+            limit = kth * (1 - 2.0**-20) - 1e-30 if kth > 0 else -np.inf
             held = keep_up_to((floors, found), held, kth, k)
     elif held >= capacity:
         limit = -np.inf
